@@ -1,0 +1,1 @@
+//! Tenon's cloud-neutral Kubernetes API.

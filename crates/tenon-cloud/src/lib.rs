@@ -1,0 +1,1 @@
+//! What Tenon asks of a cloud.

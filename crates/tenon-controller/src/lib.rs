@@ -1,0 +1,1 @@
+//! Tenon's cluster index and controllers.

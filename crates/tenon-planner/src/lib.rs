@@ -1,0 +1,1 @@
+//! Tenon's decisions, as pure functions.

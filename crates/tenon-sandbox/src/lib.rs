@@ -1,0 +1,1 @@
+//! A local cluster with an Azure emulator and simulated kubelets.
