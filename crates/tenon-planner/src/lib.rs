@@ -1,1 +1,16 @@
-//! Tenon's decisions, as pure functions.
+//! Every decision Tenon makes, as a pure function of a [`Snapshot`]: no async, client or clock.
+//!
+//! This crate is an unpublished internal and offers no stable Rust API.
+
+mod catalog;
+pub mod launch;
+mod plan;
+pub mod pod;
+mod snapshot;
+mod storage;
+
+pub use catalog::{Catalog, InstanceType, Offering, Quota, VolumeSlots};
+pub use plan::{MinValuesPolicy, NewNode, Options, Placement, Plan, PreferencePolicy, Unplaced};
+pub use pod::{Pod, PodShape};
+pub use snapshot::{DaemonSet, Node, Observed, PodBudget, Pool, Snapshot, Stage};
+pub use storage::{PodVolumes, Storage, VolumeProblem};

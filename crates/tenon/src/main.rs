@@ -1,1 +1,41 @@
-fn main() {}
+//! The `tenon` command.
+
+mod commands;
+#[cfg(feature = "sandbox")]
+mod manifests;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A Kubernetes node provisioner for Azure.
+#[derive(Parser)]
+#[command(name = "tenon", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // Fails only if a provider is installed already.
+    #[expect(
+        deprecated,
+        reason = "kube and rcgen use ring, and a second TLS provider would double the build"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    match cli.command.run() {
+        Ok(code) => code,
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            let lines: Vec<_> = format!("{error:#}").lines().map(tenon_api::text::printable).collect();
+            eprintln!("error: {}", lines.join("\n"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A reader such as `head` has seen enough.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+}

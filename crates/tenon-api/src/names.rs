@@ -1,0 +1,94 @@
+//! Every label, annotation, taint and condition name that Tenon reads or writes.
+
+pub const FINALIZER: &str = "karpenter.sh/termination";
+/// The field manager of Tenon's writes.
+pub const MANAGER: &str = "tenon";
+pub const ON_DEMAND: &str = "on-demand";
+pub const SPOT: &str = "spot";
+/// The zone of a VM that is placed by region.
+pub const NO_ZONE: &str = "0";
+
+pub mod label {
+    pub const NODE_POOL: &str = "karpenter.sh/nodepool";
+    pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
+    pub const REGISTERED: &str = "karpenter.sh/registered";
+    pub const INITIALIZED: &str = "karpenter.sh/initialized";
+    pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
+    pub const ZONE: &str = "topology.kubernetes.io/zone";
+    pub const REGION: &str = "topology.kubernetes.io/region";
+    pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+    pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
+    pub const ARCH: &str = "kubernetes.io/arch";
+    pub const OS: &str = "kubernetes.io/os";
+    pub const HOSTNAME: &str = "kubernetes.io/hostname";
+    pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
+    /// Older or driver-specific keys, each with the key that it stands for.
+    pub const ALIASES: [(&str, &str); 6] = [
+        ("failure-domain.beta.kubernetes.io/zone", ZONE),
+        ("failure-domain.beta.kubernetes.io/region", REGION),
+        ("beta.kubernetes.io/arch", ARCH),
+        ("beta.kubernetes.io/os", OS),
+        ("beta.kubernetes.io/instance-type", INSTANCE_TYPE),
+        ("topology.disk.csi.azure.com/zone", ZONE),
+    ];
+
+    /// The key that `key` stands for: itself, unless it is an alias.
+    pub fn canonical(key: &str) -> &str {
+        ALIASES.iter().find(|(alias, _)| *alias == key).map_or(key, |(_, canonical)| canonical)
+    }
+}
+
+pub mod annotation {
+    pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+    pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
+    pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
+    pub const TERMINATION_TIMESTAMP: &str = "karpenter.sh/nodeclaim-termination-timestamp";
+    pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
+    pub const POD_DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+    /// On a claim: a [`crate::PlanRecord`] as JSON.
+    pub const PLAN: &str = "tenon.dev/plan";
+    /// On a claim: the pool's template metadata when the claim was made, so drift can say what changed.
+    pub const TEMPLATE_METADATA: &str = "tenon.dev/template-metadata";
+    /// On a claim: the disruption that is removing it, so that a restart resumes the work.
+    pub const DISRUPTION: &str = "tenon.dev/disruption";
+    /// On a pool: recent launch failures and rollout progress, so that brakes survive a restart.
+    pub const HISTORY: &str = "tenon.dev/history";
+    /// On the `kube-system` Namespace: the emergency stop, `disruption` or `all`.
+    pub const PAUSE: &str = "tenon.dev/pause";
+}
+
+pub mod taint {
+    pub const DISRUPTED: &str = "karpenter.sh/disrupted";
+    pub const UNREGISTERED: &str = "karpenter.sh/unregistered";
+    /// Keeps a new node for the pods planned for it. The value is the claim's UID.
+    pub const RESERVED: &str = "tenon.dev/reserved";
+}
+
+pub mod resource {
+    pub const CPU: &str = "cpu";
+    pub const MEMORY: &str = "memory";
+    pub const PODS: &str = "pods";
+    pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+    pub const NODES: &str = "nodes";
+}
+
+pub mod condition {
+    pub const READY: &str = "Ready";
+
+    pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
+    pub const NODE_CLASS_READY: &str = "NodeClassReady";
+    pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
+    pub const ROLLOUT_HALTED: &str = "RolloutHalted";
+
+    pub const LAUNCHED: &str = "Launched";
+    pub const REGISTERED: &str = "Registered";
+    pub const INITIALIZED: &str = "Initialized";
+    pub const CONSOLIDATABLE: &str = "Consolidatable";
+    pub const DRIFTED: &str = "Drifted";
+    pub const DISRUPTION_REASON: &str = "DisruptionReason";
+    pub const DRAINED: &str = "Drained";
+    pub const VOLUMES_DETACHED: &str = "VolumesDetached";
+    pub const INSTANCE_TERMINATING: &str = "InstanceTerminating";
+    pub const CONSISTENT_STATE_FOUND: &str = "ConsistentStateFound";
+}

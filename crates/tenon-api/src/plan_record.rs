@@ -1,0 +1,54 @@
+//! What the planner decided for a claim, stored on the claim so that it survives a restart.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeClaim, names::annotation};
+
+/// One thing that can be bought.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Choice {
+    pub instance_type: String,
+    pub zone: String,
+    pub capacity_type: String,
+}
+
+impl std::fmt::Display for Choice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({}, zone {})", self.instance_type, self.capacity_type, self.zone)
+    }
+}
+
+/// A stored format: add only fields that have defaults.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PlanRecord {
+    /// The offering to try first.
+    pub choice: Option<Choice>,
+    /// Its price in USD an hour.
+    pub price: Option<f64>,
+    /// The UIDs of the pods assigned to the claim. Dropped once they have bound.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<String>,
+    /// Whether the node is to register with the reservation taint.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub reserved: bool,
+    /// The claims that this one replaces.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replaces: Vec<String>,
+    /// Why the claim was made, for people.
+    pub why: String,
+}
+
+impl PlanRecord {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}
+
+impl NodeClaim {
+    /// Empty for a claim that was written by hand, or whose record cannot be read.
+    pub fn plan(&self) -> PlanRecord {
+        self.annotation(annotation::PLAN).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,139 @@
+//! `DisruptionPolicy`: what a pool's budgets cannot say.
+
+use jiff::{Timestamp, tz::TimeZone};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{DisruptionReason, Labels, NodePool, Schedule, Span, budget::SCHEDULE_PATTERN};
+
+/// Further limits on voluntary disruption. Where several policies select a pool, all of them apply.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "tenon.dev",
+    version = "v1alpha1",
+    kind = "DisruptionPolicy",
+    plural = "disruptionpolicies",
+    doc = "Limits on the voluntary disruption of the pools that it selects.",
+    category = "karpenter",
+    category = "tenon",
+    derive = "PartialEq",
+    printcolumn(name = "Paused", type_ = "boolean", json_path = ".spec.paused"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct DisruptionPolicySpec {
+    /// The pools that the policy applies to. Unset is all.
+    #[serde(default)]
+    pub node_pools: PoolSelector,
+    /// Starts no voluntary disruption, and calls off any that has not begun to drain.
+    #[serde(default)]
+    pub paused: bool,
+    /// Replaces a few drifted nodes first, and waits before the rest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
+    /// The most nodes of each pool whose pods are moved in any hour. Empty nodes do not count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 1000))]
+    pub max_nodes_per_hour: Option<i32>,
+    /// When disruption may start. A reason that no window names is always allowed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 50))]
+    pub windows: Vec<Window>,
+    /// The least saving that is worth moving pods for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_savings: Option<MinSavings>,
+    /// Whether consolidation may count on room on nodes that Tenon does not manage. Unset is true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub use_foreign_nodes: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolSelector {
+    /// The pool has one of these names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
+    /// The NodePool object has all of these labels.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub match_labels: Labels,
+}
+
+impl PoolSelector {
+    pub fn selects(&self, pool: &NodePool) -> bool {
+        let label = |key| pool.metadata.labels.as_ref().and_then(|labels| labels.get(key));
+        (self.names.is_empty() || self.names.iter().any(|name| name == pool.name()))
+            && self.match_labels.iter().all(|(key, value)| label(key) == Some(value))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Canary {
+    /// How many nodes go first.
+    #[schemars(range(min = 1))]
+    pub nodes: i32,
+    /// How long to wait after the last of them has been replaced.
+    pub soak: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Window {
+    /// When the window opens, as cron.
+    #[schemars(regex(pattern = SCHEDULE_PATTERN))]
+    pub schedule: String,
+    /// How long it stays open, by the wall clock.
+    pub duration: Span,
+    /// An IANA time zone, such as `Europe/Oslo`. Unset is UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
+    /// The reasons that the window applies to. Unset is all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reasons: Vec<DisruptionReason>,
+}
+
+impl Window {
+    pub fn applies_to(&self, reason: DisruptionReason) -> bool {
+        self.reasons.is_empty() || self.reasons.contains(&reason)
+    }
+
+    /// The error names the field that cannot be read.
+    pub fn is_open(&self, now: Timestamp) -> Result<bool, String> {
+        let zone = match &self.time_zone {
+            Some(name) => {
+                TimeZone::get(name).map_err(|_| format!("timeZone: {name:?} is not a known time zone"))?
+            }
+            None => TimeZone::UTC,
+        };
+        let schedule = self.schedule.parse::<Schedule>().map_err(|error| error.to_string())?;
+        Ok(schedule.covers(now, self.duration.duration(), &zone))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MinSavings {
+    /// As a percentage of the price of the nodes that are removed. Unset is 5.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 100))]
+    pub percent: Option<f64>,
+    /// In USD an hour. Unset is 0.005.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub per_hour: Option<f64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_follows_its_zone_through_summer_time() {
+        let json = serde_json::json!({"schedule": "0 22 * * *", "duration": "4h", "timeZone": "Europe/Oslo"});
+        let window: Window = serde_json::from_value(json).unwrap();
+        let open = |time: &str| window.is_open(time.parse().unwrap()).unwrap();
+        assert!(open("2026-07-01T20:30:00Z"));
+        assert!(!open("2026-12-01T20:30:00Z"));
+        assert!(open("2026-12-02T00:30:00Z"));
+    }
+}

@@ -1,0 +1,125 @@
+//! What a cloud sells.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use tenon_api::{Choice, Labels, Resources, names::label};
+
+/// The most volumes that a node can attach, by CSI driver. A driver that is not listed has no limit.
+pub type VolumeSlots = BTreeMap<String, u32>;
+
+/// The sizes that one node class can launch.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    /// Sorted by name.
+    instance_types: Vec<Arc<InstanceType>>,
+    /// The labels that the size and offering decide. A pool cannot give them values of its own.
+    pub label_keys: BTreeSet<String>,
+    /// Labels that every node has, with whichever of these values it asks for. The first is the default.
+    pub selectable_labels: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct InstanceType {
+    pub name: String,
+    /// Includes the instance type label.
+    pub labels: Labels,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    pub volume_slots: VolumeSlots,
+    /// What one node takes from each quota of its offering.
+    pub quota_units: i64,
+    pub offerings: Vec<Offering>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offering {
+    /// The zone, the capacity type, and any other label that depends on them. Shared between sizes.
+    pub labels: Arc<Labels>,
+    /// USD an hour. An offering without a price is usable, and ranked last.
+    pub price: Option<f64>,
+    pub available: bool,
+    /// The quotas that a node counts against.
+    pub quotas: Arc<[String]>,
+}
+
+/// The units left of each quota. One that is not listed is unlimited.
+pub type Quota = BTreeMap<String, i64>;
+
+impl Catalog {
+    pub fn new(instance_types: impl IntoIterator<Item = impl Into<Arc<InstanceType>>>) -> Self {
+        let mut instance_types: Vec<Arc<InstanceType>> = instance_types.into_iter().map(Into::into).collect();
+        instance_types.sort_by(|a, b| a.name.cmp(&b.name));
+        let standard = [
+            label::ZONE,
+            label::REGION,
+            label::CAPACITY_TYPE,
+            label::INSTANCE_TYPE,
+            label::ARCH,
+            label::OS,
+            label::WINDOWS_BUILD,
+        ];
+        let mut keys = BTreeSet::from(standard);
+        for size in &instance_types {
+            let of_offerings = size.offerings.iter().flat_map(|offering| offering.labels.keys());
+            keys.extend(size.labels.keys().chain(of_offerings).map(String::as_str));
+        }
+        let label_keys = keys.into_iter().map(str::to_owned).collect();
+        Self { instance_types, label_keys, selectable_labels: BTreeMap::new() }
+    }
+
+    pub fn instance_types(&self) -> &[Arc<InstanceType>] {
+        &self.instance_types
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Arc<InstanceType>> {
+        let index = self.instance_types.binary_search_by(|size| size.name.as_str().cmp(name)).ok()?;
+        self.instance_types.get(index)
+    }
+
+    /// The offering that a choice names, available or not.
+    pub fn find(&self, choice: &Choice) -> Option<(&Arc<InstanceType>, &Offering)> {
+        let size = self.get(&choice.instance_type)?;
+        let named = |o: &&Offering| o.zone() == choice.zone && o.capacity_type() == choice.capacity_type;
+        Some((size, size.offerings.iter().find(named)?))
+    }
+
+    /// The same catalog with each size replaced by what `change` makes of it.
+    #[must_use]
+    pub fn map(&self, change: impl FnMut(&Arc<InstanceType>) -> Arc<InstanceType>) -> Self {
+        Self { instance_types: self.instance_types.iter().map(change).collect(), ..self.clone() }
+    }
+}
+
+impl InstanceType {
+    pub fn choice(&self, offering: &Offering) -> Choice {
+        Choice {
+            instance_type: self.name.clone(),
+            zone: offering.zone().to_owned(),
+            capacity_type: offering.capacity_type().to_owned(),
+        }
+    }
+
+    /// The labels that the cloud gives a node bought as `offering`.
+    pub fn labels_with(&self, offering: &Offering) -> Labels {
+        self.labels.iter().chain(offering.labels.iter()).map(|(k, v)| (k.clone(), v.clone())).collect()
+    }
+}
+
+impl Offering {
+    /// An available offering that counts against no quota.
+    pub fn new(zone: &str, capacity_type: &str, price: Option<f64>) -> Self {
+        let labels = [(label::ZONE.into(), zone.into()), (label::CAPACITY_TYPE.into(), capacity_type.into())];
+        Self { labels: Arc::new(labels.into()), price, available: true, quotas: Arc::default() }
+    }
+
+    pub fn zone(&self) -> &str {
+        self.labels.get(label::ZONE).map_or("", String::as_str)
+    }
+
+    pub fn capacity_type(&self) -> &str {
+        self.labels.get(label::CAPACITY_TYPE).map_or("", String::as_str)
+    }
+}

@@ -1,0 +1,161 @@
+//! From a planned node to a claim, and from a claim to the offerings worth trying.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use tenon_api::{
+    Choice, HASH_VERSION, Labels, NodeClaim, NodeClaimSpec, NodePool, NodeSpec, PlanRecord, ResourceRequests,
+    Resources,
+    names::{self, annotation, resource},
+};
+
+use crate::{Catalog, InstanceType, NewNode, Offering, Quota};
+
+/// The claim for a planned node. It has its finalizer from birth, so no VM can outlive it.
+pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -> NodeClaim {
+    let template = &pool.spec.template;
+    let spec = NodeClaimSpec {
+        node: NodeSpec { requirements: node.requirements.clone(), ..template.spec.clone() },
+        resources: Some(ResourceRequests { requests: node.requests.to_list() }),
+    };
+    let mut annotations = template.metadata.annotations.clone().unwrap_or_default();
+    annotations.extend(
+        [
+            (annotation::POOL_HASH, pool.template_hash()),
+            (annotation::POOL_HASH_VERSION, HASH_VERSION.to_owned()),
+            (annotation::MIN_VALUES_RELAXED, node.min_values_relaxed.to_string()),
+            (annotation::TEMPLATE_METADATA, serde_json::to_string(&template.metadata).unwrap_or_default()),
+            (annotation::PLAN, record.to_json()),
+        ]
+        .map(|(key, value)| (key.to_owned(), value)),
+    );
+    let mut claim = NodeClaim::new(name, spec);
+    claim.metadata.labels = Some(node.labels.clone());
+    claim.metadata.annotations = Some(annotations);
+    claim.metadata.finalizers = Some(vec![names::FINALIZER.to_owned()]);
+    claim.metadata.owner_references = pool.metadata.uid.clone().map(|uid| {
+        vec![OwnerReference {
+            api_version: "karpenter.sh/v1".to_owned(),
+            kind: "NodePool".to_owned(),
+            name: pool.name().to_owned(),
+            uid,
+            block_owner_deletion: Some(true),
+            controller: None,
+        }]
+    });
+    claim
+}
+
+/// What one more node may take, leaving the claim itself out of account.
+#[derive(Clone, Debug, Default)]
+pub struct Headroom {
+    /// What is left of each resource that the pool limits.
+    pub limits: Vec<(String, i64)>,
+    pub quota: Quota,
+    /// USD an hour.
+    pub spend: Option<f64>,
+}
+
+impl Headroom {
+    pub fn under_limits(pool: &NodePool, usage: &Resources) -> Vec<(String, i64)> {
+        let limits = pool.spec.limits.iter();
+        limits
+            .map(|(name, limit)| (name.clone(), limit.amount(name).saturating_sub(usage.get(name))))
+            .collect()
+    }
+
+    pub fn admits(&self, size: &InstanceType, offering: &Offering) -> bool {
+        let takes = |name: &str| if name == resource::NODES { 1 } else { size.capacity.get(name) };
+        self.limits.iter().all(|(name, left)| takes(name) <= (*left).max(0))
+            && offering
+                .quotas
+                .iter()
+                .all(|name| self.quota.get(name).is_none_or(|left| size.quota_units <= *left))
+            && self.spend.is_none_or(|left| offering.price.is_some_and(|price| price <= left))
+    }
+}
+
+/// The labels of a claim's node that do not depend on its offering.
+pub fn own_labels(claim: &NodeClaim, catalog: &Catalog) -> Labels {
+    let mut labels = claim.metadata.labels.clone().unwrap_or_default();
+    labels.entry(claim.class().label_key()).or_insert_with(|| claim.class().name.clone());
+    let requirements = &claim.spec.node.requirements;
+    let asked = requirements.iter().map(|r| (&r.key, &r.values));
+    for (key, values) in catalog.selectable_labels.iter().chain(asked) {
+        let allowed = |value: &&String| requirements.iter().all(|r| r.key != *key || r.allows(Some(value)));
+        let is_open = !labels.contains_key(key) && !catalog.label_keys.contains(names::label::canonical(key));
+        if let Some(value) = values.iter().find(allowed).filter(|_| is_open) {
+            labels.insert(key.clone(), value.clone());
+        }
+    }
+    labels
+}
+
+/// The offerings that can fulfil a claim now: the planned one, then the rest, cheapest first.
+pub fn choices(claim: &NodeClaim, catalog: &Catalog, headroom: &Headroom) -> Vec<Choice> {
+    let own = own_labels(claim, catalog);
+    let requirements: Vec<_> = claim.spec.node.requirements.iter().map(|r| r.clone().canonical()).collect();
+    let requests = claim.spec.resources.as_ref().map(|r| Resources::from(&r.requests)).unwrap_or_default();
+    let planned = claim.plan().choice;
+
+    let mut found = Vec::new();
+    for size in catalog.instance_types().iter().filter(|size| requests.fits_in(&size.allocatable)) {
+        for offering in size.offerings.iter().filter(|o| o.available && headroom.admits(size, o)) {
+            let sold = |key: &str| offering.labels.get(key).or_else(|| size.labels.get(key));
+            let meets =
+                requirements.iter().all(|r| r.allows(sold(&r.key).or(own.get(&r.key)).map(String::as_str)));
+            if meets && own.iter().all(|(key, value)| sold(key).is_none_or(|sold| sold == value)) {
+                found.push((offering.price.unwrap_or(f64::INFINITY), size.choice(offering)));
+            }
+        }
+    }
+    // At one price a zone beats regional placement, which cannot attach zonal disks.
+    let rank = |choice: &Choice| (Some(choice) != planned.as_ref(), choice.zone == names::NO_ZONE);
+    found.sort_by(|(a_price, a), (b_price, b)| {
+        rank(a).0.cmp(&rank(b).0).then(a_price.total_cmp(b_price)).then(rank(a).1.cmp(&rank(b).1))
+    });
+    found.into_iter().map(|(_, choice)| choice).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tenon_api::{NodeClassRef, Operator, Requirement, names::label};
+
+    use super::*;
+
+    fn size(name: &str, cpu: i64, price: Option<f64>) -> InstanceType {
+        InstanceType {
+            name: name.into(),
+            labels: [(label::INSTANCE_TYPE.into(), name.into())].into(),
+            capacity: Resources::new(cpu, 1, 1),
+            allocatable: Resources::new(cpu, 1, 1),
+            offerings: vec![
+                Offering::new("a", names::ON_DEMAND, price),
+                Offering::new("b", names::ON_DEMAND, price),
+            ],
+            ..InstanceType::default()
+        }
+    }
+
+    #[test]
+    fn the_planned_offering_comes_first_and_limits_bind_the_fallbacks() {
+        let sizes = [("tiny", 1, 0.1), ("cheap", 2, 1.0), ("planned", 4, 2.0), ("huge", 64, 3.0)];
+        let priced = sizes.map(|(name, cpu, price)| size(name, cpu * 1000, Some(price)));
+        let catalog = Catalog::new(priced.into_iter().chain([size("a-priceless", 2000, None)]));
+        let requirements = vec![
+            Requirement::equals("failure-domain.beta.kubernetes.io/zone", "b"),
+            Requirement::new("team", Operator::In, ["x", "y"]),
+        ];
+        let node = NodeSpec::new(NodeClassRef::new("g", "K", "n"), requirements);
+        let resources = Some(ResourceRequests { requests: Resources::new(2000, 0, 0).to_list() });
+        let mut claim = NodeClaim::new("c", NodeClaimSpec { node, resources });
+        let choice =
+            Choice { instance_type: "planned".into(), zone: "b".into(), capacity_type: "on-demand".into() };
+        let record = PlanRecord { choice: Some(choice), ..PlanRecord::default() };
+        claim.metadata.annotations = Some([(annotation::PLAN.into(), record.to_json())].into());
+
+        let headroom = Headroom { limits: vec![("cpu".into(), 8000)], ..Headroom::default() };
+        let found: Vec<_> =
+            choices(&claim, &catalog, &headroom).into_iter().map(|c| (c.instance_type, c.zone)).collect();
+        assert_eq!(found, ["planned", "cheap", "a-priceless"].map(|name| (name.to_owned(), "b".to_owned())));
+        assert_eq!(own_labels(&claim, &catalog)["team"], "x");
+    }
+}

@@ -1,0 +1,83 @@
+//! Where pending pods are to go, and what to buy for them.
+
+use std::sync::Arc;
+
+use tenon_api::{Choice, Labels, Requirement, Resources};
+
+use crate::{InstanceType, Offering, Pod};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PreferencePolicy {
+    #[default]
+    Respect,
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MinValuesPolicy {
+    #[default]
+    Strict,
+    BestEffort,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub preference_policy: PreferencePolicy,
+    pub min_values_policy: MinValuesPolicy,
+    /// The scheduler's default spread, for pods of a workload that declare none. Selectors are unset.
+    pub default_spreads: Vec<crate::pod::Spread>,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub new_nodes: Vec<NewNode>,
+    pub existing: Vec<Placement>,
+    pub unplaced: Vec<Unplaced>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NewNode {
+    pub pool: String,
+    pub instance_type: Arc<InstanceType>,
+    pub offering: Offering,
+    /// The claim's labels: the pool's, and a value for each label that its requirements leave to choose.
+    pub labels: Labels,
+    /// The claim's requirements, with the fallback sizes cheapest first. Any offering that meets them
+    /// holds the pods.
+    pub requirements: Vec<Requirement>,
+    /// The pods' requests, and the least that DaemonSets take on any of those sizes.
+    pub requests: Resources,
+    /// What DaemonSets take on the chosen size.
+    pub daemon_overhead: Resources,
+    pub pods: Vec<Arc<Pod>>,
+    pub min_values_relaxed: bool,
+}
+
+/// Pending pods that have room on a node of the snapshot.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// An index into the snapshot's nodes.
+    pub node: usize,
+    pub pods: Vec<Arc<Pod>>,
+}
+
+/// Pods that no node can take, for one reason.
+#[derive(Clone, Debug)]
+pub struct Unplaced {
+    pub pods: Vec<Arc<Pod>>,
+    pub reason: String,
+}
+
+impl NewNode {
+    pub fn choice(&self) -> Choice {
+        self.instance_type.choice(&self.offering)
+    }
+}
+
+impl Plan {
+    /// USD an hour for the new nodes that have a price.
+    pub fn hourly_cost(&self) -> f64 {
+        self.new_nodes.iter().filter_map(|node| node.offering.price).fold(0.0, |sum, price| sum + price)
+    }
+}

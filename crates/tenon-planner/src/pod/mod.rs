@@ -1,0 +1,231 @@
+//! Pods, reduced to what decisions need. Equal pods share one [`PodShape`].
+
+mod convert;
+mod size;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tenon_api::{Labels, Requirement, Resources, Toleration};
+
+pub use convert::{Shapes, node_term, selector};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub name: String,
+    pub uid: String,
+    pub shape: Arc<PodShape>,
+    /// The names of its PersistentVolumeClaims.
+    pub volume_claims: Vec<String>,
+    /// The node that it is bound to.
+    pub node: Option<String>,
+    pub phase: Phase,
+    pub ready: bool,
+    /// The scheduler tried it, found no node, and is not preempting for it.
+    pub unschedulable: bool,
+    pub created_at: Option<Timestamp>,
+    pub started_at: Option<Timestamp>,
+    /// When its grace period ends, if it is being deleted.
+    pub deleted_at: Option<Timestamp>,
+    /// The UIDs of the claims whose reservation it tolerates. These are not in the shape.
+    pub reservations: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PodShape {
+    pub namespace: String,
+    pub labels: Labels,
+    pub owner: Option<Owner>,
+    /// What the scheduler counts, overhead and one of `pods` included.
+    pub requests: Resources,
+    pub limits: Resources,
+    /// The node selector. All of it must hold. Here and below, node label keys are canonical.
+    pub node_selector: NodeTerm,
+    /// Required node affinity. One term must hold, if there are any.
+    pub required_terms: Vec<NodeTerm>,
+    /// Preferred node affinity with weights, heaviest first.
+    pub preferred_terms: Vec<(i32, NodeTerm)>,
+    pub tolerations: Vec<Toleration>,
+    /// Required terms first, then preferred ones, heaviest first.
+    pub affinities: Vec<AffinityTerm>,
+    pub anti_affinities: Vec<AffinityTerm>,
+    pub spreads: Vec<Spread>,
+    pub host_ports: Vec<HostPort>,
+    /// Something in the pod that Tenon cannot plan for.
+    pub unsupported: Option<Unsupported>,
+    pub priority: i32,
+    /// Its priority class is `system-cluster-critical` or `system-node-critical`.
+    pub critical: bool,
+    pub deletion_cost: i32,
+    pub protection: Protection,
+    pub grace_period: Duration,
+}
+
+/// Requirements on a node's labels that must all hold.
+pub type NodeTerm = Vec<Requirement>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Unsupported {
+    #[error("it has resource claims (dynamic resource allocation), which Tenon cannot plan for")]
+    ResourceClaims,
+    #[error("its node affinity uses matchFields, which a new node cannot meet")]
+    MatchFields,
+}
+
+/// The `karpenter.sh/do-not-disrupt` annotation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Protection {
+    #[default]
+    None,
+    Always,
+    /// For this long after the pod starts.
+    For(Duration),
+    /// A value that means nothing, and so does not protect.
+    Invalid(String),
+}
+
+/// A label selector for pods or namespaces. The default matches nothing, as an absent one does.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Selector(pub Option<Vec<Requirement>>);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct AffinityTerm {
+    pub topology_key: String,
+    /// Includes `matchLabelKeys` and `mismatchLabelKeys`.
+    pub selector: Selector,
+    /// The pod's own namespace if the term names none and has no namespace selector.
+    pub namespaces: Vec<String>,
+    pub namespace_selector: Selector,
+    /// `None` for a required term.
+    pub weight: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Spread {
+    pub topology_key: String,
+    /// Includes `matchLabelKeys`.
+    pub selector: Selector,
+    pub max_skew: i32,
+    pub min_domains: Option<i32>,
+    /// `DoNotSchedule` rather than `ScheduleAnyway`.
+    pub required: bool,
+    pub honors_affinity: bool,
+    pub honors_taints: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    /// `None` is every address.
+    pub ip: Option<String>,
+    pub port: i32,
+    pub protocol: String,
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.as_ref().is_some_and(|all| all.iter().all(|requirement| requirement.matches(labels)))
+    }
+}
+
+impl HostPort {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.port == other.port
+            && self.protocol == other.protocol
+            && (self.ip.is_none() || other.ip.is_none() || self.ip == other.ip)
+    }
+}
+
+impl PodShape {
+    pub fn is_owned_by(&self, kind: &str) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.kind == kind)
+    }
+
+    /// The `namespace/name` of the DaemonSet that owns the pod.
+    pub fn daemon_set(&self) -> Option<String> {
+        let owner = self.owner.as_ref().filter(|owner| owner.kind == "DaemonSet")?;
+        Some(format!("{}/{}", self.namespace, owner.name))
+    }
+
+    /// DaemonSet and mirror pods live and die with their node.
+    pub fn belongs_to_node(&self) -> bool {
+        self.is_owned_by("DaemonSet") || self.is_owned_by("Node")
+    }
+
+    /// Whether the node selector and required node affinity accept these labels.
+    pub fn selects(&self, labels: &Labels) -> bool {
+        let holds = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(labels));
+        holds(&self.node_selector)
+            && (self.required_terms.is_empty() || self.required_terms.iter().any(holds))
+    }
+}
+
+impl Pod {
+    /// `namespace/name`.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.shape.namespace, self.name)
+    }
+
+    /// The `namespace/name` of its Deployment, StatefulSet, Job or other owner, else its own.
+    pub fn workload(&self) -> String {
+        let Some(owner) = &self.shape.owner else { return self.id() };
+        let hash = self.shape.labels.get("pod-template-hash").filter(|_| owner.kind == "ReplicaSet");
+        let deployment = hash.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-'));
+        format!("{}/{}", self.shape.namespace, deployment.unwrap_or(&owner.name))
+    }
+
+    pub(crate) fn claim_ids(&self) -> impl Iterator<Item = String> {
+        self.volume_claims.iter().map(|name| format!("{}/{name}", self.shape.namespace))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Whether the pod is waiting for a node that Tenon could buy.
+    pub fn is_provisionable(&self) -> bool {
+        self.unschedulable
+            && self.node.is_none()
+            && self.deleted_at.is_none()
+            && !self.is_finished()
+            && !self.shape.belongs_to_node()
+    }
+
+    /// Whether the pod, or a successor, needs another node if its own goes.
+    pub fn is_reschedulable(&self) -> bool {
+        // A StatefulSet makes the successor only after this pod is gone.
+        let awaits_successor = self.deleted_at.is_none() || self.shape.is_owned_by("StatefulSet");
+        awaits_successor && !self.is_finished() && !self.shape.belongs_to_node()
+    }
+
+    /// Whether `karpenter.sh/do-not-disrupt` holds the pod on its node.
+    pub fn is_protected(&self, now: Timestamp) -> bool {
+        let active = match self.shape.protection {
+            Protection::None | Protection::Invalid(_) => false,
+            Protection::Always => true,
+            Protection::For(_) => self.protected_until().is_none_or(|end| now < end),
+        };
+        active && self.deleted_at.is_none() && !self.is_finished()
+    }
+
+    /// When a protection with a duration ends, once the pod has started.
+    pub fn protected_until(&self) -> Option<Timestamp> {
+        let Protection::For(duration) = self.shape.protection else { return None };
+        self.started_at?.checked_add(duration).ok()
+    }
+}

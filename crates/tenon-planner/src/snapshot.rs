@@ -1,0 +1,164 @@
+//! The cluster at one moment, as far as any decision needs it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use tenon_api::{
+    Choice, DisruptionPolicy, Labels, NodeClaim, NodePool, Resources, Taint,
+    names::{label, resource},
+};
+
+use crate::{Catalog, Pod, PodShape, Quota, Storage, VolumeSlots, pod::Selector};
+
+/// Cheap to clone: all that is large is shared.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// Sorted by name.
+    pub pools: Vec<Pool>,
+    /// Every node, whoever made it, and every claim that has no node yet.
+    pub nodes: Vec<Arc<Node>>,
+    /// The pods to find a place for.
+    pub pending: Vec<Arc<Pod>>,
+    pub daemon_sets: Vec<DaemonSet>,
+    pub storage: Arc<Storage>,
+    /// The labels of each namespace.
+    pub namespaces: Arc<BTreeMap<String, Labels>>,
+    /// What is left once every claim in `nodes` has launched.
+    pub quota: Quota,
+    /// The USD an hour that new nodes may add to the bill, if there is a cap.
+    pub spend_left: Option<f64>,
+    pub pod_budgets: Vec<Arc<PodBudget>>,
+    pub policies: Vec<Arc<DisruptionPolicy>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub object: Arc<NodePool>,
+    pub catalog: Arc<Catalog>,
+    /// Why the pool may launch nothing now, such as a class that is not ready.
+    pub blocked: Option<String>,
+    /// What real nodes of this pool have shown, by instance type.
+    pub observed: Arc<BTreeMap<String, Observed>>,
+}
+
+/// Corrections to the catalog's predictions.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observed {
+    /// Where its CPU, memory, pods or ephemeral storage is above zero and below the prediction, it wins.
+    pub allocatable: Resources,
+    /// DaemonSets that ran there, by `namespace/name`. They may select labels that no catalog predicts.
+    pub daemon_sets: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// A claim that has no VM yet.
+    Planned,
+    /// A claim whose node is not initialized yet.
+    Booting,
+    /// An initialized node, or one that no claim made.
+    #[default]
+    Running,
+    /// Being deleted, or chosen for disruption. It takes no pods and does not count against limits.
+    Leaving,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    /// The Node's name, or the claim's until there is a Node.
+    pub name: String,
+    /// `None` for a node that is not Tenon's, which counts as capacity and is never changed.
+    pub claim: Option<Arc<NodeClaim>>,
+    pub stage: Stage,
+    /// Whether the Node's Ready condition is true.
+    pub ready: bool,
+    pub do_not_disrupt: bool,
+    /// The labels that the node has, and will have once initialized. Always has a hostname.
+    pub labels: Arc<Labels>,
+    /// The taints that pods must tolerate: not those of start-up or reservation. A cordon is one.
+    pub taints: Vec<Taint>,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    pub volume_slots: VolumeSlots,
+    /// USD an hour, if known.
+    pub price: Option<f64>,
+    /// The unfinished pods that are bound to the node, and the unbound ones assigned to it.
+    pub pods: Vec<Arc<Pod>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DaemonSet {
+    /// `namespace/name`.
+    pub id: String,
+    /// Its pod, with the tolerations that the DaemonSet controller adds.
+    pub shape: Arc<PodShape>,
+}
+
+/// A PodDisruptionBudget.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodBudget {
+    pub namespace: String,
+    pub name: String,
+    pub selector: Selector,
+    /// The evictions that it allows now.
+    pub allowed: i32,
+    /// `maxUnavailable: 0` or `minAvailable: 100%`.
+    pub never_allows: bool,
+    /// `unhealthyPodEvictionPolicy: AlwaysAllow`.
+    pub exempts_unready: bool,
+}
+
+impl PodBudget {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        self.namespace == pod.shape.namespace && self.selector.matches(&pod.shape.labels)
+    }
+}
+
+impl Pool {
+    pub fn new(object: Arc<NodePool>, catalog: Arc<Catalog>) -> Self {
+        Self { object, catalog, blocked: None, observed: Arc::default() }
+    }
+
+    pub fn name(&self) -> &str {
+        self.object.name()
+    }
+}
+
+impl Node {
+    /// The pool that made the node, if it is Tenon's.
+    pub fn pool(&self) -> Option<&str> {
+        self.claim.as_ref()?.pool()
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    /// What the node was bought as, if its labels say.
+    pub fn choice(&self) -> Option<Choice> {
+        Some(Choice {
+            instance_type: self.label(label::INSTANCE_TYPE)?.to_owned(),
+            zone: self.label(label::ZONE)?.to_owned(),
+            capacity_type: self.label(label::CAPACITY_TYPE)?.to_owned(),
+        })
+    }
+
+    pub fn requested(&self) -> Resources {
+        self.pods.iter().map(|pod| &pod.shape.requests).sum()
+    }
+}
+
+impl Snapshot {
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name() == name)
+    }
+
+    /// What counts against a pool's limits: the capacity and number of its nodes that are staying.
+    pub fn usage(&self, pool: &str) -> Resources {
+        let staying = || self.nodes.iter().filter(|n| n.stage != Stage::Leaving && n.pool() == Some(pool));
+        let count = i64::try_from(staying().count()).unwrap_or(i64::MAX);
+        staying().map(|node| &node.capacity).sum::<Resources>().with(resource::NODES, count)
+    }
+}

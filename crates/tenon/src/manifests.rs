@@ -1,0 +1,9 @@
+//! The shipped manifests, embedded so that the sandbox works outside a checkout.
+
+pub const CRDS: &[&str] = &[
+    include_str!("../../../crds/karpenter.sh_nodepools.yaml"),
+    include_str!("../../../crds/karpenter.sh_nodeclaims.yaml"),
+    include_str!("../../../crds/tenon.dev_disruptionpolicies.yaml"),
+];
+
+pub const RBAC: &str = include_str!("../../../config/rbac.yaml");
