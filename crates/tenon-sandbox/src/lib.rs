@@ -1,1 +1,31 @@
-//! A local cluster with an Azure emulator and simulated kubelets.
+//! A local cluster for Tenon: a real Kubernetes control plane, an emulator of Azure Resource
+//! Manager, and a simulated kubelet for each VM. Everything listens on loopback.
+//!
+//! [`Sandbox`] runs all of it, [`Handle`] drives a running one from any process, and
+//! [`Emulator`] runs Azure alone.
+
+pub mod azure;
+pub mod binaries;
+mod cluster;
+mod control;
+mod fault;
+mod handle;
+mod kubelet;
+mod pki;
+mod process;
+mod sandbox;
+mod script;
+mod supervisor;
+mod support;
+#[cfg(test)]
+mod tests;
+
+pub use azure::{Emulator, EmulatorOptions, LoggedRequest, Resources, Size, VmDetails};
+pub use cluster::AuditEntry;
+pub use fault::{
+    AllocationError, CatalogMode, Chaos, DetachMode, Eviction, Fault, NodeHealth, ResourceKind, Role, Switch,
+};
+pub use handle::{Handle, Info};
+pub use sandbox::{CONTROLLER_USER, Manifests, Options, Sandbox};
+pub use supervisor::ControllerStatus;
+pub use support::parse_duration;

@@ -1,0 +1,189 @@
+//! What every request passes before a service sees it: faults, authentication, and the log.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::{Query, State};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderMap, Method, Uri};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::catalog::PRICES_PATH;
+use super::cloud::Cloud;
+use super::protocol::{ArmError, Outcome, Reply, Request, bad, server_error};
+use super::throttle::too_many_requests;
+use crate::Role;
+
+const LOG_CAPACITY: usize = 200_000;
+/// Longer than any client's timeout.
+const HANG: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoggedRequest {
+    pub time: Timestamp,
+    pub method: String,
+    /// Without the query.
+    pub path: String,
+    /// 0 if the client got no answer.
+    pub status: u16,
+    /// Azure's error code, also of a polled operation that failed. `Hang` and `ControllerKilled`
+    /// mark those faults.
+    pub code: Option<String>,
+    /// The size that a VM PUT asked for.
+    pub size: Option<String>,
+}
+
+impl LoggedRequest {
+    pub fn is_write(&self) -> bool {
+        self.method != "GET"
+    }
+
+    /// Whether it asked to create a VM.
+    pub fn is_vm_put(&self) -> bool {
+        self.method == "PUT" && self.size.is_some()
+    }
+}
+
+enum Fate {
+    Answer(Outcome),
+    Hang,
+    KillController,
+}
+
+pub(super) async fn receive(
+    State(cloud): State<Arc<Mutex<Cloud>>>,
+    Query(query): Query<BTreeMap<String, String>>,
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Reply {
+    let fate = {
+        let mut cloud = cloud.lock();
+        let body = serde_json::from_slice(&body).unwrap_or(Value::Null);
+        let mut request =
+            Request { method, uri, endpoint: cloud.endpoint.clone(), query, body, stale: false };
+        let fate = cloud.decide(&mut request, &headers);
+        cloud.record(&request, &fate);
+        if let (Fate::KillController, Some(hooks)) = (&fate, &cloud.hooks) {
+            // A controller that the sandbox did not start just loses the reply.
+            let _ = hooks.supervisor.kill();
+        }
+        fate
+    };
+    match fate {
+        Fate::Answer(outcome) => return outcome.unwrap_or_else(Reply::from),
+        Fate::Hang => tokio::time::sleep(HANG).await,
+        Fate::KillController => {}
+    }
+    ArmError::new(504, "GatewayTimeout", "The gateway did not receive a response in time.").into()
+}
+
+impl Cloud {
+    fn decide(&mut self, request: &mut Request, headers: &HeaderMap) -> Fate {
+        if request.uri.path() == PRICES_PATH {
+            return Fate::Answer(self.prices(request));
+        }
+        if let Err(error) = self.admit(request, headers) {
+            return Fate::Answer(Err(error));
+        }
+        let writes = request.method != Method::GET;
+        if writes && let Some((nth, after)) = self.faults.kill_at_write.take() {
+            if nth <= 1 {
+                if after {
+                    let _ = self.route(request);
+                }
+                return Fate::KillController;
+            }
+            self.faults.kill_at_write = Some((nth - 1, after));
+        }
+        if let Some((chaos, dice)) = &mut self.faults.chaos {
+            let [throttle, error, hang, stale, takes_effect] =
+                [chaos.throttle, chaos.error, chaos.hang, chaos.stale, 0.5].map(|share| dice.f64() < share);
+            request.stale = stale;
+            if throttle {
+                return Fate::Answer(Err(too_many_requests("the subscription", 1)));
+            }
+            if error || hang {
+                if writes && takes_effect {
+                    let _ = self.route(request);
+                }
+                return if error { Fate::Answer(Err(server_error())) } else { Fate::Hang };
+            }
+        }
+        Fate::Answer(self.route(request))
+    }
+
+    fn admit(&self, request: &Request, headers: &HeaderMap) -> Outcome<()> {
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let unauthorized = |code, message| Err(ArmError::new(401, code, message));
+        match header(AUTHORIZATION).strip_prefix("Bearer ").map(|token| self.tokens.get(token)) {
+            None => return unauthorized("AuthenticationFailed", "The 'Authorization' header is missing."),
+            Some(None) => return unauthorized("InvalidAuthenticationToken", "The access token is invalid."),
+            Some(Some(false)) => {
+                return unauthorized("ExpiredAuthenticationToken", "The access token has expired.");
+            }
+            Some(Some(true)) => {}
+        }
+        let Some(version) = request.parameter("api-version") else {
+            return Err(bad("MissingApiVersionParameter", "The api-version query parameter is required."));
+        };
+        if version.trim_end_matches("-preview").parse::<jiff::civil::Date>().is_err() {
+            return Err(bad(
+                "InvalidApiVersionParameter",
+                format!("The api-version '{version}' is invalid."),
+            ));
+        }
+        let allowed = match self.faults.role {
+            Role::Contributor => true,
+            Role::Reader => request.method == Method::GET,
+            Role::None => false,
+        };
+        if !allowed {
+            let (method, scope) = (&request.method, request.uri.path());
+            let message =
+                format!("The client does not have authorization to perform {method} over scope '{scope}'.");
+            return Err(ArmError::new(403, "AuthorizationFailed", message));
+        }
+        if [Method::PUT, Method::PATCH].contains(&request.method) {
+            if !header(CONTENT_TYPE).starts_with("application/json") {
+                return Err(ArmError::new(
+                    415,
+                    "UnsupportedMediaType",
+                    "Only 'application/json' is supported.",
+                ));
+            }
+            if !request.body.is_object() {
+                return Err(bad("InvalidRequestContent", "The request content is not a JSON object."));
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, request: &Request, fate: &Fate) {
+        let (status, code) = match fate {
+            Fate::Answer(Ok(reply)) => {
+                (reply.status, reply.body.as_ref().and_then(|it| it["error"]["code"].as_str()))
+            }
+            Fate::Answer(Err(error)) => (error.status, Some(error.code)),
+            Fate::Hang => (0, Some("Hang")),
+            Fate::KillController => (0, Some("ControllerKilled")),
+        };
+        if self.log.len() == LOG_CAPACITY {
+            self.log.pop_front();
+        }
+        self.log.push_back(LoggedRequest {
+            time: Timestamp::now(),
+            method: request.method.to_string(),
+            path: request.uri.path().to_owned(),
+            status,
+            code: code.map(str::to_owned),
+            size: request.text("/properties/hardwareProfile/vmSize").map(str::to_owned),
+        });
+    }
+}
