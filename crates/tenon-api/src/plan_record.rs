@@ -1,5 +1,7 @@
 //! What the planner decided for a claim, stored on the claim so that it survives a restart.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{NodeClaim, names::annotation};
@@ -36,11 +38,19 @@ pub struct PlanRecord {
     /// The claims that this one replaces.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replaces: Vec<String>,
+    /// How many successors of running pods the claim is for, by owner. Dropped with `pods`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub expects: BTreeMap<String, usize>,
     /// Why the claim was made, for people.
     pub why: String,
 }
 
 impl PlanRecord {
+    /// Whether the node is still being kept for particular pods.
+    pub fn is_holding(&self) -> bool {
+        self.reserved || !self.pods.is_empty() || !self.expects.is_empty()
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }

@@ -75,6 +75,8 @@ pub struct Node {
     /// Whether the Node's Ready condition is true.
     pub ready: bool,
     pub do_not_disrupt: bool,
+    /// Pods are on their way to it, so it must not be disrupted.
+    pub nominated: bool,
     /// The labels that the node has, and will have once initialized. Always has a hostname.
     pub labels: Arc<Labels>,
     /// The taints that pods must tolerate: not those of start-up or reservation. A cordon is one.

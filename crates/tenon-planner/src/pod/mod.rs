@@ -189,6 +189,17 @@ impl Pod {
         format!("{}/{}", self.shape.namespace, deployment.unwrap_or(&owner.name))
     }
 
+    /// What a pod has in common with the one that its owner makes in its place.
+    pub fn successor_key(&self) -> String {
+        match &self.shape.owner {
+            // A StatefulSet's pods differ in their volumes, and each successor has the same name.
+            Some(owner) if owner.kind != "StatefulSet" => {
+                format!("{}/{}/{}", self.shape.namespace, owner.kind, owner.name)
+            }
+            _ => self.id(),
+        }
+    }
+
     pub(crate) fn claim_ids(&self) -> impl Iterator<Item = String> {
         self.volume_claims.iter().map(|name| format!("{}/{name}", self.shape.namespace))
     }

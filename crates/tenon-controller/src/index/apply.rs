@@ -1,0 +1,291 @@
+//! How each kind of object enters and leaves the index.
+
+use std::{fmt::Debug, sync::Arc};
+
+use k8s_openapi::{
+    api::{
+        apps::v1::DaemonSet,
+        core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+        policy::v1::PodDisruptionBudget,
+        storage::v1::{CSINode, StorageClass, VolumeAttachment},
+    },
+    apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
+};
+use kube::Resource;
+use serde::de::DeserializeOwned;
+use tenon_api::{DisruptionPolicy, NodeClaim, NodePool, QuantityError, names::annotation};
+use tenon_cloud::Pause;
+use tenon_planner::{PodBudget, pod};
+
+use super::{Change, ClaimEntry, Index, NodeInfo};
+
+type Applied = Result<(), QuantityError>;
+
+/// A kind that the index keeps.
+pub trait Indexed:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+    /// Stores the object under `key`, or with `None` removes what is there.
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied;
+}
+
+/// `namespace/name`, or the name of a cluster-scoped object.
+pub fn key_of(metadata: &ObjectMeta) -> String {
+    let name = metadata.name.as_deref().unwrap_or_default();
+    metadata.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
+}
+
+impl Index {
+    /// Adds or updates an object. A namespaced one must have its namespace set.
+    pub fn apply<K: Indexed>(&mut self, mut object: K) -> Applied {
+        object.meta_mut().managed_fields = None;
+        let key = key_of(object.meta());
+        self.forget_unreadable::<K>(&key);
+        K::store(self, &key, Some(object))
+    }
+
+    pub fn remove<K: Indexed>(&mut self, key: &str) {
+        self.forget_unreadable::<K>(key);
+        // Only reading an object can fail.
+        let _ = K::store(self, key, None);
+    }
+
+    /// Records an object that exists but cannot be read. Its last readable version stays.
+    pub fn set_unreadable<K: Indexed>(&mut self, key: &str, cause: String) {
+        self.unreadable.insert((K::kind(&()).into_owned(), key.to_owned()), cause);
+        self.note(Change::Other);
+    }
+
+    pub fn why_unreadable<K: Indexed>(&self, key: &str) -> Option<&str> {
+        self.unreadable.get(&(K::kind(&()).into_owned(), key.to_owned())).map(String::as_str)
+    }
+
+    fn forget_unreadable<K: Indexed>(&mut self, key: &str) {
+        if !self.unreadable.is_empty() {
+            self.unreadable.remove(&(K::kind(&()).into_owned(), key.to_owned()));
+        }
+    }
+}
+
+/// Tenon's own writes reach the index before their watch events do, and must not be undone by older ones.
+fn is_stale(incoming: Option<&ObjectMeta>, stored_uid: &str, stored_version: Option<&str>) -> bool {
+    let number = |version: Option<&str>| version?.parse::<u128>().ok();
+    let same_object = incoming.filter(|metadata| metadata.uid.as_deref() == Some(stored_uid));
+    let versions =
+        same_object.and_then(|new| number(new.resource_version.as_deref())).zip(number(stored_version));
+    versions.is_some_and(|(new, stored)| new <= stored)
+}
+
+fn is_older<K: Resource>(incoming: Option<&K>, stored: Option<&Arc<K>>) -> bool {
+    stored.map(|stored| stored.meta()).is_some_and(|stored| {
+        let uid = stored.uid.as_deref().unwrap_or_default();
+        is_stale(incoming.map(K::meta), uid, stored.resource_version.as_deref())
+    })
+}
+
+/// Sets or removes an entry, and says whether that changed anything.
+fn put<V: PartialEq>(map: &mut std::collections::BTreeMap<String, V>, key: &str, value: Option<V>) -> bool {
+    let changed = map.get(key) != value.as_ref();
+    match value {
+        Some(value) => map.insert(key.to_owned(), value),
+        None => map.remove(key),
+    };
+    changed
+}
+
+impl Indexed for NodePool {
+    fn store(index: &mut Index, key: &str, pool: Option<Self>) -> Applied {
+        if !is_older(pool.as_ref(), index.pool(key)) && put(&mut index.pools, key, pool.map(Arc::new)) {
+            index.note(Change::Pool(key.to_owned()));
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for NodeClaim {
+    fn store(index: &mut Index, key: &str, claim: Option<Self>) -> Applied {
+        if is_older(claim.as_ref(), index.claim(key)) {
+            return Ok(());
+        }
+        let old = index.claims.remove(key).map(|entry| entry.object);
+        if let Some(id) = old.as_ref().and_then(|old| old.provider_id()) {
+            index.claim_by_id.remove(&id.to_lowercase());
+        }
+        if let Some(pool) = claim.as_ref().or(old.as_deref()).and_then(NodeClaim::pool) {
+            index.note(Change::Pool(pool.to_owned()));
+        }
+        if let Some(claim) = claim {
+            index.claim_by_id.extend(claim.provider_id().map(|id| (id.to_lowercase(), key.to_owned())));
+            index.claims.insert(key.to_owned(), ClaimEntry { plan: claim.plan(), object: Arc::new(claim) });
+        } else if let Some(node) = old.and_then(|old| index.node_of(&old)) {
+            index.note(Change::Node(node.name.clone()));
+        }
+        index.note(Change::Claim(key.to_owned()));
+        Ok(())
+    }
+}
+
+impl Indexed for Node {
+    fn store(index: &mut Index, key: &str, node: Option<Self>) -> Applied {
+        let old = index.nodes.get(key).cloned();
+        let metadata = node.as_ref().map(|node| &node.metadata);
+        if old.as_ref().is_some_and(|old| is_stale(metadata, &old.uid, Some(&old.resource_version))) {
+            return Ok(());
+        }
+        let new = node.map(NodeInfo::try_from).transpose()?;
+        if let (Some(old), None) = (&old, &new) {
+            index.remember_lessons_of(old);
+            index.note_node(key);
+            index.nominations.remove(key);
+            index.pods.last_event.remove(key);
+        }
+        if let Some(id) = old.as_ref().and_then(|old| old.provider_id.as_ref()).map(|id| id.to_lowercase()) {
+            let names = index.nodes_by_id.entry(id.clone()).or_default();
+            names.remove(key);
+            if names.is_empty() {
+                index.nodes_by_id.remove(&id);
+            }
+        }
+        let Some(new) = new else {
+            index.nodes.remove(key);
+            return Ok(());
+        };
+        if let Some(id) = &new.provider_id {
+            index.nodes_by_id.entry(id.to_lowercase()).or_default().insert(key.to_owned());
+        }
+        let changed = old.is_none_or(|old| old.differs_from(&new));
+        index.nodes.insert(key.to_owned(), Arc::new(new));
+        if changed {
+            index.note_node(key);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for Pod {
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+        let pod = object.as_ref().map(|object| index.shapes.pod(object)).transpose()?;
+        let is_stranded = pod.as_ref().is_some_and(|p| p.unschedulable && p.shape.is_owned_by("DaemonSet"));
+        index.set_pod(key, pod);
+        if let Some(node) = object.as_ref().filter(|_| is_stranded).and_then(pinned_node) {
+            index.pods.stranded.insert(key.to_owned(), node.clone());
+        }
+        Ok(())
+    }
+}
+
+/// The node that the DaemonSet controller made a pod for.
+fn pinned_node(pod: &Pod) -> Option<&String> {
+    let affinity = pod.spec.as_ref()?.affinity.as_ref()?.node_affinity.as_ref()?;
+    let term =
+        affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms.first()?;
+    term.match_fields.as_ref()?.first()?.values.as_ref()?.first()
+}
+
+impl Indexed for DaemonSet {
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+        let daemon_set = object.map(|object| index.shapes.daemon_set(&object)).transpose()?;
+        if put(&mut index.daemon_sets, key, daemon_set) {
+            index.lessons.forget_daemon_set(key);
+            index.note(Change::DaemonSets);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for PodDisruptionBudget {
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+        let budget = object.map(|object| {
+            let spec = object.spec.unwrap_or_default();
+            let is = |amount: &Option<IntOrString>, text: &str| match amount {
+                Some(IntOrString::Int(number)) => number.to_string() == text,
+                Some(IntOrString::String(percent)) => percent == text,
+                None => false,
+            };
+            Arc::new(PodBudget {
+                namespace: object.metadata.namespace.unwrap_or_default(),
+                name: object.metadata.name.unwrap_or_default(),
+                selector: pod::selector(spec.selector.as_ref()),
+                allowed: object.status.and_then(|status| status.disruptions_allowed.into()).unwrap_or(0),
+                never_allows: is(&spec.max_unavailable, "0")
+                    || is(&spec.max_unavailable, "0%")
+                    || is(&spec.min_available, "100%"),
+                exempts_unready: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
+            })
+        });
+        if put(&mut index.pod_budgets, key, budget) {
+            index.note(Change::Other);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for DisruptionPolicy {
+    fn store(index: &mut Index, key: &str, policy: Option<Self>) -> Applied {
+        if put(&mut index.policies, key, policy.map(Arc::new)) {
+            index.note(Change::Other);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for Namespace {
+    fn store(index: &mut Index, key: &str, namespace: Option<Self>) -> Applied {
+        let metadata = namespace.map(|namespace| namespace.metadata);
+        if key == "kube-system" {
+            let value =
+                metadata.as_ref().and_then(|metadata| metadata.annotations.as_ref()?.get(annotation::PAUSE));
+            index.pause = Pause::from_annotation(value.map(String::as_str));
+        }
+        put(
+            Arc::make_mut(&mut index.namespaces),
+            key,
+            metadata.map(|metadata| metadata.labels.unwrap_or_default()),
+        );
+        index.note(Change::Other);
+        Ok(())
+    }
+}
+
+impl Indexed for CSINode {
+    fn store(index: &mut Index, key: &str, node: Option<Self>) -> Applied {
+        match node {
+            Some(node) => {
+                let limits = node.spec.drivers.into_iter().filter_map(|driver| {
+                    Some((driver.name, u32::try_from(driver.allocatable?.count?).ok()?))
+                });
+                index.volume_slots.insert(key.to_owned(), limits.collect())
+            }
+            None => index.volume_slots.remove(key),
+        };
+        index.note(Change::Other);
+        Ok(())
+    }
+}
+
+impl Indexed for VolumeAttachment {
+    fn store(index: &mut Index, key: &str, attachment: Option<Self>) -> Applied {
+        let new = attachment.and_then(|a| Some((a.spec.node_name, a.spec.source.persistent_volume_name?)));
+        let node = new.as_ref().or(index.attachments.get(key)).map(|(node, _)| node.clone());
+        if let Some(node) = node.filter(|_| put(&mut index.attachments, key, new)) {
+            index.note_node(&node);
+        }
+        Ok(())
+    }
+}
+
+macro_rules! storage_kind {
+    ($kind:ty, $set:ident) => {
+        impl Indexed for $kind {
+            fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+                Arc::make_mut(&mut index.storage).$set(key, object.as_ref());
+                index.note(Change::Other);
+                Ok(())
+            }
+        }
+    };
+}
+
+storage_kind!(PersistentVolumeClaim, set_claim);
+storage_kind!(PersistentVolume, set_volume);
+storage_kind!(StorageClass, set_class);

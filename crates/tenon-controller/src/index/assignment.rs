@@ -1,0 +1,120 @@
+//! Which pods each claim is being kept for. All of it follows from the claims' plan records, so a
+//! restart changes nothing.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use tenon_api::{NodeClaim, PlanRecord, Resources, names::condition};
+use tenon_planner::Pod;
+
+use super::Index;
+
+#[derive(Debug, Default)]
+pub struct Assignments {
+    /// By claim: unbound pods, and pods of leaving nodes that stand in for their successors.
+    pub by_claim: BTreeMap<String, Vec<Arc<Pod>>>,
+    /// The UIDs of all those pods.
+    pub pods: HashSet<String>,
+}
+
+/// One claim's pods while they are gathered.
+struct Gathering<'a> {
+    claim: &'a NodeClaim,
+    plan: &'a PlanRecord,
+    /// Successors still to be found, by key.
+    missing: BTreeMap<&'a str, usize>,
+    /// Known once the node is initialized. Pods beyond it go back to the planner at once.
+    room: Option<Resources>,
+    pods: Vec<Arc<Pod>>,
+}
+
+impl Gathering<'_> {
+    fn take(&mut self, pod: &Arc<Pod>, taken: &mut HashSet<String>) -> bool {
+        if taken.contains(&pod.uid)
+            || self.room.as_ref().is_some_and(|room| !pod.shape.requests.fits_in(room))
+        {
+            return false;
+        }
+        if let Some(room) = &mut self.room {
+            *room -= &pod.shape.requests;
+        }
+        self.pods.push(pod.clone());
+        taken.insert(pod.uid.clone())
+    }
+
+    fn take_successors<'p>(&mut self, pods: impl Iterator<Item = &'p Arc<Pod>>, taken: &mut HashSet<String>) {
+        if self.missing.is_empty() {
+            return;
+        }
+        for pod in pods {
+            let key = pod.successor_key();
+            if self.missing.contains_key(key.as_str()) && self.take(pod, taken) {
+                self.found(&key);
+            }
+        }
+    }
+
+    fn found(&mut self, key: &str) {
+        match self.missing.get_mut(key) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(self.missing.remove(key)),
+        }
+    }
+}
+
+impl Index {
+    pub fn assignments(&self) -> Assignments {
+        let holding = self.holding_claims().filter(|(claim, _)| !self.is_leaving(claim));
+        let mut gatherings: Vec<_> = holding.map(|(claim, plan)| self.gathering(claim, plan)).collect();
+        if gatherings.is_empty() {
+            return Assignments::default();
+        }
+        let unbound = || self.unbound_pods().filter(|pod| pod.is_reschedulable() && pod.deleted_at.is_none());
+        let by_uid: HashMap<&str, &Arc<Pod>> = unbound().map(|pod| (pod.uid.as_str(), pod)).collect();
+        let mut taken = HashSet::new();
+
+        for gathering in &mut gatherings {
+            for pod in gathering.plan.pods.iter().filter_map(|uid| by_uid.get(uid.as_str())) {
+                gathering.take(pod, &mut taken);
+            }
+        }
+        // A successor that tolerates a claim's reservation stays with that claim.
+        for gathering in &mut gatherings {
+            let uid = gathering.claim.uid();
+            gathering.take_successors(
+                unbound().filter(|pod| pod.reservations.iter().any(|r| r == uid)),
+                &mut taken,
+            );
+        }
+        for gathering in &mut gatherings {
+            gathering.take_successors(unbound(), &mut taken);
+            let replaced = gathering.plan.replaces.iter().filter_map(|name| self.claim(name));
+            let leaving =
+                replaced.filter(|claim| self.is_leaving(claim)).filter_map(|claim| self.node_of(claim));
+            let predecessors =
+                leaving.flat_map(|node| self.pods_on(&node.name)).filter(|pod| pod.is_reschedulable());
+            gathering.take_successors(predecessors, &mut taken);
+        }
+        let by_claim =
+            gatherings.into_iter().map(|found| (found.claim.name().to_owned(), found.pods)).collect();
+        Assignments { by_claim, pods: taken }
+    }
+
+    fn gathering<'a>(&self, claim: &'a NodeClaim, plan: &'a PlanRecord) -> Gathering<'a> {
+        let missing = plan.expects.iter().map(|(key, count)| (key.as_str(), *count)).collect();
+        let mut gathering = Gathering { claim, plan, missing, room: None, pods: Vec::new() };
+        if let Some(node) = self.node_of(claim) {
+            let mut room = node.allocatable.clone();
+            for pod in self.pods_on(&node.name) {
+                room -= &pod.shape.requests;
+                if !gathering.missing.is_empty() && !plan.pods.contains(&pod.uid) {
+                    gathering.found(&pod.successor_key());
+                }
+            }
+            gathering.room = claim.conditions().is_true(condition::INITIALIZED).then_some(room);
+        }
+        gathering
+    }
+}

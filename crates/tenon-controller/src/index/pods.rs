@@ -1,0 +1,89 @@
+//! The index's pods, by name and by node.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use tenon_planner::Pod;
+
+use super::{Change, Index};
+
+/// Each map is keyed by `namespace/name`.
+#[derive(Debug, Default)]
+pub(super) struct Pods {
+    pub all: HashMap<Arc<str>, Arc<Pod>>,
+    pub by_node: HashMap<String, BTreeMap<Arc<str>, Arc<Pod>>>,
+    pub unbound: BTreeMap<Arc<str>, Arc<Pod>>,
+    /// The node that each unschedulable DaemonSet pod is meant for.
+    pub stranded: BTreeMap<String, String>,
+    pub last_event: HashMap<String, Timestamp>,
+}
+
+impl Pods {
+    fn remove(&mut self, id: &str) -> Option<Arc<Pod>> {
+        let pod = self.all.remove(id)?;
+        self.unbound.remove(id);
+        self.stranded.remove(id);
+        if let Some((node, pods)) =
+            pod.node.as_ref().and_then(|node| Some((node, self.by_node.get_mut(node)?)))
+        {
+            pods.remove(id);
+            if pods.is_empty() {
+                self.by_node.remove(node);
+            }
+        }
+        Some(pod)
+    }
+
+    fn insert(&mut self, id: Arc<str>, pod: Arc<Pod>) {
+        match &pod.node {
+            Some(node) => self.by_node.entry(node.clone()).or_default().insert(id.clone(), pod.clone()),
+            None => self.unbound.insert(id.clone(), pod.clone()),
+        };
+        self.all.insert(id, pod);
+    }
+}
+
+/// The node that a pod keeps busy, and which pod it is.
+fn occupancy(pod: Option<&Arc<Pod>>) -> Option<(&String, &String)> {
+    let pod = pod.filter(|pod| pod.deleted_at.is_none() && !pod.shape.belongs_to_node())?;
+    Some((pod.node.as_ref()?, &pod.uid))
+}
+
+impl Index {
+    /// `None` removes the pod.
+    pub(super) fn set_pod(&mut self, id: &str, pod: Option<Pod>) {
+        let new = pod.filter(|pod| !pod.is_finished()).map(Arc::new);
+        if self.pods.all.get(id) == new.as_ref() {
+            return;
+        }
+        let old = self.pods.remove(id);
+        if let Some(new) = &new {
+            self.pods.insert(id.into(), new.clone());
+        }
+
+        let (before, after) = (occupancy(old.as_ref()), occupancy(new.as_ref()));
+        if before != after && self.changes.is_some() {
+            for (node, _) in
+                before.into_iter().chain(after).filter(|(node, _)| self.nodes.contains_key(*node))
+            {
+                self.pods.last_event.insert(node.clone(), Timestamp::now());
+            }
+        }
+        let was_waiting =
+            |new: &Pod| old.as_ref().is_some_and(|old| old.is_provisionable() && old.uid == new.uid);
+        if new.as_ref().is_some_and(|new| new.is_provisionable() && !was_waiting(new)) {
+            self.note(Change::NewPending);
+        }
+        let mut places: Vec<_> = old.iter().chain(&new).map(|pod| pod.node.as_deref()).collect();
+        places.dedup();
+        for place in places {
+            match place {
+                Some(node) => self.note_node(node),
+                None => self.note(Change::Unbound),
+            }
+        }
+    }
+}

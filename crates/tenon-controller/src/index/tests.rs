@@ -1,0 +1,138 @@
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1 as core;
+use serde_json::{Value, json};
+use tenon_api::Resources;
+use tenon_planner::{Catalog, InstanceType, Offering, Snapshot, Stage};
+
+use super::*;
+
+fn apply<K: Indexed>(index: &mut Index, object: Value) {
+    index.apply(serde_json::from_value::<K>(object).unwrap()).unwrap();
+}
+
+fn snapshot(index: &Index) -> Snapshot {
+    let size = InstanceType {
+        name: "small".into(),
+        allocatable: Resources::new(2000, 0, 10),
+        offerings: vec![Offering::new("a", "spot", Some(1.0))],
+        ..InstanceType::default()
+    };
+    let catalog = Arc::new(Catalog::new([size]));
+    let view = View {
+        manages: &|class| class.group == "ours",
+        catalog: &|_| Some(catalog.clone()),
+        now: Timestamp::now(),
+    };
+    index.snapshot(&view)
+}
+
+fn pod(name: &str, node: Option<&str>) -> Value {
+    json!({
+        "metadata": {"name": name, "namespace": "default", "uid": name, "ownerReferences": [
+            {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "web"},
+        ]},
+        "spec": {"nodeName": node, "containers": [{"name": "c", "resources": {"requests": {"cpu": "1"}}}]},
+        "status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]},
+    })
+}
+
+fn claim(name: &str, plan: Value) -> Value {
+    json!({
+        "metadata": {"name": name, "uid": name, "resourceVersion": "5",
+            "labels": {"karpenter.sh/nodepool": "pool", "node.kubernetes.io/instance-type": "small"},
+            "annotations": {annotation::PLAN: plan.to_string()}},
+        "spec": {"requirements": [], "nodeClassRef": {"group": "ours", "kind": "K", "name": "n"}},
+    })
+}
+
+/// Adds an initialized claim, predicted to have 2 CPUs, and its Node.
+fn run(index: &mut Index, mut claim: Value, real_cpu: &str) {
+    let name = claim["metadata"]["name"].as_str().unwrap().to_owned();
+    claim["status"] = json!({
+        "providerID": format!("cloud://{name}"), "allocatable": {"cpu": "2", "pods": "10"},
+        "conditions": [{"type": "Initialized", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"}],
+    });
+    apply::<NodeClaim>(index, claim);
+    let status = json!({"allocatable": {"cpu": real_cpu, "pods": "10"}});
+    let spec = json!({"providerID": format!("CLOUD://{name}")});
+    apply::<core::Node>(index, json!({"metadata": {"name": name}, "spec": spec, "status": status}));
+}
+
+fn names(pods: &[Arc<Pod>]) -> Vec<&str> {
+    pods.iter().map(|pod| pod.name.as_str()).collect()
+}
+
+#[test]
+fn an_unlaunched_claim_is_capacity_and_keeps_its_pods() {
+    let mut index = Index::default();
+    let choice = json!({"instanceType": "small", "zone": "a", "capacityType": "spot"});
+    apply::<NodeClaim>(&mut index, claim("c", json!({"choice": choice, "pods": ["planned"]})));
+    apply::<core::Pod>(&mut index, pod("planned", None));
+    apply::<core::Pod>(&mut index, pod("other", None));
+
+    let snapshot = snapshot(&index);
+    let node = &snapshot.nodes[0];
+    assert_eq!(
+        (node.stage, node.allocatable.cpu, names(&node.pods)),
+        (Stage::Planned, 2000, vec!["planned"])
+    );
+    assert_eq!(names(&snapshot.pending), ["other"]);
+}
+
+#[test]
+fn a_replacement_holds_room_for_a_pod_and_then_for_its_successor() {
+    let mut index = Index::default();
+    let mut old = claim("old", json!({}));
+    old["metadata"]["annotations"][annotation::DISRUPTION] = "{}".into();
+    run(&mut index, old, "2");
+    run(
+        &mut index,
+        claim("new", json!({"replaces": ["old"], "expects": {"default/ReplicaSet/web": 1}})),
+        "2",
+    );
+
+    apply::<core::Pod>(&mut index, pod("first", Some("old")));
+    assert_eq!(names(&index.assignments().by_claim["new"]), ["first"]);
+    assert!(snapshot(&index).pending.is_empty());
+
+    index.remove::<core::Pod>("default/first");
+    apply::<core::Pod>(&mut index, pod("second", None));
+    assert_eq!(names(&index.assignments().by_claim["new"]), ["second"]);
+
+    apply::<core::Pod>(&mut index, pod("second", Some("new")));
+    apply::<core::Pod>(&mut index, pod("third", None));
+    assert_eq!(names(&snapshot(&index).pending), ["third"]);
+}
+
+#[test]
+fn a_node_smaller_than_predicted_frees_its_pod_and_is_remembered() {
+    let mut index = Index::default();
+    let class = json!({"group": "ours", "kind": "K", "name": "n"});
+    let template = json!({"spec": {"requirements": [], "nodeClassRef": class}});
+    apply::<NodePool>(&mut index, json!({"metadata": {"name": "pool"}, "spec": {"template": template}}));
+    run(&mut index, claim("c", json!({"pods": ["borderline"]})), "900m");
+    apply::<core::Pod>(&mut index, pod("borderline", None));
+    assert_eq!(names(&snapshot(&index).pending), ["borderline"]);
+
+    index.remove::<core::Node>("c");
+    index.remove::<NodeClaim>("c");
+    assert_eq!(snapshot(&index).pools[0].observed["small"].allocatable.cpu, 900);
+}
+
+#[test]
+fn a_late_watch_event_does_not_undo_a_newer_write() {
+    let mut index = Index::default();
+    apply::<NodeClaim>(&mut index, claim("c", json!({"why": "newer"})));
+    let mut late = claim("c", json!({"why": "older"}));
+    late["metadata"]["resourceVersion"] = "4".into();
+    apply::<NodeClaim>(&mut index, late);
+    assert_eq!(index.claim("c").unwrap().plan().why, "newer");
+}
+
+#[test]
+fn a_claim_that_cannot_be_read_still_protects_its_machine() {
+    let mut index = Index::default();
+    index.set_unreadable::<NodeClaim>("odd", "unknown operator".into());
+    assert!(index.claimed().names.contains("odd"));
+}
