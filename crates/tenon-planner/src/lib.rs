@@ -3,14 +3,19 @@
 //! This crate is an unpublished internal and offers no stable Rust API.
 
 mod catalog;
+mod check;
 pub mod launch;
+mod pack;
 mod plan;
 pub mod pod;
+mod schedule;
 mod snapshot;
 mod storage;
 
 pub use catalog::{Catalog, InstanceType, Offering, Quota, VolumeSlots};
-pub use plan::{MinValuesPolicy, NewNode, Options, Placement, Plan, PreferencePolicy, Unplaced};
+pub use check::{Violation, check};
+pub use plan::{Effort, MinValuesPolicy, NewNode, Options, Placement, Plan, PreferencePolicy, Unplaced};
 pub use pod::{Pod, PodShape};
+pub use schedule::plan;
 pub use snapshot::{DaemonSet, Node, Observed, PodBudget, Pool, Snapshot, Stage};
 pub use storage::{PodVolumes, Storage, VolumeProblem};

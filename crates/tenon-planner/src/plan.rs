@@ -20,8 +20,18 @@ pub enum MinValuesPolicy {
     BestEffort,
 }
 
+/// How much work the search for the cheapest nodes may do. A plan is valid at any effort.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Effort {
+    #[default]
+    Full,
+    /// A small share of that, for callers that compare many plans.
+    Quick,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    pub effort: Effort,
     pub preference_policy: PreferencePolicy,
     pub min_values_policy: MinValuesPolicy,
     /// The scheduler's default spread, for pods of a workload that declare none. Selectors are unset.

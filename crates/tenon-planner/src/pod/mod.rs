@@ -6,7 +6,7 @@ mod size;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tenon_api::{Labels, Requirement, Resources, Toleration};
+use tenon_api::{Labels, Operator, Requirement, Resources, Toleration, names::label};
 
 pub use convert::{Shapes, node_term, selector};
 
@@ -165,6 +165,20 @@ impl PodShape {
     /// DaemonSet and mirror pods live and die with their node.
     pub fn belongs_to_node(&self) -> bool {
         self.is_owned_by("DaemonSet") || self.is_owned_by("Node")
+    }
+
+    /// Whether the pod rules out every node that a pool makes, by requiring the pool label to be absent.
+    pub fn shuns_pools(&self) -> bool {
+        let shuns = |term: &NodeTerm| {
+            term.iter().any(|r| r.key == label::NODE_POOL && r.operator == Operator::DoesNotExist)
+        };
+        !self.required_terms.is_empty() && self.required_terms.iter().all(shuns)
+    }
+
+    /// Whether the scheduler's default spread applies: the pod is a replica, and declares none.
+    pub(crate) fn takes_default_spreads(&self) -> bool {
+        let kinds = ["Deployment", "ReplicaSet", "ReplicationController", "StatefulSet"];
+        self.spreads.is_empty() && kinds.iter().any(|kind| self.is_owned_by(kind))
     }
 
     /// Whether the node selector and required node affinity accept these labels.

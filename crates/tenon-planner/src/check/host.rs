@@ -1,0 +1,240 @@
+//! The nodes of the cluster once a plan is carried out, each in every form that it could take.
+
+use std::{borrow::Cow, collections::BTreeSet, ptr, rc::Rc, sync::Arc};
+
+use rustc_hash::FxHashMap;
+use tenon_api::{
+    Effect, Labels, Operator, Resources, Taint,
+    names::{label, resource},
+};
+
+use super::{Violation, violation};
+use crate::{
+    DaemonSet, InstanceType, MinValuesPolicy, NewNode, Node, Offering, Options, Plan, Pod, PodShape, Pool,
+    Snapshot, Stage, VolumeSlots, launch::Headroom,
+};
+
+pub(super) struct Host<'a> {
+    title: Cow<'a, str>,
+    /// One for an existing node. For a new one, each offering that its requirements admit.
+    pub forms: Rc<[Rc<Form<'a>>]>,
+    pub residents: &'a [Arc<Pod>],
+    pub added: Cow<'a, [Arc<Pod>]>,
+}
+
+pub(super) struct Form<'a> {
+    offer: Option<(&'a InstanceType, &'a Offering)>,
+    pub labels: Cow<'a, Labels>,
+    pub taints: &'a [Taint],
+    /// What residents and DaemonSets leave.
+    pub room: Resources,
+    pub volume_slots: &'a VolumeSlots,
+    /// The pods that DaemonSets are yet to start there.
+    pub daemons: Vec<&'a PodShape>,
+}
+
+impl Host<'_> {
+    pub fn name(&self, form: &Form) -> String {
+        let bought = |(size, offering): (&InstanceType, &Offering)| {
+            format!("{} as {} {} in {}", self.title, offering.capacity_type(), size.name, offering.zone())
+        };
+        form.offer.map_or_else(|| self.title.to_string(), bought)
+    }
+
+    /// The same for hosts with the same forms.
+    pub fn identity(&self) -> usize {
+        Rc::as_ptr(&self.forms).addr()
+    }
+}
+
+pub(super) fn all<'a>(
+    snapshot: &'a Snapshot,
+    options: &Options,
+    plan: &'a Plan,
+) -> Result<Vec<Host<'a>>, Violation> {
+    let mut added = FxHashMap::<usize, Vec<_>>::default();
+    for placement in &plan.existing {
+        if snapshot.nodes.get(placement.node).is_none_or(|node| node.stage == Stage::Leaving) {
+            return Err(violation(format!("node {}", placement.node), "is leaving or does not exist"));
+        }
+        added.entry(placement.node).or_default().extend(placement.pods.iter().cloned());
+    }
+    let staying = snapshot.nodes.iter().enumerate().filter(|(_, node)| node.stage != Stage::Leaving);
+    let mut hosts: Vec<_> =
+        staying.map(|(at, node)| existing(snapshot, node, added.remove(&at).unwrap_or_default())).collect();
+
+    let (mut by_claim, mut launcher) =
+        (FxHashMap::default(), Launcher { snapshot, options, made: FxHashMap::default() });
+    for (at, node) in plan.new_nodes.iter().enumerate() {
+        let title = format!("new node {} of NodePool {}", at + 1, node.pool);
+        let key = (&node.pool, &node.labels, &node.requirements, node.min_values_relaxed);
+        let forms: Rc<[_]> = match by_claim.get(&key) {
+            Some(forms) => Rc::clone(forms),
+            None => launcher.admitted(node).map_err(|problem| violation(&title, problem))?.into(),
+        };
+        let is_chosen = |(size, offering): (&InstanceType, &Offering)| {
+            size.name == node.instance_type.name && *offering == node.offering && *size == *node.instance_type
+        };
+        let chosen = forms.iter().filter_map(|form| form.offer).find(|offer| is_chosen(*offer));
+        if !chosen.is_some_and(|(_, offering)| offering.available) {
+            return Err(violation(
+                title,
+                "its offering is unavailable, or not one that its requirements admit",
+            ));
+        } else if node.pods.is_empty() {
+            return Err(violation(title, "has no pods"));
+        }
+        by_claim.insert(key, Rc::clone(&forms));
+        hosts.push(Host { title: title.into(), forms, residents: &[], added: node.pods.as_slice().into() });
+    }
+    Ok(hosts)
+}
+
+fn runs_on(set: &DaemonSet, labels: &Labels, taints: &[Taint]) -> bool {
+    let mut hard = taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
+    set.shape.selects(labels) && hard.all(|taint| taint.is_tolerated_by(&set.shape.tolerations))
+}
+
+fn existing<'a>(snapshot: &'a Snapshot, node: &'a Node, added: Vec<Arc<Pod>>) -> Host<'a> {
+    let (mut room, mut daemons) = (Resources::default(), Vec::new());
+    if !added.is_empty() {
+        let present: Vec<_> = node.pods.iter().filter_map(|pod| pod.shape.daemon_set()).collect();
+        let absent = snapshot.daemon_sets.iter().filter(|set| !present.contains(&set.id));
+        daemons.extend(absent.filter(|set| runs_on(set, &node.labels, &node.taints)).map(|set| &*set.shape));
+        room = node.allocatable.clone();
+        room -= &node.requested();
+        daemons.iter().for_each(|shape| room -= &shape.requests);
+    }
+    let labels = Cow::Borrowed(&*node.labels);
+    let form =
+        Form { offer: None, labels, taints: &node.taints, room, volume_slots: &node.volume_slots, daemons };
+    Host {
+        title: node.name.as_str().into(),
+        forms: [Rc::new(form)].into(),
+        residents: &node.pods,
+        added: added.into(),
+    }
+}
+
+struct Launcher<'a, 'o> {
+    snapshot: &'a Snapshot,
+    options: &'o Options,
+    /// By the claim's labels, which name its pool, and then by offering.
+    made: FxHashMap<&'a Labels, FxHashMap<*const Offering, Rc<Form<'a>>>>,
+}
+
+impl<'a> Launcher<'a, '_> {
+    /// Every node that a claim with these requirements could become.
+    fn admitted(&mut self, node: &'a NewNode) -> Result<Vec<Rc<Form<'a>>>, String> {
+        let snapshot = self.snapshot;
+        let pool = snapshot.pool(&node.pool).ok_or("the pool does not exist")?;
+        if pool.blocked.is_some() || pool.object.spec.replicas.is_some() {
+            return Err("the pool may not launch nodes".to_owned());
+        }
+        let mut declared = pool.object.spec.template.metadata.labels.iter().flatten();
+        if node.labels.get(label::NODE_POOL) != Some(&node.pool)
+            || declared.any(|(k, v)| node.labels.get(k) != Some(v))
+        {
+            return Err("lacks a label of its pool".to_owned());
+        }
+        let (named, others): (Vec<_>, Vec<_>) = node
+            .requirements
+            .iter()
+            .partition(|r| r.key == label::INSTANCE_TYPE && r.operator == Operator::In);
+        let (first, rest) = named.split_first().ok_or("its requirements list no sizes")?;
+        let others: Vec<_> = others.iter().chain(rest).map(|r| (*r).clone().canonical()).collect();
+        let usage = if pool.object.spec.limits.is_empty() {
+            Resources::default()
+        } else {
+            snapshot.usage(pool.name())
+        };
+        let limits = Headroom::under_limits(&pool.object, &usage);
+        let headroom = Headroom { limits, spend: snapshot.spend_left, ..Headroom::default() };
+
+        let made = self.made.entry(&node.labels).or_default();
+        let mut forms = Vec::new();
+        for size in first.values.iter().filter_map(|name| pool.catalog.get(name)) {
+            let sold = |key: &String| size.labels.get(key);
+            let (of_size, open): (Vec<_>, Vec<_>) = others.iter().partition(|r| sold(&r.key).is_some());
+            for offering in size.offerings.iter().filter(|_| of_size.iter().all(|r| r.matches(&size.labels)))
+            {
+                let value =
+                    |key| offering.labels.get(key).or_else(|| node.labels.get(key)).map(String::as_str);
+                if !open.iter().all(|r| r.allows(value(&r.key))) {
+                    continue;
+                }
+                if let Some(form) = made.get(&ptr::from_ref(offering)) {
+                    forms.push(Rc::clone(form));
+                } else if let Some(form) = launch(snapshot, pool, &node.labels, size, offering)? {
+                    if !headroom.admits(size, offering) {
+                        return Err(format!("{} alone exceeds a limit or the cap on spending", size.name));
+                    }
+                    forms.push(Rc::clone(made.entry(offering).or_insert(Rc::new(form))));
+                }
+            }
+        }
+        let may_relax =
+            node.min_values_relaxed && self.options.min_values_policy == MinValuesPolicy::BestEffort;
+        if may_relax { Ok(forms) } else { has_min_values(pool, &forms).map(|()| forms) }
+    }
+}
+
+/// `None` if the offering contradicts the claim's labels, which rules it out at launch.
+fn launch<'a>(
+    snapshot: &'a Snapshot,
+    pool: &'a Pool,
+    own: &Labels,
+    size: &'a InstanceType,
+    offering: &'a Offering,
+) -> Result<Option<Form<'a>>, String> {
+    let mut labels = size.labels_with(offering);
+    for (key, value) in own {
+        if labels.entry(key.clone()).or_insert_with(|| value.clone()) != value {
+            return Ok(None);
+        }
+    }
+    let later = [(label::REGISTERED, "true"), (label::INITIALIZED, "true"), (label::HOSTNAME, "?")];
+    labels.extend(later.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    let spec = &pool.object.spec.template.spec;
+    if let Some(broken) = spec.requirements.iter().find(|r| !(*r).clone().canonical().matches(&labels)) {
+        return Err(format!(
+            "{} in {} would break the pool's requirement {broken}",
+            size.name,
+            offering.zone()
+        ));
+    }
+    let taints = spec.taints();
+    let observed = pool.observed.get(&size.name);
+    let runs = |set: &&DaemonSet| {
+        runs_on(set, &labels, taints) || observed.is_some_and(|o| o.daemon_sets.contains(&set.id))
+    };
+    let daemons: Vec<_> = snapshot.daemon_sets.iter().filter(runs).map(|set| &*set.shape).collect();
+    let mut room = size.allocatable.clone();
+    for name in [resource::CPU, resource::MEMORY, resource::PODS, resource::EPHEMERAL_STORAGE] {
+        let seen = observed.map(|observed| observed.allocatable.get(name)).filter(|seen| *seen > 0);
+        room.set(name, room.get(name).min(seen.unwrap_or(i64::MAX)));
+    }
+    let overhead: Resources = daemons.iter().map(|shape| &shape.requests).sum();
+    if !overhead.fits_in(&room) {
+        return Err(format!("{} has no room for its DaemonSets", size.name));
+    }
+    room -= &overhead;
+    let (offer, volume_slots) = (Some((size, offering)), &size.volume_slots);
+    Ok(Some(Form { offer, labels: Cow::Owned(labels), taints, room, volume_slots, daemons }))
+}
+
+fn has_min_values(pool: &Pool, forms: &[Rc<Form>]) -> Result<(), String> {
+    for requirement in &pool.object.spec.template.spec.requirements {
+        let key = label::canonical(&requirement.key);
+        let Some(least) = requirement.min_values.filter(|_| pool.catalog.label_keys.contains(key)) else {
+            continue;
+        };
+        let values = forms.iter().filter_map(|form| Some((form, form.offer?.0))).flat_map(|(form, size)| {
+            size.offerings.iter().filter_map(|offering| offering.labels.get(key)).chain(form.labels.get(key))
+        });
+        if values.collect::<BTreeSet<_>>().len() < least.try_into().unwrap_or(0) {
+            return Err(format!("has fewer than {least} values of {key}"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! An independent judge of plans. It shares no placement code with the planner, and works from the
+//! scheduler's rules and from what a claim's requirements would let the cloud launch.
+
+mod host;
+mod neighbours;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenon_api::{Effect, Resources, names::resource};
+
+use self::host::{Form, Host};
+use crate::{Options, Plan, Pod, PodShape, Snapshot, pod::NodeTerm};
+
+/// The first rule that a plan breaks.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{subject}: {problem}")]
+pub struct Violation {
+    /// A node, pod, pool or quota.
+    pub subject: String,
+    pub problem: String,
+}
+
+type Verdict = Result<(), Violation>;
+
+fn violation(subject: impl ToString, problem: impl ToString) -> Violation {
+    Violation { subject: subject.to_string(), problem: problem.to_string() }
+}
+
+/// Checks that the scheduler could bind every pod as planned, whichever fallback each claim launches,
+/// and that the chosen offerings stay within limits, quota and the cap on spending.
+pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), Violation> {
+    accounts_for_each_pod(snapshot, plan)?;
+    within_allowances(snapshot, plan)?;
+    let hosts = host::all(snapshot, options, plan)?;
+    let mut suited = FxHashSet::default();
+    for host in hosts.iter().filter(|host| !host.added.is_empty()) {
+        for pod in host.added.chunk_by(|a, b| Arc::ptr_eq(&a.shape, &b.shape)).map(|run| &run[0]) {
+            let PodShape { node_selector, required_terms, tolerations, unsupported, .. } = &*pod.shape;
+            if suited.insert((host.identity(), node_selector, required_terms, tolerations, unsupported)) {
+                suits(host, pod)?;
+            }
+        }
+        holds(snapshot, host)?;
+    }
+    neighbours::check(snapshot, options, &hosts)
+}
+
+fn accounts_for_each_pod(snapshot: &Snapshot, plan: &Plan) -> Verdict {
+    let mut owed = FxHashMap::<_, i64>::default();
+    snapshot.pending.iter().for_each(|pod| *owed.entry(Arc::as_ptr(pod)).or_default() += 1);
+    let placed = plan.new_nodes.iter().map(|node| &node.pods).chain(plan.existing.iter().map(|on| &on.pods));
+    for pod in placed.chain(plan.unplaced.iter().map(|unplaced| &unplaced.pods)).flatten() {
+        match owed.get_mut(&Arc::as_ptr(pod)) {
+            Some(times) if *times > 0 => *times -= 1,
+            Some(_) => return Err(violation(pod.id(), "is in the plan twice")),
+            None => return Err(violation(pod.id(), "is not pending")),
+        }
+    }
+    let missing = snapshot.pending.iter().find(|pod| owed[&Arc::as_ptr(pod)] > 0);
+    missing.map_or(Ok(()), |pod| Err(violation(pod.id(), "is missing from the plan")))
+}
+
+fn within_allowances(snapshot: &Snapshot, plan: &Plan) -> Verdict {
+    for pool in snapshot.pools.iter().filter(|pool| !pool.object.spec.limits.is_empty()) {
+        let new = || plan.new_nodes.iter().filter(|node| node.pool == pool.name());
+        let added: Resources = new().map(|node| &node.instance_type.capacity).sum();
+        let added = added.with(resource::NODES, new().count() as i64);
+        for (name, limit) in pool.object.spec.limits.iter().filter(|(name, _)| added.get(name) > 0) {
+            if snapshot.usage(pool.name()).get(name).saturating_add(added.get(name)) > limit.amount(name) {
+                return Err(violation(
+                    format!("NodePool {}", pool.name()),
+                    format!("exceeds its limit on {name}"),
+                ));
+            }
+        }
+    }
+    let mut quota = snapshot.quota.clone();
+    for node in &plan.new_nodes {
+        for name in node.offering.quotas.iter() {
+            let Some(left) = quota.get_mut(name) else { continue };
+            *left = left.saturating_sub(node.instance_type.quota_units);
+            if *left < 0 {
+                return Err(violation(format!("quota {name}"), "is exceeded"));
+            }
+        }
+    }
+    let cost: f64 = plan.new_nodes.iter().map(|node| node.offering.price.unwrap_or(f64::INFINITY)).sum();
+    match snapshot.spend_left {
+        Some(left) if cost > left.max(0.0) + 1e-6 => {
+            Err(violation("the plan", "exceeds the cap on spending"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn suits(host: &Host, pod: &Pod) -> Verdict {
+    let broken =
+        |form: &Form, problem: String| Err(violation(host.name(form), format!("{} {problem}", pod.id())));
+    for form in host.forms.iter() {
+        let mut taints = form.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
+        if let Some(unsupported) = pod.shape.unsupported {
+            return broken(form, format!("cannot be planned: {unsupported}"));
+        } else if let Some(taint) = taints.find(|taint| !taint.is_tolerated_by(&pod.shape.tolerations)) {
+            return broken(form, format!("does not tolerate {taint}"));
+        } else if !pod.shape.selects(&form.labels) {
+            return broken(form, "does not select it".to_owned());
+        }
+    }
+    Ok(())
+}
+
+/// Resources, volumes and host ports.
+fn holds(snapshot: &Snapshot, host: &Host) -> Verdict {
+    let asked: Resources = host.added.iter().map(|pod| &pod.shape.requests).sum();
+    let (mut topologies, mut attached) = (FxHashSet::default(), BTreeMap::<_, FxHashSet<_>>::new());
+    for pod in host.added.iter().filter(|pod| !pod.volume_claims.is_empty()) {
+        let volumes = snapshot.storage.resolve(pod).map_err(|problem| violation(pod.id(), problem))?;
+        topologies.extend(volumes.topologies);
+        for (driver, id) in volumes.attachments {
+            attached.entry(driver).or_default().insert(id);
+        }
+    }
+    let residents = host.residents.iter().filter(|_| !attached.is_empty());
+    let held: Vec<_> = residents.filter_map(|pod| snapshot.storage.resolve(pod).ok()).collect();
+    for (driver, id) in held.into_iter().flat_map(|volumes| volumes.attachments) {
+        attached.get_mut(&driver).map(|ids| ids.insert(id));
+    }
+    let with_ports: Vec<_> = host.added.iter().filter(|pod| !pod.shape.host_ports.is_empty()).collect();
+    for form in host.forms.iter() {
+        let broken = |problem: String| Err(violation(host.name(form), problem));
+        if !asked.fits_in(&form.room) {
+            let mut short = asked.iter().filter(|(name, amount)| *amount > form.room.get(name));
+            return broken(format!("has too little {}", short.next().unwrap_or_default().0));
+        }
+        let meets = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&form.labels));
+        if !topologies.iter().all(|terms| terms.iter().any(meets)) {
+            return broken("is out of reach of a volume".to_owned());
+        }
+        for (driver, ids) in &attached {
+            if form.volume_slots.get(driver).is_some_and(|slots| ids.len() > *slots as usize) {
+                return broken(format!("cannot attach {} volumes of {driver}", ids.len()));
+            }
+        }
+        for (at, pod) in with_ports.iter().enumerate() {
+            let others = host.residents.iter().chain(with_ports[..at].iter().copied()).map(|pod| &*pod.shape);
+            let mut taken = others.chain(form.daemons.iter().copied()).flat_map(|shape| &shape.host_ports);
+            if let Some(port) =
+                taken.find(|port| pod.shape.host_ports.iter().any(|own| own.clashes_with(port)))
+            {
+                return broken(format!("has host port {} taken twice", port.port));
+            }
+        }
+    }
+    Ok(())
+}

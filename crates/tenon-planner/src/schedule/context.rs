@@ -1,0 +1,61 @@
+//! What stays the same while a plan is made.
+
+use tenon_api::names::label;
+
+use super::{
+    allowance::{Allowance, Shortage},
+    demand::Demand,
+    market::{Column, Market, OfferSet},
+    topology::Atlas,
+};
+use crate::{Options, Snapshot, Stage};
+
+pub(super) struct Context<'a> {
+    pub snapshot: &'a Snapshot,
+    pub options: &'a Options,
+    pub demand: &'a Demand<'a>,
+    pub market: &'a Market<'a>,
+    pub atlas: Atlas<'a>,
+    pub allowance: Allowance<'a>,
+    /// The offers that limits and the cap on spending would allow if nothing else were bought.
+    pub affordable: OfferSet,
+    /// The offers that could be the first purchase.
+    buyable: OfferSet,
+    /// The nodes that take pods, those furthest along first.
+    pub hosts: Vec<usize>,
+    pub zones: std::rc::Rc<Column<'a>>,
+    pub capacity_types: std::rc::Rc<Column<'a>>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        options: &'a Options,
+        demand: &'a Demand<'a>,
+        market: &'a Market<'a>,
+    ) -> Self {
+        let allowance = Allowance::new(snapshot, market);
+        let affordable =
+            market.filter(|at, _| matches!(allowance.shortage(at), None | Some(Shortage::Quota(_))));
+        let buyable = market.filter(|at, _| market.available.contains(at) && allowance.admits(at));
+        let at_stage = |stage| (0..snapshot.nodes.len()).filter(move |at| snapshot.nodes[*at].stage == stage);
+        Self {
+            snapshot,
+            options,
+            demand,
+            market,
+            atlas: Atlas::new(snapshot, market, &demand.rules),
+            allowance,
+            affordable,
+            buyable,
+            hosts: [Stage::Running, Stage::Booting, Stage::Planned].into_iter().flat_map(at_stage).collect(),
+            zones: market.column(label::ZONE),
+            capacity_types: market.column(label::CAPACITY_TYPE),
+        }
+    }
+
+    /// Those of `offers` that could be the first purchase and have room for `need`, best first.
+    pub fn holding(&self, offers: &OfferSet, need: &[i64]) -> impl Iterator<Item = usize> {
+        offers.ones().filter(move |at| self.buyable.contains(*at) && self.market.holds(*at, need))
+    }
+}

@@ -1,0 +1,232 @@
+//! The one path by which a pod gets a place. It knows every constraint; the search only proposes to it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    allowance::Allowance,
+    cluster::{Cluster, Scan},
+    context::Context,
+    demand::{Amounts, plus},
+    fallback::Fallbacks,
+    market::OfferSet,
+    stance::Stance,
+    topology::Topology,
+};
+use crate::{MinValuesPolicy, Pod};
+
+/// A node that the plan will buy. Its size may still change.
+pub(super) struct Draft<'a> {
+    /// The offers whose labels suit all its pods.
+    pub suitable: OfferSet,
+    pub chosen: usize,
+    pub used: Amounts,
+    pub pods: Vec<&'a Arc<Pod>>,
+}
+
+/// A group's pods that have no place yet.
+pub(super) struct Queue<'a> {
+    pub stance: Stance<'a>,
+    pub waiting: &'a [&'a Arc<Pod>],
+    scan: Scan,
+    /// Drafts before this one have no room for the group, whatever else is placed.
+    first_draft: usize,
+}
+
+pub(super) struct Placer<'a> {
+    pub context: &'a Context<'a>,
+    pub cluster: Cluster<'a>,
+    pub allowance: Allowance<'a>,
+    pub drafts: Vec<Draft<'a>>,
+    /// By node of the snapshot.
+    pub existing: BTreeMap<usize, Vec<&'a Arc<Pod>>>,
+    /// Offers that no claim may fall back on.
+    pub surprises: OfferSet,
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(stance: Stance<'a>, waiting: &'a [&'a Arc<Pod>]) -> Self {
+        Self { stance, waiting, scan: Scan::default(), first_draft: 0 }
+    }
+
+    pub fn len(&self) -> u32 {
+        self.waiting.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Gives up the next preference, if there is one.
+    pub fn relax(&mut self, context: &Context<'a>) -> bool {
+        self.stance.relaxed(context).map(|stance| *self = Self::new(stance, self.waiting)).is_some()
+    }
+
+    fn take(&mut self, pods: u32) -> &'a [&'a Arc<Pod>] {
+        let (taken, rest) = self.waiting.split_at(pods as usize);
+        self.waiting = rest;
+        taken
+    }
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(context: &'a Context<'a>, topology: Topology<'a>) -> Self {
+        Self {
+            context,
+            surprises: topology.surprises(&context.atlas),
+            cluster: Cluster::new(context, topology),
+            allowance: context.allowance.clone(),
+            drafts: Vec::new(),
+            existing: BTreeMap::new(),
+        }
+    }
+
+    /// Places one pod on an existing node, else on a draft, else on a new node. Returns whether it did.
+    pub fn place(&mut self, queue: &mut Queue<'a>) -> bool {
+        if queue.waiting.is_empty() {
+            return false;
+        }
+        if let Some(node) = self.cluster.find(&queue.stance, &mut queue.scan) {
+            return self.put_on_node(queue, node, 1) > 0;
+        }
+        let cells = self.cluster.open_cells(&queue.stance);
+        if cells.is_empty() {
+            return false;
+        }
+        for draft in queue.first_draft..self.drafts.len() {
+            if cells.iter().any(|cell| self.put_on_draft(queue, draft, *cell, 1)) {
+                return true;
+            }
+            if draft == queue.first_draft && !self.may_take_later(queue, draft, &cells) {
+                queue.first_draft += 1;
+            }
+        }
+        if self.cluster.host_room(&queue.stance, self.host(self.drafts.len())) == 0 {
+            return false;
+        }
+        let size = &queue.stance.group.size;
+        let best = |cell: &usize| Some((*cell, self.best(&queue.stance.cells[*cell].offers, size)?));
+        let Some((cell, offer)) = cells.iter().find_map(best) else { return false };
+        let draft = self.open(offer);
+        self.put_on_draft(queue, draft, cell, 1)
+    }
+
+    /// Whether a draft that refused a pod did so only for the sake of counts that other pods will change.
+    fn may_take_later(&self, queue: &Queue, draft: usize, tried: &[usize]) -> bool {
+        let (stance, host, draft) = (&queue.stance, self.host(draft), &self.drafts[draft]);
+        if self.cluster.host_room(stance, host) == 0 {
+            return self.cluster.awaits_neighbour(stance, host);
+        }
+        let need = plus(&draft.used, &stance.group.size, 1);
+        let mut untried = stance.cells.iter().enumerate().filter(|(cell, _)| !tried.contains(cell));
+        untried
+            .any(|(_, cell)| self.context.holding(&(&cell.offers & &draft.suitable), &need).next().is_some())
+    }
+
+    /// Puts up to `most` pods on a node that suits them, and returns how many it took.
+    pub fn put_on_node(&mut self, queue: &mut Queue<'a>, node: usize, most: u32) -> u32 {
+        let pods = self.cluster.put(&queue.stance, node, most.min(queue.len()));
+        if pods > 0 {
+            self.existing.entry(node).or_default().extend(queue.take(pods));
+        }
+        pods
+    }
+
+    /// Starts an empty draft. The allowance must admit the offer.
+    pub fn open(&mut self, offer: usize) -> usize {
+        let market = self.context.market;
+        self.allowance.charge(offer);
+        self.drafts.push(Draft {
+            suitable: market.of_template[market.offers[offer].template].clone(),
+            chosen: offer,
+            used: vec![0; self.context.demand.axes.len()],
+            pods: Vec::new(),
+        });
+        self.drafts.len() - 1
+    }
+
+    /// Puts all `pods` on a draft, inside one of their cells, changing its offer if need be. Or puts none.
+    pub fn put_on_draft(&mut self, queue: &mut Queue<'a>, at: usize, cell: usize, pods: u32) -> bool {
+        let (stance, host, market) = (&queue.stance, self.host(at), self.context.market);
+        let cell = &stance.cells[cell];
+        let allowed = self.cluster.host_room(stance, host).min(self.cluster.wide_room(stance, &cell.domains));
+        let draft = &self.drafts[at];
+        if draft.suitable.is_disjoint(&cell.offers) || pods > allowed.min(queue.len()) {
+            return false;
+        }
+        let (suitable, used) =
+            (&draft.suitable & &cell.offers, plus(&draft.used, &stance.group.size, pods.into()));
+        let current = draft.chosen;
+        let chosen = if suitable.contains(current) && market.holds(current, &used) {
+            Some(current).filter(|_| self.keeps_min_values(&suitable, current, &used))
+        } else {
+            self.replacement(current, &suitable, &used)
+        };
+        let Some(chosen) = chosen else { return false };
+        self.cluster.record(stance, &cell.domains, Some(host), pods);
+        self.switch(at, chosen);
+        let draft = &mut self.drafts[at];
+        (draft.suitable, draft.used) = (suitable, used);
+        draft.pods.extend(queue.take(pods));
+        true
+    }
+
+    /// Gives each draft from `first` on the best offer that holds its pods, and frees what empty ones took.
+    pub fn shrink(&mut self, first: usize) {
+        for at in first..self.drafts.len() {
+            let Draft { suitable, chosen, used, pods } = &self.drafts[at];
+            if pods.is_empty() {
+                self.allowance.refund(*chosen);
+                self.drafts[at].suitable.clear();
+            } else if let Some(better) =
+                self.replacement(*chosen, suitable, used).filter(|best| best < chosen)
+            {
+                self.switch(at, better);
+            }
+        }
+    }
+
+    fn switch(&mut self, draft: usize, offer: usize) {
+        let current = std::mem::replace(&mut self.drafts[draft].chosen, offer);
+        if current != offer {
+            self.allowance.refund(current);
+            self.allowance.charge(offer);
+        }
+    }
+
+    /// The best offer to buy instead of `current`, in no worse a tier.
+    fn replacement(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
+        let offers = &self.context.market.offers;
+        let mut holding = self.context.holding(suitable, need).peekable();
+        holding.peek()?;
+        let mut allowance = self.allowance.clone();
+        allowance.refund(current);
+        let best =
+            holding.find(|at| allowance.admits(*at)).filter(|at| offers[*at].tier <= offers[current].tier)?;
+        self.keeps_min_values(suitable, best, need).then_some(best)
+    }
+
+    /// The best offer for a new node.
+    fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
+        let mut refused = Vec::new();
+        self.context.holding(suitable, need).filter(|at| self.allowance.admits(*at)).find(|at| {
+            let template = self.context.market.offers[*at].template;
+            !refused.contains(&template) && {
+                refused.push(template);
+                self.keeps_min_values(suitable, *at, need)
+            }
+        })
+    }
+
+    pub fn keeps_min_values(&self, suitable: &OfferSet, chosen: usize, need: &[i64]) -> bool {
+        self.context.options.min_values_policy == MinValuesPolicy::BestEffort
+            || self.context.market.template(chosen).min_values().next().is_none()
+            || Fallbacks::missed_minimum(self.context, &self.unsurprising(suitable), chosen, need).is_none()
+    }
+
+    pub fn unsurprising(&self, offers: &OfferSet) -> OfferSet {
+        let mut offers = offers.clone();
+        offers.difference_with(&self.surprises);
+        offers
+    }
+
+    /// A draft's number among all hosts.
+    pub fn host(&self, draft: usize) -> usize {
+        self.context.snapshot.nodes.len() + draft
+    }
+}

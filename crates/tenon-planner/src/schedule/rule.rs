@@ -1,0 +1,203 @@
+//! Constraints between pods. Spread, affinity, anti-affinity and host ports all become a [`Rule`].
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use tenon_api::{Labels, Operator, Requirement, Toleration, names::label};
+
+use crate::{
+    PodShape,
+    pod::{AffinityTerm, HostPort, NodeTerm, Owner, Selector, Spread},
+};
+
+pub(super) type RuleId = usize;
+
+/// Some pods *own* a rule: it limits where they go. It does so by *counting* its subject in each domain.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Rule<'a> {
+    pub kind: Kind<'a>,
+    pub key: &'a str,
+    pub required: bool,
+    pub subject: Subject<'a>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Kind<'a> {
+    Spread { max_skew: u32, min_domains: usize, scope: Scope<'a> },
+    Near,
+    Apart,
+}
+
+/// The nodes that a spread looks at.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Scope<'a> {
+    pub all: Vec<Requirement>,
+    pub any: &'a [NodeTerm],
+    pub tolerations: Option<&'a [Toleration]>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Subject<'a> {
+    /// The pods in every one of these sets.
+    Pods(Vec<PodSet<'a>>),
+    Workload(&'a str, &'a Owner),
+    Port(&'a HostPort),
+    Nothing,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct PodSet<'a> {
+    selector: &'a Selector,
+    namespaces: &'a [String],
+    namespace_selector: Option<&'a Selector>,
+}
+
+impl<'a> Rule<'a> {
+    /// `peers` are the terms that a pod must match to count: the scheduler wants one pod for all of them.
+    pub fn affinity(kind: Kind<'a>, term: &'a AffinityTerm, peers: &[&'a AffinityTerm]) -> Self {
+        let sets = peers.iter().map(|term| PodSet {
+            selector: &term.selector,
+            namespaces: &term.namespaces,
+            namespace_selector: Some(&term.namespace_selector),
+        });
+        let subject = Subject::Pods(sets.collect());
+        Self { kind, key: &term.topology_key, required: term.weight.is_none(), subject }
+    }
+
+    pub fn port(port: &'a HostPort) -> Self {
+        Self { kind: Kind::Apart, key: label::HOSTNAME, required: true, subject: Subject::Port(port) }
+    }
+
+    /// `spread` is one of `all`. Those of a `workload` are defaults, which have no selector.
+    pub fn spread(
+        shape: &'a PodShape,
+        spread: &'a Spread,
+        all: &[Spread],
+        workload: Option<&'a Owner>,
+    ) -> Self {
+        let mut scope = Scope::default();
+        if spread.honors_affinity {
+            (scope.all, scope.any) = (shape.node_selector.clone(), &shape.required_terms);
+        }
+        scope.tolerations = spread.honors_taints.then_some(&shape.tolerations);
+        // The scheduler skips a node that lacks the key of any of the pod's spreads.
+        let keys = all.iter().filter(|other| other.required).map(|other| other.topology_key.as_str());
+        let keys = keys.filter(|key| *key != spread.topology_key && *key != label::HOSTNAME);
+        scope.all.extend(keys.map(|key| Requirement::new::<String>(key, Operator::Exists, [])));
+        let subject = match workload {
+            Some(owner) => Subject::Workload(&shape.namespace, owner),
+            None if spread.selector.0.as_ref().is_none_or(Vec::is_empty) => Subject::Nothing,
+            None => Subject::Pods(vec![PodSet {
+                selector: &spread.selector,
+                namespaces: std::slice::from_ref(&shape.namespace),
+                namespace_selector: None,
+            }]),
+        };
+        let kind = Kind::Spread {
+            max_skew: spread.max_skew.max(1).unsigned_abs(),
+            min_domains: spread.min_domains.and_then(|least| least.try_into().ok()).unwrap_or(1),
+            scope,
+        };
+        Self { kind, key: &spread.topology_key, required: spread.required, subject }
+    }
+
+    pub fn is_per_host(&self) -> bool {
+        self.key == label::HOSTNAME
+    }
+
+    pub fn scope(&self) -> Option<&Scope<'a>> {
+        match &self.kind {
+            Kind::Spread { scope, .. } => Some(scope),
+            Kind::Near | Kind::Apart => None,
+        }
+    }
+
+    fn counts(&self, shape: &PodShape, namespaces: &BTreeMap<String, Labels>) -> bool {
+        match &self.subject {
+            Subject::Pods(sets) => sets.iter().all(|set| {
+                let chosen = |selector: &Selector| {
+                    selector.matches(namespaces.get(&shape.namespace).unwrap_or(&Labels::new()))
+                };
+                set.selector.matches(&shape.labels)
+                    && (set.namespaces.contains(&shape.namespace)
+                        || set.namespace_selector.is_some_and(chosen))
+            }),
+            Subject::Workload(namespace, owner) => {
+                shape.namespace == *namespace && shape.owner.as_ref() == Some(owner)
+            }
+            Subject::Port(port) => shape.host_ports.iter().any(|own| own.clashes_with(port)),
+            Subject::Nothing => false,
+        }
+    }
+}
+
+/// Distinct rules, numbered in the order they were met.
+#[derive(Default)]
+pub(super) struct Rules<'a> {
+    pub all: Vec<Rule<'a>>,
+    ids: FxHashMap<Rule<'a>, RuleId>,
+}
+
+impl<'a> Rules<'a> {
+    pub fn intern(&mut self, rule: Rule<'a>) -> RuleId {
+        *self.ids.entry(rule).or_insert_with_key(|rule| {
+            self.all.push(rule.clone());
+            self.all.len() - 1
+        })
+    }
+
+    /// The required anti-affinity of a pod, which also binds the pods that it selects.
+    pub fn repelling(&mut self, shape: &'a PodShape) -> Vec<RuleId> {
+        let required = shape.anti_affinities.iter().filter(|term| term.weight.is_none());
+        required.map(|term| self.intern(Rule::affinity(Kind::Apart, term, &[term]))).collect()
+    }
+}
+
+/// Finds the rules that count a pod without trying them all.
+pub(super) struct RuleIndex<'r, 'a> {
+    rules: &'r [Rule<'a>],
+    namespaces: &'a BTreeMap<String, Labels>,
+    by_label: BTreeMap<&'a str, FxHashMap<&'a str, Vec<RuleId>>>,
+    by_owner: FxHashMap<&'a Owner, Vec<RuleId>>,
+    others: Vec<RuleId>,
+}
+
+impl<'r, 'a> RuleIndex<'r, 'a> {
+    pub fn new(rules: &'r [Rule<'a>], namespaces: &'a BTreeMap<String, Labels>) -> Self {
+        let (by_label, by_owner, others) = Default::default();
+        let mut index = Self { rules, namespaces, by_label, by_owner, others };
+        for (id, rule) in rules.iter().enumerate() {
+            let listing = match &rule.subject {
+                Subject::Workload(_, owner) => {
+                    index.by_owner.entry(owner).or_default().push(id);
+                    continue;
+                }
+                Subject::Pods(sets) => {
+                    let mut requirements = sets.iter().flat_map(|set| set.selector.0.iter().flatten());
+                    requirements.find(|requirement| requirement.operator == Operator::In)
+                }
+                Subject::Port(_) | Subject::Nothing => None,
+            };
+            let Some(listing) = listing else {
+                index.others.push(id);
+                continue;
+            };
+            let by_value = index.by_label.entry(&listing.key).or_default();
+            listing.values.iter().for_each(|value| by_value.entry(value).or_default().push(id));
+        }
+        index
+    }
+
+    /// Sorted.
+    pub fn counting(&self, shape: &PodShape) -> Vec<RuleId> {
+        let labelled =
+            self.by_label.iter().filter_map(|(key, ids)| ids.get(shape.labels.get(*key)?.as_str()));
+        let owned = shape.owner.as_ref().and_then(|owner| self.by_owner.get(owner));
+        let candidates = labelled.chain(owned).flatten().chain(&self.others).copied();
+        let mut ids: Vec<_> =
+            candidates.filter(|id| self.rules[*id].counts(shape, self.namespaces)).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+}

@@ -1,0 +1,188 @@
+//! A small cloud and cluster to plan in. Every plan made here also passes the checker.
+
+mod properties;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{apps::v1 as apps, core::v1 as core};
+use serde_json::{Value, json};
+use tenon_api::{
+    NodeClassRef, NodePool, NodeSpec, PlanRecord, Resources,
+    names::{self, label},
+};
+
+use crate::{
+    Catalog, InstanceType, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
+    launch::{self, Headroom},
+    plan,
+    pod::Shapes,
+};
+
+const GIB: i64 = 1 << 30;
+const DISKS: &str = "disk.csi.azure.com";
+const ZONES: [&str; 3] = ["a", "b", "c"];
+
+/// Sold in three zones, on demand and as spot at 30% of the price. It attaches a disk for each CPU.
+fn size(family: &str, cpu: i64, gib_per_cpu: i64, arch: &str, price_per_cpu: f64) -> InstanceType {
+    let name = format!("{family}{cpu}");
+    let labels =
+        [(label::INSTANCE_TYPE, &*name), (label::ARCH, arch), ("family", family), ("cpu", &cpu.to_string())];
+    let kinds = [(names::ON_DEMAND, 1.0, family), (names::SPOT, 0.3, names::SPOT)];
+    let offerings = kinds.iter().flat_map(|(kind, share, quota)| {
+        let price = Some(price_per_cpu * cpu as f64 * share);
+        ZONES
+            .map(|zone| Offering { quotas: [(*quota).to_owned()].into(), ..Offering::new(zone, kind, price) })
+    });
+    InstanceType {
+        labels: labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into(),
+        capacity: Resources::new(cpu * 1000, cpu * gib_per_cpu * GIB, 110),
+        allocatable: Resources::new(cpu * 1000 - 100, cpu * gib_per_cpu * GIB - GIB / 2, 110),
+        volume_slots: [(DISKS.to_owned(), cpu as u32)].into(),
+        quota_units: cpu,
+        offerings: offerings.collect(),
+        name,
+    }
+}
+
+/// 2 to 32 CPUs in the families `f` (2 GiB a CPU, and the cheapest), `d` (4), `e` (8) and `p` (4, Arm).
+fn sizes() -> Vec<InstanceType> {
+    let families = [
+        ("f", 2, "amd64", 0.04),
+        ("d", 4, "amd64", 0.05),
+        ("e", 8, "amd64", 0.065),
+        ("p", 4, "arm64", 0.045),
+    ];
+    let of = |(family, gib, arch, price)| [2, 4, 8, 16, 32].map(|cpu| size(family, cpu, gib, arch, price));
+    families.into_iter().flat_map(of).collect()
+}
+
+/// Merges objects, and replaces all else.
+fn merge(base: &mut Value, patch: Value) {
+    match (base, patch) {
+        (Value::Object(base), Value::Object(patch)) => {
+            patch.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value));
+        }
+        (base, patch) => *base = patch,
+    }
+}
+
+fn is_in(key: &str, values: &[&str]) -> Value {
+    json!({"key": key, "operator": "In", "values": values})
+}
+
+fn requiring(requirements: Value) -> Value {
+    json!({"template": {"spec": {"requirements": requirements}}})
+}
+
+/// An on-demand pool, with `patch` merged into its spec.
+fn pool(name: &str, patch: Value) -> Pool {
+    let mut object =
+        NodePool::with_defaults(name, NodeSpec::new(NodeClassRef::new("test", "Class", "c"), Vec::new()));
+    let mut spec = serde_json::to_value(&object.spec).unwrap();
+    merge(&mut spec, requiring(json!([is_in(label::CAPACITY_TYPE, &[names::ON_DEMAND])])));
+    merge(&mut spec, patch);
+    object.spec = serde_json::from_value(spec).unwrap();
+    Pool::new(Arc::new(object), Arc::new(Catalog::new(sizes())))
+}
+
+fn spread(key: &str, app: &str) -> Value {
+    let selector = json!({"matchLabels": {"app": app}});
+    json!({"topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector})
+}
+
+fn term(key: &str, app: &str) -> Value {
+    json!({"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}})
+}
+
+/// `kind` is `nodeAffinity`, `podAffinity` or `podAntiAffinity`.
+fn required(kind: &str, rule: Value) -> Value {
+    json!({"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": rule}}})
+}
+
+fn preferred(kind: &str, rules: Value) -> Value {
+    json!({"affinity": {kind: {"preferredDuringSchedulingIgnoredDuringExecution": rules}}})
+}
+
+fn pod_spec(millicores: i64, patch: Value) -> Value {
+    let requests = json!({"cpu": format!("{millicores}m"), "memory": format!("{millicores}Mi")});
+    let mut spec = json!({"containers": [{"name": "main", "resources": {"requests": requests}}]});
+    merge(&mut spec, patch);
+    spec
+}
+
+/// Replicas labelled `app`, with a MiB of memory for each millicore.
+fn pods(app: &str, count: usize, millicores: i64, patch: Value) -> Vec<Arc<Pod>> {
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": app, "uid": app});
+    let metadata = json!({"labels": {"app": app}, "ownerReferences": [owner]});
+    let pod: core::Pod =
+        serde_json::from_value(json!({"metadata": metadata, "spec": pod_spec(millicores, patch)})).unwrap();
+    let pod = Shapes::default().pod(&pod).unwrap();
+    (0..count).map(|n| Arc::new(Pod { name: format!("{app}-{n}"), ..pod.clone() })).collect()
+}
+
+/// A running node of a size, which no claim made.
+fn node(name: &str, size: &str, zone: &str, pods: Vec<Arc<Pod>>) -> Node {
+    let size = sizes().into_iter().find(|known| known.name == size).unwrap();
+    let mut labels = size.labels_with(&Offering::new(zone, names::ON_DEMAND, None));
+    labels.insert(label::HOSTNAME.to_owned(), name.to_owned());
+    let InstanceType { capacity, allocatable, volume_slots, .. } = size;
+    Node {
+        name: name.into(),
+        labels: labels.into(),
+        capacity,
+        allocatable,
+        volume_slots,
+        pods,
+        ..Node::default()
+    }
+}
+
+#[derive(Clone, Debug)]
+struct World {
+    snapshot: Snapshot,
+    options: Options,
+}
+
+impl World {
+    fn new(pools: impl IntoIterator<Item = Pool>) -> Self {
+        let snapshot = Snapshot { pools: pools.into_iter().collect(), ..Snapshot::default() };
+        Self { snapshot, options: Options::default() }
+    }
+
+    fn pending(mut self, app: &str, count: usize, millicores: i64, patch: Value) -> Self {
+        self.snapshot.pending.extend(pods(app, count, millicores, patch));
+        self
+    }
+
+    fn node(mut self, node: Node) -> Self {
+        self.snapshot.nodes.push(Arc::new(node));
+        self
+    }
+
+    fn daemon_set(mut self, name: &str, millicores: i64, patch: Value) -> Self {
+        let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod_spec(millicores, patch)});
+        let set = json!({"metadata": {"name": name}, "spec": {"selector": {}, "template": template}});
+        let set: apps::DaemonSet = serde_json::from_value(set).unwrap();
+        self.snapshot.daemon_sets.push(Shapes::default().daemon_set(&set).unwrap());
+        self
+    }
+
+    /// Also makes sure that each claim's first choice at launch is the planned one.
+    fn plan(&self) -> Plan {
+        let plan = plan(&self.snapshot, &self.options);
+        assert_eq!(check(&self.snapshot, &self.options, &plan), Ok(()));
+        for node in &plan.new_nodes {
+            let pool = self.snapshot.pool(&node.pool).unwrap();
+            let record = PlanRecord { choice: Some(node.choice()), ..PlanRecord::default() };
+            let claim = launch::claim("claim", &pool.object, node, &record);
+            assert_eq!(launch::choices(&claim, &pool.catalog, &Headroom::default())[0], node.choice());
+        }
+        plan
+    }
+}
+
+#[test]
+fn a_pod_gets_the_cheapest_size_that_holds_it() {
+    let plan = World::new([pool("default", json!({}))]).pending("web", 1, 3000, json!({})).plan();
+    assert_eq!(plan.new_nodes[0].instance_type.name, "f4");
+}

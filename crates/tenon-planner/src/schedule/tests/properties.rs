@@ -1,0 +1,122 @@
+//! Random clusters that mix every constraint.
+
+use fastrand::Rng;
+use proptest::prelude::*;
+
+use super::*;
+use crate::{Effort, Stage};
+
+const APPS: [&str; 4] = ["w", "x", "y", "z"];
+
+fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
+    items[rng.usize(..items.len())]
+}
+
+fn random_constraint(rng: &mut Rng, own: &str) -> Value {
+    let app = if rng.bool() { own } else { pick(rng, &APPS) };
+    let key = pick(
+        rng,
+        &[label::ZONE, label::ZONE, label::HOSTNAME, label::HOSTNAME, label::CAPACITY_TYPE, "team"],
+    );
+    let mut spread = spread(key, app);
+    spread["maxSkew"] = rng.u8(1..3).into();
+    spread["minDomains"] = pick(rng, &[None, None, Some(3)]).into();
+    spread["whenUnsatisfiable"] = pick(rng, &["DoNotSchedule", "DoNotSchedule", "ScheduleAnyway"]).into();
+    spread["nodeAffinityPolicy"] = pick(rng, &["Honor", "Honor", "Ignore"]).into();
+    spread["nodeTaintsPolicy"] = pick(rng, &["Honor", "Ignore"]).into();
+    let zone = json!({"matchExpressions": [is_in(label::ZONE, &[pick(rng, &ZONES)])]});
+    let large = json!({"matchExpressions": [{"key": "cpu", "operator": "Gt", "values": ["4"]}]});
+    match rng.u8(..13) {
+        0 => json!({"nodeSelector": {label::ARCH: pick(rng, &["amd64", "arm64"])}}),
+        1 => json!({"nodeSelector": {"team": pick(rng, &["red", "blue"])}}),
+        2 => required("nodeAffinity", json!({"nodeSelectorTerms": [zone, large]})),
+        3 => preferred("nodeAffinity", json!([{"weight": 1, "preference": zone}])),
+        4 => required("podAffinity", json!([term(key, app)])),
+        5 | 6 => required("podAntiAffinity", json!([term(key, app)])),
+        7 => {
+            let kind = pick(rng, &["podAffinity", "podAntiAffinity"]);
+            preferred(kind, json!([{"weight": 1, "podAffinityTerm": term(key, app)}]))
+        }
+        8 => json!({"tolerations": [{"operator": "Exists"}]}),
+        9 => host_port(rng.i32(80..82)),
+        _ => json!({"topologySpreadConstraints": [spread]}),
+    }
+}
+
+pub(super) fn host_port(port: i32) -> Value {
+    let ports = json!([{"containerPort": port, "hostPort": port}]);
+    json!({"initContainers": [{"name": "proxy", "restartPolicy": "Always", "ports": ports}]})
+}
+
+fn random_pods(rng: &mut Rng, most: usize) -> Vec<Arc<Pod>> {
+    let (app, mut patch) = (pick(rng, &APPS), json!({}));
+    for _ in 0..rng.u8(..3) {
+        merge(&mut patch, random_constraint(rng, app));
+    }
+    pods(app, rng.usize(1..=most), pick(rng, &[100, 500, 1500, 3000, 9000]), patch)
+}
+
+fn random_pool(rng: &mut Rng, name: &str) -> Pool {
+    let mut diverse = json!({"key": "family", "operator": "Exists"});
+    diverse["minValues"] = rng.u8(1..5).into();
+    let requirements = [
+        is_in(label::CAPACITY_TYPE, &[names::ON_DEMAND]),
+        is_in(label::ZONE, &ZONES[rng.usize(..3)..]),
+        is_in("team", &["red", "blue"]),
+        json!({"key": "cpu", "operator": "Lt", "values": ["17"]}),
+        diverse,
+    ];
+    let mut spec = requiring(requirements.into_iter().filter(|_| rng.u8(..3) == 0).collect());
+    let taint = json!({"key": "k", "effect": pick(rng, &["NoSchedule", "PreferNoSchedule"])});
+    let extras = [
+        json!({"weight": 10}),
+        json!({"limits": {"cpu": rng.u8(..100).to_string()}}),
+        json!({"limits": {"nodes": rng.u8(..9).to_string()}}),
+        json!({"template": {"spec": {"taints": [taint]}}}),
+    ];
+    extras.into_iter().filter(|_| rng.u8(..5) == 0).for_each(|extra| merge(&mut spec, extra));
+    let mut sizes = sizes();
+    for size in &mut sizes {
+        size.offerings.retain(|_| rng.u8(..10) > 0);
+        size.offerings.iter_mut().for_each(|offering| offering.available = rng.u8(..10) > 0);
+        if rng.u8(..10) == 0 {
+            size.offerings.push(Offering::new(names::NO_ZONE, names::ON_DEMAND, rng.bool().then_some(0.01)));
+        }
+    }
+    Pool { catalog: Arc::new(Catalog::new(sizes)), ..pool(name, spec) }
+}
+
+fn random_world(seed: u64) -> World {
+    let rng = &mut Rng::with_seed(seed);
+    let mut world = World::new(APPS[..rng.usize(1..4)].iter().map(|name| random_pool(rng, name)));
+    for name in &APPS[..rng.usize(..4)] {
+        let stage = pick(rng, &[Stage::Running, Stage::Booting, Stage::Leaving]);
+        let (size, zone) = (pick(rng, &["d8", "p16"]), pick(rng, &ZONES));
+        world = world.node(Node { stage, ..node(name, size, zone, random_pods(rng, 2)) });
+    }
+    for name in &["logs", "mesh"][..rng.usize(..3)] {
+        let patches = [
+            json!({"nodeSelector": {label::ZONE: "a"}}),
+            json!({"nodeSelector": {"family": "f"}}),
+            host_port(80),
+        ];
+        world = world.daemon_set(name, 400, patches[rng.usize(..3)].clone());
+    }
+    for _ in 0..rng.u8(1..7) {
+        world.snapshot.pending.extend(random_pods(rng, 12));
+    }
+    let quotas = ["f", "p", names::SPOT].map(|name| (name.to_owned(), rng.i64(..).rem_euclid(40)));
+    world.snapshot.quota = quotas.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+    world.snapshot.spend_left = (rng.u8(..6) == 0).then(|| rng.f64() * 3.0);
+    world.options.effort = Effort::Quick;
+    world
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_iters: 0, ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_plan_passes_the_checker(seed: u64) {
+        random_world(seed).plan();
+    }
+}
