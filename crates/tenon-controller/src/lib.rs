@@ -2,4 +2,27 @@
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
+pub mod api;
+pub mod clock;
+mod context;
+mod error;
+pub mod events;
+mod garbage;
+pub mod history;
 pub mod index;
+mod leader;
+mod lifecycle;
+mod manager;
+mod pool;
+mod provisioning;
+pub mod queue;
+mod reservation;
+mod server;
+pub mod settings;
+mod termination;
+mod watch;
+
+pub use context::Context;
+pub use error::{Error, Result};
+pub use manager::{Stopped, run};
+pub use settings::Settings;

@@ -2,12 +2,12 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use tenon_api::{
-    Choice, HASH_VERSION, Labels, NodeClaim, NodeClaimSpec, NodePool, NodeSpec, PlanRecord, ResourceRequests,
-    Resources,
+    Choice, HASH_VERSION, Labels, NodeClaim, NodeClaimSpec, NodePool, NodeSpec, PlanRecord, Requirement,
+    ResourceRequests, Resources,
     names::{self, annotation, resource},
 };
 
-use crate::{Catalog, InstanceType, NewNode, Offering, Quota};
+use crate::{Catalog, InstanceType, NewNode, Offering, Pool, Quota};
 
 /// The claim for a planned node. It has its finalizer from birth, so no VM can outlive it.
 pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -> NodeClaim {
@@ -89,6 +89,16 @@ pub fn own_labels(claim: &NodeClaim, catalog: &Catalog) -> Labels {
     labels
 }
 
+/// Whether anything that the pool allows is on sale.
+pub fn has_offering(pool: &Pool) -> bool {
+    let node = pool.object.spec.template.spec.clone();
+    let mut claim = NodeClaim::new(pool.name(), NodeClaimSpec { node, resources: None });
+    claim.metadata.labels = Some(pool.object.node_labels());
+    let is_sold = |r: &Requirement| pool.catalog.label_keys.contains(names::label::canonical(&r.key));
+    claim.spec.node.requirements.retain(is_sold);
+    !choices(&claim, &pool.catalog, &Headroom::default()).is_empty()
+}
+
 /// The offerings that can fulfil a claim now: the planned one, then the rest, cheapest first.
 pub fn choices(claim: &NodeClaim, catalog: &Catalog, headroom: &Headroom) -> Vec<Choice> {
     let own = own_labels(claim, catalog);
@@ -117,7 +127,7 @@ pub fn choices(claim: &NodeClaim, catalog: &Catalog, headroom: &Headroom) -> Vec
 
 #[cfg(test)]
 mod tests {
-    use tenon_api::{NodeClassRef, Operator, Requirement, names::label};
+    use tenon_api::{NodeClassRef, Operator, names::label};
 
     use super::*;
 

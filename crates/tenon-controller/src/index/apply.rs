@@ -27,6 +27,11 @@ pub trait Indexed:
 {
     /// Stores the object under `key`, or with `None` removes what is there.
     fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied;
+
+    /// The keys of objects that may have entered the index without a watch event.
+    fn own_writes(_: &Index) -> Vec<Box<str>> {
+        Vec::new()
+    }
 }
 
 /// `namespace/name`, or the name of a cluster-scoped object.
@@ -95,7 +100,13 @@ fn put<V: PartialEq>(map: &mut std::collections::BTreeMap<String, V>, key: &str,
 
 impl Indexed for NodePool {
     fn store(index: &mut Index, key: &str, pool: Option<Self>) -> Applied {
-        if !is_older(pool.as_ref(), index.pool(key)) && put(&mut index.pools, key, pool.map(Arc::new)) {
+        if is_older(pool.as_ref(), index.pool(key)) {
+            return Ok(());
+        }
+        if pool.as_ref().map(|pool| &pool.spec) != index.pool(key).map(|pool| &pool.spec) {
+            index.note(Change::PoolSpec(key.to_owned()));
+        }
+        if put(&mut index.pools, key, pool.map(Arc::new)) {
             index.note(Change::Pool(key.to_owned()));
         }
         Ok(())
@@ -103,6 +114,10 @@ impl Indexed for NodePool {
 }
 
 impl Indexed for NodeClaim {
+    fn own_writes(index: &Index) -> Vec<Box<str>> {
+        index.claims().map(|claim| claim.name().into()).collect()
+    }
+
     fn store(index: &mut Index, key: &str, claim: Option<Self>) -> Applied {
         if is_older(claim.as_ref(), index.claim(key)) {
             return Ok(());

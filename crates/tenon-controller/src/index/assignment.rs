@@ -17,6 +17,8 @@ pub struct Assignments {
     pub by_claim: BTreeMap<String, Vec<Arc<Pod>>>,
     /// The UIDs of all those pods.
     pub pods: HashSet<String>,
+    /// The claims that expect successors which do not exist yet.
+    pub incomplete: HashSet<String>,
 }
 
 /// One claim's pods while they are gathered.
@@ -97,9 +99,11 @@ impl Index {
                 leaving.flat_map(|node| self.pods_on(&node.name)).filter(|pod| pod.is_reschedulable());
             gathering.take_successors(predecessors, &mut taken);
         }
+        let incomplete = gatherings.iter().filter(|found| !found.missing.is_empty());
+        let incomplete = incomplete.map(|found| found.claim.name().to_owned()).collect();
         let by_claim =
             gatherings.into_iter().map(|found| (found.claim.name().to_owned(), found.pods)).collect();
-        Assignments { by_claim, pods: taken }
+        Assignments { by_claim, pods: taken, incomplete }
     }
 
     fn gathering<'a>(&self, claim: &'a NodeClaim, plan: &'a PlanRecord) -> Gathering<'a> {

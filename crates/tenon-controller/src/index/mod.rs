@@ -32,7 +32,10 @@ pub enum Change {
     Claim(String),
     /// A Node that no claim names.
     Node(String),
+    /// The pool, or one of its claims.
     Pool(String),
+    /// The pool's spec. Comes with a `Pool`.
+    PoolSpec(String),
     /// A pod began to wait for a node.
     NewPending,
     /// Any other change to a pod that is not bound.

@@ -86,4 +86,15 @@ impl Index {
             }
         }
     }
+
+    /// Shows a toleration that Tenon has just added, so that it is not added again before the watch reports it.
+    pub fn add_reservation(&mut self, pod: &Pod, claim_uid: &str) {
+        let id = pod.id();
+        let known = self.pod(&id).filter(|known| known.uid == pod.uid);
+        if let Some(known) = known.filter(|known| !known.reservations.iter().any(|uid| uid == claim_uid)) {
+            let mut patched = Pod::clone(known);
+            patched.reservations.push(claim_uid.to_owned());
+            self.set_pod(&id, Some(patched));
+        }
+    }
 }

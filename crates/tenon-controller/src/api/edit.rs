@@ -1,0 +1,261 @@
+//! Changes to claims, pools and nodes. Each is a function of the latest object, and is applied again
+//! after a conflict. One that changes nothing sends nothing.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api,
+    api::{Patch, PatchParams, PostParams},
+};
+use serde_json::{Map, Value, json};
+use tenon_api::{
+    Condition, Conditions, Labels, NodeClaim, NodeClaimStatus, NodePool, NodePoolStatus, PlanRecord,
+    names::{self, annotation, condition},
+};
+use tenon_cloud::Write;
+
+use crate::{
+    Context, Error, Result,
+    events::Subject,
+    index::{Index, Indexed, NodeInfo},
+};
+
+const ATTEMPTS: usize = 8;
+
+/// The index's form of an object that Tenon edits.
+trait Editable: Clone + PartialEq {
+    type Object: Indexed;
+    fn cached<'a>(index: &'a Index, name: &str) -> Option<&'a Arc<Self>>;
+    /// The fields that may change, and the resource version, as they are on the wire.
+    fn fields(&self) -> Value;
+}
+
+impl Editable for NodeClaim {
+    type Object = Self;
+
+    fn cached<'a>(index: &'a Index, name: &str) -> Option<&'a Arc<Self>> {
+        index.claim(name)
+    }
+
+    fn fields(&self) -> Value {
+        json!({"metadata": self.metadata, "status": self.status})
+    }
+}
+
+impl Editable for NodePool {
+    type Object = Self;
+
+    fn cached<'a>(index: &'a Index, name: &str) -> Option<&'a Arc<Self>> {
+        index.pool(name)
+    }
+
+    fn fields(&self) -> Value {
+        json!({"metadata": self.metadata, "status": self.status})
+    }
+}
+
+impl Editable for NodeInfo {
+    type Object = Node;
+
+    fn cached<'a>(index: &'a Index, name: &str) -> Option<&'a Arc<Self>> {
+        index.node(name)
+    }
+
+    fn fields(&self) -> Value {
+        let metadata = json!({
+            "resourceVersion": self.resource_version,
+            "labels": self.labels,
+            "finalizers": self.finalizers,
+            "ownerReferences": self.owners,
+        });
+        json!({"metadata": metadata, "spec": {"taints": self.taints}})
+    }
+}
+
+/// The JSON merge patch that turns `old` into `new`.
+fn merge_patch(old: &Value, new: &Value) -> Value {
+    let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
+    let removed = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let changed = new.iter().filter(|(key, value)| old.get(*key) != Some(value));
+    let changed =
+        changed.map(|(key, value)| (key.clone(), merge_patch(old.get(key).unwrap_or(&Value::Null), value)));
+    Value::Object(removed.chain(changed).collect::<Map<_, _>>())
+}
+
+enum Part<'a> {
+    Status,
+    /// With annotations to add, which the index does not keep for nodes.
+    Main(&'a Labels),
+}
+
+const MAIN: Part = Part::Main(&Labels::new());
+
+impl Context {
+    /// The object before and after, or `None` if it is gone.
+    async fn edit<K: Editable>(
+        &self,
+        name: &str,
+        part: Part<'_>,
+        change: impl Fn(&mut K),
+    ) -> Result<Option<(Arc<K>, K)>> {
+        let api = Api::<K::Object>::all(self.client.kube());
+        let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
+        for _ in 0..ATTEMPTS {
+            let Some(old) = K::cached(&self.index(), name).cloned() else { return Ok(None) };
+            let mut new = K::clone(&old);
+            change(&mut new);
+            if new == *old {
+                return Ok(Some((old, new)));
+            }
+            let before = old.fields();
+            let mut patch = merge_patch(&before, &new.fields());
+            patch["metadata"]["resourceVersion"] = before["metadata"]["resourceVersion"].clone();
+            let reply = match part {
+                Part::Status => {
+                    self.client
+                        .write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch)))
+                        .await
+                }
+                Part::Main(annotations) => {
+                    for (key, value) in annotations {
+                        patch["metadata"]["annotations"][key] = value.as_str().into();
+                    }
+                    self.client.write(Write::Upkeep, api.patch(name, &params, &Patch::Merge(patch))).await
+                }
+            };
+            let (latest, is_done) = match reply {
+                Ok(object) => (Some(object), true),
+                Err(error) if error.code() == Some(409) => {
+                    (self.client.read(api.get_opt(name)).await?, false)
+                }
+                Err(error) if error.code() == Some(404) => (None, false),
+                Err(error) => return Err(error),
+            };
+            let Some(latest) = latest else { return Ok(None) };
+            self.show::<K>(name, latest);
+            if is_done {
+                return Ok(Some((old, new)));
+            }
+        }
+        Err(Error::Contended)
+    }
+
+    /// Puts a reply in the index, unless the watch has seen the object go meanwhile.
+    fn show<K: Editable>(&self, name: &str, latest: K::Object) {
+        self.update(|index| {
+            if K::cached(index, name).is_some() {
+                // The watch reports an object that cannot be read.
+                let _ = index.apply(latest);
+            }
+        });
+    }
+
+    /// Edits a claim's metadata. Here and below, the result says whether the object still exists.
+    pub async fn edit_claim(&self, name: &str, change: impl Fn(&mut NodeClaim)) -> Result<bool> {
+        Ok(self.edit(name, MAIN, change).await?.is_some())
+    }
+
+    pub async fn edit_plan(&self, claim: &str, change: impl Fn(&mut PlanRecord)) -> Result<bool> {
+        self.edit_claim(claim, |claim| {
+            let mut plan = claim.plan();
+            change(&mut plan);
+            if plan != claim.plan() {
+                claim
+                    .metadata
+                    .annotations
+                    .get_or_insert_default()
+                    .insert(annotation::PLAN.into(), plan.to_json());
+            }
+        })
+        .await
+    }
+
+    /// Edits a claim's status, brings `Ready` up to date, and publishes each transition as an event.
+    pub async fn edit_claim_status(&self, name: &str, change: impl Fn(&mut NodeClaimStatus)) -> Result<bool> {
+        let edited = self.edit(name, Part::Status, |claim: &mut NodeClaim| {
+            let status = claim.status.get_or_insert_default();
+            change(status);
+            let steps = [condition::LAUNCHED, condition::REGISTERED, condition::INITIALIZED];
+            status.conditions.summarize(&steps, claim.metadata.generation, Timestamp::now());
+        });
+        let Some((old, new)) = edited.await? else { return Ok(false) };
+        self.events.transitions(new.reference(), old.conditions(), new.conditions());
+        Ok(true)
+    }
+
+    pub async fn set_claim_condition(&self, claim: &NodeClaim, condition: Condition) -> Result<bool> {
+        self.edit_claim_status(claim.name(), |status| set(&mut status.conditions, claim, condition.clone()))
+            .await
+    }
+
+    /// Edits a pool's metadata.
+    pub async fn edit_pool(&self, name: &str, change: impl Fn(&mut NodePool)) -> Result<bool> {
+        Ok(self.edit(name, MAIN, change).await?.is_some())
+    }
+
+    /// Edits a pool's status, and publishes each transition as an event.
+    pub async fn edit_pool_status(&self, name: &str, change: impl Fn(&mut NodePoolStatus)) -> Result<bool> {
+        let edited =
+            self.edit(name, Part::Status, |pool: &mut NodePool| change(pool.status.get_or_insert_default()));
+        let Some((old, new)) = edited.await? else { return Ok(false) };
+        self.events.transitions(new.reference(), old.conditions(), new.conditions());
+        Ok(true)
+    }
+
+    /// Edits a node's labels, taints, finalizers and owners. Call it only on a node that is Tenon's.
+    pub async fn edit_node(&self, name: &str, change: impl Fn(&mut NodeInfo)) -> Result<bool> {
+        Ok(self.edit(name, MAIN, change).await?.is_some())
+    }
+
+    /// As [`Context::edit_node`]. The annotations go with the change, if there is one.
+    pub async fn edit_node_and_annotate(
+        &self,
+        name: &str,
+        annotations: &Labels,
+        change: impl Fn(&mut NodeInfo),
+    ) -> Result<bool> {
+        Ok(self.edit(name, Part::Main(annotations), change).await?.is_some())
+    }
+
+    /// Stores a new claim, which then counts as capacity in every snapshot.
+    pub async fn post_claim(&self, claim: &NodeClaim) -> Result<NodeClaim> {
+        let api = Api::<NodeClaim>::all(self.client.kube());
+        let params = PostParams { field_manager: Some(names::MANAGER.to_owned()), dry_run: false };
+        let created = self.client.write(Write::Launch, api.create(&params, claim)).await?;
+        // A claim has no quantity that was not read on the way here.
+        let _ = self.update(|index| index.apply(created.clone()));
+        Ok(created)
+    }
+
+    /// Deletes a claim, which drains its node and removes its machine.
+    pub async fn delete_claim(&self, claim: &NodeClaim) -> Result<()> {
+        let latest = self.delete_object::<NodeClaim>(claim.name(), claim.uid()).await?;
+        latest.into_iter().for_each(|latest| self.show::<NodeClaim>(claim.name(), latest));
+        Ok(())
+    }
+
+    pub async fn delete_node(&self, node: &NodeInfo) -> Result<()> {
+        let latest = self.delete_object::<Node>(&node.name, &node.uid).await?;
+        latest.into_iter().for_each(|latest| self.show::<NodeInfo>(&node.name, latest));
+        Ok(())
+    }
+}
+
+/// Sets a condition that describes `object` as it is now.
+pub fn set(conditions: &mut Conditions, object: &impl kube::Resource, condition: Condition) {
+    conditions.set(condition, object.meta().generation, Timestamp::now());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_patch_holds_only_what_changed() {
+        let old = json!({"labels": {"kept": "1", "gone": "2"}, "taints": [1], "same": {"a": 1}});
+        let new = json!({"labels": {"kept": "1", "new": "3"}, "taints": [], "same": {"a": 1}});
+        assert_eq!(merge_patch(&old, &new), json!({"labels": {"gone": null, "new": "3"}, "taints": []}));
+    }
+}

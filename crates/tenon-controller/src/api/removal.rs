@@ -1,0 +1,53 @@
+//! Deletions and evictions. Each names a UID, so that a namesake is never hit.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api,
+    api::{DeleteParams, EvictParams, Preconditions},
+};
+use tenon_cloud::Write;
+use tenon_planner::Pod;
+
+use crate::{Context, Result, index::Indexed};
+
+fn exactly(uid: &str) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: Some(uid.to_owned()), resource_version: None })
+}
+
+/// `None` if the object is gone already, or its name now belongs to another.
+fn unless_gone<T>(reply: Result<T>) -> Result<Option<T>> {
+    match reply {
+        Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Context {
+    /// Returns the object if finalizers keep it.
+    pub(super) async fn delete_object<K: Indexed>(&self, name: &str, uid: &str) -> Result<Option<K>> {
+        let api = Api::<K>::all(self.client.kube());
+        let reply = unless_gone(self.client.write(Write::Removal, api.delete(name, &exactly(uid))).await)?;
+        Ok(reply.and_then(|reply| reply.left()))
+    }
+
+    pub(crate) fn pods_api(&self, pod: &Pod) -> Api<core::Pod> {
+        Api::namespaced(self.client.kube(), &pod.shape.namespace)
+    }
+
+    /// Evicts a pod under its PodDisruptionBudget, whose refusal is an error with code 429.
+    pub async fn evict(&self, pod: &Pod) -> Result<()> {
+        let params = EvictParams { delete_options: Some(exactly(&pod.uid)), ..EvictParams::default() };
+        unless_gone(self.client.write(Write::Removal, self.pods_api(pod).evict(&pod.name, &params)).await)
+            .map(drop)
+    }
+
+    /// Deletes a pod whatever protects it.
+    pub async fn delete_pod(&self, pod: &Pod, grace: Duration) -> Result<()> {
+        let params =
+            exactly(&pod.uid).grace_period(u32::try_from(grace.as_secs()).unwrap_or(u32::MAX).max(1));
+        unless_gone(self.client.write(Write::Removal, self.pods_api(pod).delete(&pod.name, &params)).await)
+            .map(drop)
+    }
+}

@@ -1,0 +1,156 @@
+//! What the controllers share.
+
+use std::{collections::HashSet, sync::Arc};
+
+use jiff::Timestamp;
+use parking_lot::{Mutex, RecursiveRwLock, RecursiveRwLockReadGuard, RwLock};
+use tenon_api::{NodeClaim, NodeClassRef, NodePool};
+use tenon_cloud::{ClassState, CloudProvider, WriteGate};
+use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage};
+
+use crate::{
+    Settings,
+    api::Client,
+    events::Recorder,
+    history::History,
+    index::{Change, Index, View},
+};
+
+type Subscriber = Box<dyn Fn(&Change) + Send + Sync>;
+
+pub struct Context {
+    pub settings: Settings,
+    pub planner: Options,
+    pub cloud: Arc<dyn CloudProvider>,
+    pub gate: WriteGate,
+    pub client: Client,
+    pub events: Recorder,
+    /// Held from taking a snapshot to writing the claims planned on it, so that no room is spent twice.
+    pub planning: tokio::sync::Mutex<()>,
+    /// Claims whose machine is being created. Deleting one now could miss it.
+    pub(crate) launching: Mutex<HashSet<String>>,
+    /// Makes the pools' histories take turns, or a burst would spend its time on conflicts.
+    pub(crate) recording: tokio::sync::Mutex<()>,
+    index: RecursiveRwLock<Index>,
+    subscribers: RwLock<Vec<Subscriber>>,
+}
+
+impl Context {
+    /// `client` must not retry by itself: it would sit on a refused eviction for minutes.
+    pub fn new(
+        settings: Settings,
+        planner: Options,
+        client: kube::Client,
+        cloud: Arc<dyn CloudProvider>,
+        gate: WriteGate,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            client: Client::new(client, gate.clone(), &settings),
+            settings,
+            planner,
+            cloud,
+            gate,
+            events: Recorder::default(),
+            planning: tokio::sync::Mutex::default(),
+            launching: Mutex::default(),
+            recording: tokio::sync::Mutex::default(),
+            index: RecursiveRwLock::default(),
+            subscribers: RwLock::default(),
+        })
+    }
+
+    /// Take what is needed and let go: the watches wait for this guard.
+    pub fn index(&self) -> RecursiveRwLockReadGuard<'_, Index> {
+        self.index.read()
+    }
+
+    /// Changes the index, and tells the subscribers.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Index) -> T) -> T {
+        let (result, changes) = {
+            let mut index = self.index.write();
+            let result = change(&mut index);
+            self.gate.set_pause(index.pause());
+            (result, index.take_changes())
+        };
+        for subscriber in self.subscribers.read().iter() {
+            changes.iter().for_each(subscriber);
+        }
+        result
+    }
+
+    /// `subscriber` runs on the watch's task, so it should only wake something.
+    pub fn subscribe(&self, subscriber: impl Fn(&Change) + Send + Sync + 'static) {
+        self.subscribers.write().push(Box::new(subscriber));
+    }
+
+    pub fn manages(&self, class: &NodeClassRef) -> bool {
+        self.cloud.class_kind().matches(class)
+    }
+
+    /// The claim, if it exists and is Tenon's.
+    pub fn claim(&self, name: &str) -> Option<Arc<NodeClaim>> {
+        self.index().claim(name).filter(|claim| self.manages(claim.class())).cloned()
+    }
+
+    /// The pool, if it exists and is Tenon's.
+    pub fn pool(&self, name: &str) -> Option<Arc<NodePool>> {
+        self.index().pool(name).filter(|pool| self.manages(pool.class())).cloned()
+    }
+
+    pub fn catalog(&self, class: &NodeClassRef) -> Option<Arc<Catalog>> {
+        self.cloud.catalog(&class.name)
+    }
+
+    /// Whether it is for Tenon to buy a node for this pod.
+    pub fn is_in_scope(&self, index: &Index, pod: &Pod) -> bool {
+        let namespace = index.namespace_labels(&pod.shape.namespace);
+        self.settings.pod_selector.matches(&pod.shape.labels)
+            && self.settings.pod_namespace_selector.matches(namespace.unwrap_or(&Default::default()))
+    }
+
+    /// The cluster now, with the cloud's quota, the spending cap, and each pool's reason not to launch.
+    pub fn snapshot(&self) -> Snapshot {
+        let (manages, catalog) = (|class: &_| self.manages(class), |class: &_| self.catalog(class));
+        let mut snapshot = {
+            let index = self.index();
+            let mut snapshot =
+                index.snapshot(&View { manages: &manages, catalog: &catalog, now: Timestamp::now() });
+            snapshot.pending.retain(|pod| self.is_in_scope(&index, pod));
+            snapshot
+        };
+        for pool in &mut snapshot.pools {
+            pool.blocked = self.why_blocked(&pool.object).or(pool.blocked.take());
+        }
+        self.add_allowances(&mut snapshot);
+        snapshot
+    }
+
+    /// Sets the quota and spend that are left beside the snapshot's nodes.
+    pub fn add_allowances(&self, snapshot: &mut Snapshot) {
+        let staying =
+            || snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.stage != Stage::Leaving);
+        let unlaunched = staying().filter(|node| node.stage == Stage::Planned);
+        let choices: Vec<_> =
+            unlaunched.filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
+        snapshot.quota =
+            self.cloud.quota(&choices.iter().map(|(name, choice)| (*name, choice)).collect::<Vec<_>>());
+        let spent: f64 = staying().filter_map(|node| node.price).sum();
+        snapshot.spend_left = self.settings.max_hourly_spend.map(|cap| (cap - spent).max(0.0));
+    }
+
+    fn why_blocked(&self, pool: &NodePool) -> Option<String> {
+        let class = &pool.class().name;
+        match self.cloud.class_state(class) {
+            ClassState::Unknown => Some(format!("its class {class} has not been checked yet")),
+            ClassState::NotFound => Some(format!("its class {class} does not exist")),
+            ClassState::Terminating => Some(format!("its class {class} is being deleted")),
+            ClassState::NotReady { message, .. } => {
+                Some(format!("its class {class} is not ready: {message}"))
+            }
+            ClassState::Ready { .. } => match self.cloud.pool_problems(pool).first() {
+                Some(problem) => Some(format!("it is not valid: {problem}")),
+                None => History::of(self, pool).why_waiting(self.settings.launch_backoff),
+            },
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Takes a claim from nothing to a working node: launch, bootstrap, register, initialize.
+
+mod bootstrap;
+mod initialization;
+mod launch;
+mod registration;
+mod upkeep;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tenon_api::{
+    NodeClaim,
+    names::{self, condition},
+    text,
+};
+use tenon_cloud::Write;
+
+use crate::{
+    Context, Result, clock, history,
+    index::Change,
+    queue::{Queue, Requeue},
+};
+
+/// A launch spends most of its time waiting for the cloud, which has rate limits of its own.
+const CLAIMS_AT_ONCE: usize = 250;
+
+pub async fn run(context: Arc<Context>) {
+    // Launches have their own queue, so that a burst of them does not delay the nodes that are joining.
+    let (launches, joins, bootstraps) =
+        (Queue::of_claims(&context), Queue::of_claims(&context), Queue::of_claims(&context));
+    // A pool's consolidateAfter applies to the claims that it has already.
+    let (subscriber, pools) = (joins.clone(), Arc::new(Queue::default()));
+    let follow_pool = |pool: String| {
+        context
+            .index()
+            .claims()
+            .filter(|claim| claim.pool() == Some(&pool))
+            .for_each(|claim| subscriber.add(claim.name()));
+        async { Ok(None) }
+    };
+    let changed_pools = pools.clone();
+    context.subscribe(move |change| {
+        if let Change::PoolSpec(name) = change {
+            changed_pools.add(name);
+        }
+    });
+    tokio::join!(
+        pools.run("lifecycle", 1, follow_pool),
+        launches.run("lifecycle", CLAIMS_AT_ONCE, |name| launch::reconcile(context.clone(), name)),
+        joins.run("lifecycle", CLAIMS_AT_ONCE, |name| reconcile(context.clone(), name)),
+        bootstraps.run("lifecycle", usize::MAX, |name| bootstrap::reconcile(context.clone(), name)),
+    );
+}
+
+/// The claim, if it is Tenon's and is not being deleted.
+fn live_claim(context: &Context, name: &str) -> Option<Arc<NodeClaim>> {
+    context.claim(name).filter(|claim| claim.deleted_at().is_none())
+}
+
+async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
+    let Some(claim) = live_claim(&context, &name) else { return Ok(None) };
+    let expiry = claim.expires_at().map(clock::until);
+    if expiry == Some(None) {
+        context.delete_claim(&claim).await?;
+        let message = format!("The node has reached its expireAfter of {}", claim.spec.node.expire_after);
+        context.events.normal(&claim, "Expired", message);
+        return Ok(None);
+    }
+    let conditions = claim.conditions();
+    let next = if !conditions.is_true(condition::LAUNCHED) {
+        None
+    } else if !conditions.is_true(condition::REGISTERED) {
+        registration::register(&context, &claim).await?
+    } else if !conditions.is_true(condition::INITIALIZED) {
+        initialization::initialize(&context, &claim).await?
+    } else {
+        upkeep::keep_up(&context, &claim).await?
+    };
+    Ok(next.into_iter().chain(expiry.flatten()).min())
+}
+
+/// Deletes a claim that will never be a working node, and counts that against its pool.
+async fn give_up(context: &Context, claim: &NodeClaim, reason: &str, message: &str) -> Result<Requeue> {
+    context.events.warning(claim, reason, message);
+    context.gate.check(Write::Removal)?;
+    history::record_failure(context, claim, reason, message).await?;
+    context.delete_claim(claim).await?;
+    Ok(None)
+}
+
+/// A step of the claim's life that must be over in time.
+struct Deadline {
+    since: Option<Timestamp>,
+    allowed: Duration,
+    /// The reason of the event, and of the pool's condition.
+    reason: &'static str,
+}
+
+impl Deadline {
+    /// The time left, or `None` after giving the claim up.
+    async fn enforce(self, context: &Context, claim: &NodeClaim, cause: &str) -> Result<Requeue> {
+        match clock::left(self.since.unwrap_or_else(Timestamp::now), self.allowed) {
+            Some(left) => Ok(Some(left)),
+            None => {
+                let message = format!("Gave up after {}: {cause}", text::duration(self.allowed));
+                give_up(context, claim, self.reason, &message).await
+            }
+        }
+    }
+}
+
+fn add_finalizer(finalizers: &mut Vec<String>) {
+    if !finalizers.iter().any(|finalizer| finalizer == names::FINALIZER) {
+        finalizers.push(names::FINALIZER.to_owned());
+    }
+}

@@ -1,0 +1,108 @@
+//! Starts everything, and stops everything when any part of it stops.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::future::OptionFuture;
+use prometheus_client::registry::Registry;
+use tokio::task::JoinSet;
+
+use crate::{
+    Context, garbage, index::Index, leader::Election, lifecycle, pool, provisioning, reservation,
+    server::Server, termination, watch,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Stopped {
+    #[error(transparent)]
+    Server(#[from] io::Error),
+    /// The process must start afresh: its index may be as cut off as its Lease was.
+    #[error("lost the leader's Lease")]
+    LostLease,
+    #[error("a background task ended: {0}")]
+    TaskEnded(String),
+}
+
+/// Runs until `shutdown` resolves, and then hands the Lease over.
+pub async fn run(
+    context: Arc<Context>,
+    registry: Registry,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), Stopped> {
+    let server = Server::bind(&context.settings).await?;
+    // No two live processes of a host share a port, and a restarted one gets the same identity.
+    let identity = format!(
+        "{}_{}",
+        nix::unistd::gethostname().map_err(io::Error::from)?.display(),
+        server.health_port()?
+    );
+    let mut election = (!context.settings.disable_leader_election)
+        .then(|| Election::new(context.client.kube(), &context.settings, identity, context.gate.clone()));
+
+    let (mut background, mut controllers) = (JoinSet::new(), JoinSet::new());
+    let mut listings = Vec::new();
+    for watch in watch::all(&context) {
+        background.spawn(watch.task);
+        listings.push(watch.synced);
+    }
+    background.spawn(context.cloud.clone().run());
+
+    let (is_synced, mut has_led) = (Arc::new(AtomicBool::new(false)), false);
+    let serving = server.serve(registry, is_synced.clone());
+    let leading = async {
+        futures::future::join_all(listings).await;
+        context.update(Index::track_changes);
+        is_synced.store(true, Ordering::Relaxed);
+        match &mut election {
+            Some(election) => election.campaign().await,
+            None => context.gate.lead(),
+        }
+        has_led = true;
+        tokio::select! {
+            Some(()) = OptionFuture::from(election.as_mut().map(Election::hold)) => Stopped::LostLease,
+            stopped = control(&context, &mut controllers) => stopped,
+        }
+    };
+    let outcome = tokio::select! {
+        () = shutdown => Ok(()),
+        stopped = leading => Err(stopped),
+        stopped = first_to_end(&mut background) => Err(stopped),
+        served = serving => served.map_err(Stopped::from),
+    };
+
+    context.gate.resign();
+    controllers.shutdown().await;
+    background.shutdown().await;
+    if let Some(election) = election.as_mut().filter(|_| has_led) {
+        election.release().await;
+    }
+    outcome
+}
+
+async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopped {
+    while let Err(error) = watch::catch_up(context).await {
+        tracing::warn!(%error, "cannot list claims");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    tracing::info!("leading");
+    let sender = context.clone();
+    controllers.spawn(async move { sender.events.run(&sender.client).await });
+    controllers.spawn(pool::run(context.clone()));
+    controllers.spawn(provisioning::run(context.clone()));
+    controllers.spawn(reservation::run(context.clone()));
+    controllers.spawn(lifecycle::run(context.clone()));
+    controllers.spawn(termination::run(context.clone()));
+    controllers.spawn(garbage::run(context.clone()));
+    first_to_end(controllers).await
+}
+
+async fn first_to_end(tasks: &mut JoinSet<()>) -> Stopped {
+    let error = tasks.join_next().await.and_then(Result::err);
+    Stopped::TaskEnded(error.map_or_else(|| "it returned".to_owned(), |error| error.to_string()))
+}

@@ -1,0 +1,148 @@
+//! Keeps each pool's hash and status current.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tenon_api::{
+    Condition, HASH_VERSION, NodeClaim, NodePool, Quantity, ResourceList, Resources, Status,
+    names::{
+        annotation,
+        condition::{DRIFTED, NODE_CLASS_READY, VALIDATION_SUCCEEDED},
+        resource,
+    },
+    text,
+};
+use tenon_cloud::ClassState;
+
+use crate::{
+    Context, Result,
+    api::set_condition,
+    history::History,
+    index::Change,
+    queue::{Queue, Requeue},
+};
+
+/// Folds the changes of a burst of claims into few writes.
+const SETTLE: Duration = Duration::from_millis(300);
+
+pub async fn run(context: Arc<Context>) {
+    let queue = Arc::new(Queue::default());
+    let subscriber = queue.clone();
+    context.subscribe(move |change| {
+        if let Change::Pool(name) = change {
+            subscriber.add_after(name, SETTLE);
+        }
+    });
+    let follow_cloud = async {
+        let mut changes = context.cloud.changes();
+        loop {
+            context.index().pools().for_each(|pool| queue.add(pool.name()));
+            if changes.changed().await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::join!(follow_cloud, queue.run("nodepool", 4, |name| reconcile(context.clone(), name)));
+}
+
+async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
+    let Some(pool) = context.pool(&name) else { return Ok(None) };
+    stamp_hash(&context, &pool).await?;
+
+    let class = context.cloud.class_state(&pool.class().name);
+    let (validation, health) = (validation(&context, &pool), History::of(&context, &pool).health());
+    let (resources, nodes) = usage(&context, &name);
+    context
+        .edit_pool_status(&name, |status| {
+            (status.resources, status.nodes) = (resources.clone(), nodes);
+            set_condition(&mut status.conditions, &*pool, validation.clone());
+            set_condition(&mut status.conditions, &*pool, health.clone());
+            // Just after a restart the class is unknown, which is no news about it.
+            if class != ClassState::Unknown || status.conditions.get(NODE_CLASS_READY).is_none() {
+                set_condition(&mut status.conditions, &*pool, class_readiness(&pool, &class));
+            }
+            if let ClassState::Ready { generation, .. } = class {
+                status.node_class_observed_generation = Some(generation);
+            }
+            let dependents = [VALIDATION_SUCCEEDED, NODE_CLASS_READY];
+            status.conditions.summarize(&dependents, pool.metadata.generation, Timestamp::now());
+        })
+        .await?;
+    Ok(None)
+}
+
+/// When the hash's version changes, claims get the new hash first, so that an upgrade drifts none.
+async fn stamp_hash(context: &Context, pool: &NodePool) -> Result<()> {
+    if pool.annotation(annotation::POOL_HASH_VERSION) != Some(HASH_VERSION) {
+        let is_stale = |claim: &&Arc<NodeClaim>| {
+            claim.pool() == Some(pool.name())
+                && context.manages(claim.class())
+                && claim.annotation(annotation::POOL_HASH_VERSION) != Some(HASH_VERSION)
+        };
+        let stale: Vec<_> = context.index().claims().filter(is_stale).cloned().collect();
+        for claim in stale {
+            let restamp = |claim: &mut NodeClaim| {
+                let is_drifted = claim.conditions().is_true(DRIFTED);
+                let annotations = claim.metadata.annotations.get_or_insert_default();
+                annotations.insert(annotation::POOL_HASH_VERSION.into(), HASH_VERSION.into());
+                annotations
+                    .extend((!is_drifted).then(|| (annotation::POOL_HASH.into(), pool.template_hash())));
+            };
+            context.edit_claim(claim.name(), restamp).await?;
+        }
+    }
+    let stamp = |pool: &mut NodePool| {
+        let stamps = [
+            (annotation::POOL_HASH, pool.template_hash()),
+            (annotation::POOL_HASH_VERSION, HASH_VERSION.into()),
+        ];
+        pool.metadata
+            .annotations
+            .get_or_insert_default()
+            .extend(stamps.map(|(key, value)| (key.to_owned(), value)));
+    };
+    context.edit_pool(pool.name(), stamp).await.map(drop)
+}
+
+fn validation(context: &Context, pool: &NodePool) -> Condition {
+    let problems = [pool.problems(), context.cloud.pool_problems(pool)].concat();
+    if problems.is_empty() {
+        return Condition::met(VALIDATION_SUCCEEDED, "");
+    }
+    Condition::new(VALIDATION_SUCCEEDED, Status::False, "NodePoolValidationFailed", text::list(problems, 5))
+}
+
+fn class_readiness(pool: &NodePool, state: &ClassState) -> Condition {
+    let class = format!("spec.template.spec.nodeClassRef: {} {}", pool.class().kind, pool.class().name);
+    let (reason, message) = match state {
+        ClassState::Ready { .. } => return Condition::met(NODE_CLASS_READY, ""),
+        ClassState::Unknown => ("NodeClassReadinessUnknown", format!("{class} has not been checked yet")),
+        ClassState::NotFound => ("NodeClassNotFound", format!("{class} does not exist")),
+        ClassState::Terminating => ("NodeClassTerminating", format!("{class} is being deleted")),
+        ClassState::NotReady { reason, message } => {
+            (reason.as_str(), format!("{class} is not ready: {message}"))
+        }
+    };
+    Condition::new(NODE_CLASS_READY, Status::False, reason, message)
+}
+
+/// The capacity and number of the pool's nodes that are not being removed.
+fn usage(context: &Context, pool: &str) -> (ResourceList, i64) {
+    let index = context.index();
+    let (mut total, mut nodes) = (Resources::default(), 0);
+    for claim in index.claims().filter(|claim| claim.pool() == Some(pool) && !index.is_leaving(claim)) {
+        let mut capacity =
+            claim.status.as_ref().map(|status| Resources::from(&status.capacity)).unwrap_or_default();
+        if let Some(node) = index.node_of(claim) {
+            capacity.combine(&node.capacity, |predicted, real| if real == 0 { predicted } else { real });
+        }
+        total += &capacity;
+        nodes += 1;
+    }
+    let total = total.with(resource::NODES, nodes);
+    let always =
+        [resource::CPU, resource::MEMORY, resource::PODS, resource::EPHEMERAL_STORAGE, resource::NODES];
+    let mut list = ResourceList::from(always.map(|name| (name.to_owned(), Quantity::of(name, 0))));
+    list.extend(total.to_list());
+    (list, nodes)
+}

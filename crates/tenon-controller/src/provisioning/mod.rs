@@ -1,0 +1,151 @@
+//! Buys nodes for pods that have none.
+
+mod batch;
+mod brake;
+mod claims;
+mod decision;
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use tenon_cloud::Write;
+use tenon_planner::{NewNode, Placement, Plan, Pod, Snapshot, Stage};
+use tokio::time::Instant;
+
+use decision::decide;
+
+use crate::{Context, Error, Result, clock, events::Event, history::History};
+use brake::Brake;
+
+const WRITES_AT_ONCE: usize = 16;
+const FAILURE_REPEAT: Duration = Duration::from_secs(300);
+const SHORTEST_NOMINATION: Duration = Duration::from_secs(10);
+
+pub async fn run(context: Arc<Context>) {
+    let mut batches = batch::Batches::new(&context);
+    let mut brake = Brake::default();
+    loop {
+        let started = Instant::now();
+        let has_work = has_work(&context);
+        if has_work {
+            provision(&context, &mut brake).await;
+        }
+        batches.next(has_work, started.elapsed()).await;
+    }
+}
+
+/// Far cheaper than a snapshot.
+fn has_work(context: &Context) -> bool {
+    let index = context.index();
+    let mut leaving =
+        index.claims().filter(|claim| context.manages(claim.class()) && index.is_leaving(claim));
+    if leaving.any(|claim| {
+        index.node_of(claim).is_some_and(|n| index.pods_on(&n.name).any(|p| p.is_reschedulable()))
+    }) {
+        return true;
+    }
+    let assigned = index.assignments().pods;
+    index.unbound_pods().any(|pod| pod.is_provisionable() && !assigned.contains(&pod.uid))
+}
+
+async fn provision(context: &Arc<Context>, brake: &mut Brake) {
+    if context.gate.check(Write::Launch).is_err() {
+        return;
+    }
+    let _planning = context.planning.lock().await;
+    let mut snapshot = context.snapshot();
+    brake.hold_back(context, &mut snapshot.pending);
+    let Some((snapshot, plan)) = decide(context, snapshot).await else { return };
+
+    let purchases =
+        stream::iter(purchases(context, &snapshot, &plan)).map(|node| buy(context, &snapshot, node));
+    let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
+    for pods in bought.iter().flatten() {
+        brake.count_launch(pods);
+    }
+    let placements = stream::iter(&plan.existing).map(|placement| place(context, &snapshot, placement));
+    let placed: Vec<_> = placements.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
+    let errors =
+        bought.iter().filter_map(|r| r.as_ref().err()).chain(placed.iter().filter_map(|r| r.as_ref().err()));
+    if let Some(error) = errors.into_iter().find(|error| !matches!(error, Error::Blocked(_))) {
+        tracing::error!(controller = "provisioning", %error, "reconcile failed");
+    }
+    for unplaced in &plan.unplaced {
+        for pod in &unplaced.pods {
+            context
+                .events
+                .publish(Event::warning(pod, "FailedScheduling", &unplaced.reason).every(FAILURE_REPEAT));
+        }
+    }
+    for pool in snapshot.pools.iter().filter(|pool| pool.blocked.is_none() && !plan.unplaced.is_empty()) {
+        if !tenon_planner::launch::has_offering(pool) {
+            let event = Event::warning(
+                &pool.object,
+                "NoCompatibleInstanceTypes",
+                "No available size meets the pool's requirements",
+            );
+            context.events.publish(event.every(Duration::from_secs(60)));
+        }
+    }
+}
+
+/// The planned nodes to buy now. A pool whose launches keep failing tries one of a size at a time.
+fn purchases<'a>(context: &Context, snapshot: &Snapshot, plan: &'a Plan) -> Vec<&'a NewNode> {
+    let on_probation =
+        snapshot.pools.iter().filter(|pool| History::of(context, &pool.object).is_on_probation());
+    let on_probation: HashSet<&str> = on_probation.map(|pool| pool.name()).collect();
+    let starting = snapshot.nodes.iter().filter(|node| node.stage < Stage::Running);
+    let mut trials: HashSet<_> =
+        starting.filter_map(|node| Some((node.pool()?, node.choice()?.instance_type))).collect();
+    let may_buy = |node: &&'a NewNode| {
+        !on_probation.contains(node.pool.as_str())
+            || trials.insert((&node.pool, node.instance_type.name.clone()))
+    };
+    plan.new_nodes.iter().filter(may_buy).collect()
+}
+
+async fn buy<'a>(context: &Context, snapshot: &Snapshot, node: &'a NewNode) -> Result<&'a [Arc<Pod>]> {
+    let Some(pool) = snapshot.pool(&node.pool) else { return Ok(&[]) };
+    match context.create_claim(&pool.object, node, &[], &claims::describe(&node.pods)).await {
+        Ok(claim) => {
+            announce(context, &node.pods, &format!("nodeclaim/{}", claim.name()));
+            Ok(&node.pods)
+        }
+        Err(error) => {
+            if let Error::Refused(_) = error {
+                context.events.warning(
+                    &pool.object,
+                    "FailedCreate",
+                    format!("Cannot create a NodeClaim: {error}"),
+                );
+            }
+            Err(error)
+        }
+    }
+}
+
+/// Records that pods have room on a node that exists or is on its way.
+async fn place(context: &Context, snapshot: &Snapshot, placement: &Placement) -> Result<()> {
+    let Some(node) = snapshot.nodes.get(placement.node) else { return Ok(()) };
+    match node.claim.as_ref().filter(|claim| node.stage < Stage::Running || claim.plan().reserved) {
+        Some(claim) => {
+            context
+                .edit_plan(claim.name(), |record| claims::assign(&context.index(), record, &placement.pods))
+                .await?;
+            announce(context, &placement.pods, &format!("nodeclaim/{}", claim.name()));
+        }
+        None => {
+            let window = context.settings.batch_max_duration.saturating_mul(2).max(SHORTEST_NOMINATION);
+            context.update(|index| index.nominate(&node.name, clock::after(Timestamp::now(), window)));
+            announce(context, &placement.pods, &format!("node/{}", node.name));
+        }
+    }
+    Ok(())
+}
+
+fn announce(context: &Context, pods: &[Arc<Pod>], target: &str) {
+    for pod in pods.iter().filter(|pod| pod.node.is_none()) {
+        context.events.normal(pod, "Nominated", format!("Pod should schedule on: {target}"));
+    }
+}

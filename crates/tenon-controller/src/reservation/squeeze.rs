@@ -1,0 +1,70 @@
+//! A DaemonSet that does not tolerate the reservation gets its pod only after the lift. If a pod
+//! that was not planned for the node took its room first, that pod is evicted.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tenon_api::{NodeClaim, Taint, names::taint};
+use tenon_planner::Pod;
+
+use crate::{
+    Context, Result, clock,
+    index::{Index, NodeInfo},
+};
+
+/// The race is over in moments. A pod that is older than this next to the DaemonSet's did not take part.
+const RACE: Duration = Duration::from_secs(30);
+/// Lets the watch show the eviction, and paces the attempts that a budget refuses.
+const SETTLE: Duration = Duration::from_secs(2);
+
+/// The fewest unplanned pods, largest first, whose room the DaemonSet's pod needs. Empty if they would not do.
+pub fn intruders(index: &Index, claim: &NodeClaim, node: &NodeInfo, daemon: &Pod) -> Vec<Arc<Pod>> {
+    let was_kept_out = !Taint::reserved(claim.uid()).is_tolerated_by(&daemon.shape.tolerations);
+    let is_planned = |pod: &Pod| pod.reservations.iter().any(|uid| uid == claim.uid());
+    let pods = || index.pods_on(&node.name).filter(|pod| pod.deleted_at.is_none());
+    if !was_kept_out
+        || node.has_taint(taint::RESERVED)
+        || index.is_leaving(claim)
+        || !pods().any(|pod| is_planned(pod))
+    {
+        return Vec::new();
+    }
+    let mut room = node.allocatable.clone();
+    pods().for_each(|pod| room -= &pod.shape.requests);
+
+    let raced = |pod: &Pod| {
+        pod.started_at.is_none_or(|started| Some(clock::after(started, RACE)) >= daemon.created_at)
+    };
+    let now = Timestamp::now();
+    let movable =
+        |pod: &&Arc<Pod>| pod.is_reschedulable() && pod.shape.owner.is_some() && !pod.is_protected(now);
+    let mut candidates: Vec<_> =
+        pods().filter(movable).filter(|pod| !is_planned(pod) && raced(pod)).collect();
+    candidates.sort_by_key(|pod| Reverse((pod.shape.requests.cpu, pod.shape.requests.memory)));
+
+    let mut chosen = Vec::new();
+    for pod in candidates {
+        if daemon.shape.requests.fits_in(&room) {
+            break;
+        }
+        room += &pod.shape.requests;
+        chosen.push(pod.clone());
+    }
+    if daemon.shape.requests.fits_in(&room) { chosen } else { Vec::new() }
+}
+
+pub async fn make_room(context: &Context, daemon: &Pod, intruders: &[Arc<Pod>]) -> Result<()> {
+    for pod in intruders {
+        match context.evict(pod).await {
+            Ok(()) => context.events.normal(
+                pod,
+                "Evicted",
+                format!("Evicted pod: it took the room planned for {}", daemon.id()),
+            ),
+            Err(error) if error.code() == Some(429) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    tokio::time::sleep(SETTLE).await;
+    Ok(())
+}

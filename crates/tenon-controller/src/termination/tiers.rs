@@ -1,0 +1,102 @@
+//! What a drain does with each pod of a node at one moment.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tenon_api::Taint;
+use tenon_planner::Pod;
+
+use crate::clock;
+
+/// A pod that outlives its grace period by this much is stuck, and is waited for no longer.
+const STUCK_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    Evict,
+    /// The node's deadline is one grace period away: delete the pod, with this much time to stop.
+    Delete(Duration),
+    /// Do-not-disrupt holds it.
+    Protected,
+    /// It is stopping, or an earlier tier is not done.
+    Wait,
+}
+
+/// The pods that the drain still waits for. Empty means that the node is drained.
+pub fn actions(pods: Vec<Arc<Pod>>, deadline: Option<Timestamp>, now: Timestamp) -> Vec<(Arc<Pod>, Action)> {
+    let is_left_alone = |pod: &Pod| {
+        pod.shape.is_owned_by("Node")
+            || Taint::disrupted().is_tolerated_by(&pod.shape.tolerations)
+            || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
+    };
+    // Workloads go before the DaemonSets and critical pods that they depend on.
+    let tier = |pod: &Pod| (pod.shape.critical, pod.shape.is_owned_by("DaemonSet"));
+    let pods: Vec<_> = pods.into_iter().filter(|pod| !is_left_alone(pod)).collect();
+    let current_tier = pods.iter().map(|pod| tier(pod)).min();
+
+    let action = |pod: &Pod| {
+        let is_due = deadline.filter(|deadline| *deadline <= clock::after(now, pod.shape.grace_period));
+        // A pod that already ends by the deadline, or at once, cannot be hurried.
+        let can_hurry = |deadline: &Timestamp| {
+            pod.deleted_at.is_none_or(|end| end > clock::after((*deadline).max(now), Duration::from_secs(2)))
+        };
+        match is_due.filter(can_hurry) {
+            Some(deadline) => {
+                Action::Delete(Duration::try_from(deadline.duration_since(now)).unwrap_or_default())
+            }
+            None if pod.is_protected(now) => Action::Protected,
+            None if pod.deleted_at.is_none() && Some(tier(pod)) == current_tier => Action::Evict,
+            None => Action::Wait,
+        }
+    };
+    pods.into_iter().map(|pod| (action(&pod), pod)).map(|(action, pod)| (pod, action)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tenon_api::Toleration;
+    use tenon_planner::pod::{Owner, PodShape, Protection};
+
+    use super::{Action::*, *};
+
+    fn pod(change: impl FnOnce(&mut PodShape)) -> Pod {
+        let mut shape = PodShape { grace_period: Duration::from_secs(30), ..PodShape::default() };
+        change(&mut shape);
+        Pod { shape: Arc::new(shape), ..Pod::default() }
+    }
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn decide(pods: &[&Pod], deadline: Option<i64>, now: i64) -> Vec<Action> {
+        let pods = pods.iter().map(|pod| Arc::new(Pod::clone(pod))).collect();
+        actions(pods, deadline.map(at), at(now)).into_iter().map(|(_, action)| action).collect()
+    }
+
+    #[test]
+    fn each_tier_waits_until_the_one_before_is_gone() {
+        let daemon = pod(|shape| shape.owner = Some(Owner { kind: "DaemonSet".into(), name: "d".into() }));
+        let (critical, ordinary) = (pod(|shape| shape.critical = true), pod(|_| {}));
+        let stopping = Pod { deleted_at: Some(at(30)), ..ordinary.clone() };
+        assert_eq!(decide(&[&critical, &daemon, &ordinary], None, 0), [Wait, Wait, Evict]);
+        assert_eq!(decide(&[&critical, &daemon, &stopping], None, 89), [Wait, Wait, Wait]);
+        assert_eq!(decide(&[&critical, &daemon, &stopping], None, 90), [Wait, Evict]);
+        assert_eq!(
+            decide(&[&critical, &pod(|shape| shape.tolerations = vec![Toleration::default()])], None, 0),
+            [Evict]
+        );
+    }
+
+    #[test]
+    fn the_deadline_overrides_protection_and_leaves_the_pod_its_grace_period() {
+        let protected = pod(|shape| shape.protection = Protection::Always);
+        assert_eq!(decide(&[&protected], Some(100), 69), [Protected]);
+        assert_eq!(decide(&[&protected], Some(100), 70), [Delete(Duration::from_secs(30))]);
+        let stopping = |end| Pod { deleted_at: Some(at(end)), ..protected.clone() };
+        assert_eq!(
+            decide(&[&stopping(100), &stopping(500)], Some(100), 80),
+            [Wait, Delete(Duration::from_secs(20))]
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! Feeds the index from the API server.
+
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture};
+use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
+use kube::{
+    Api, Resource,
+    core::DeserializeGuard,
+    runtime::watcher::{self, Event},
+};
+use tenon_api::{DisruptionPolicy, NodeClaim, NodePool};
+use tokio::sync::oneshot;
+
+use crate::{
+    Context,
+    index::{Indexed, key_of},
+};
+
+/// A page is held whole while it is read, so this bounds the peak of memory.
+const PAGE_SIZE: u32 = 100;
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// A watch that runs for ever, and the signal that its first listing is in the index.
+pub struct Watch {
+    pub task: BoxFuture<'static, ()>,
+    pub synced: oneshot::Receiver<()>,
+}
+
+pub fn all(context: &Arc<Context>) -> Vec<Watch> {
+    vec![
+        Watch::of::<NodePool>(context, Need::Required),
+        Watch::of::<NodeClaim>(context, Need::Required),
+        Watch::of::<DisruptionPolicy>(context, Need::IfInstalled),
+        Watch::of::<core::Node>(context, Need::Required),
+        Watch::of::<core::Pod>(context, Need::Required),
+        Watch::of::<core::Namespace>(context, Need::Required),
+        Watch::of::<core::PersistentVolume>(context, Need::Required),
+        Watch::of::<core::PersistentVolumeClaim>(context, Need::Required),
+        Watch::of::<apps::DaemonSet>(context, Need::Required),
+        Watch::of::<policy::PodDisruptionBudget>(context, Need::Required),
+        Watch::of::<storage::StorageClass>(context, Need::Required),
+        Watch::of::<storage::CSINode>(context, Need::Required),
+        Watch::of::<storage::VolumeAttachment>(context, Need::Required),
+    ]
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Required,
+    /// Without its CRD there can be no such object, so the index is complete without them.
+    IfInstalled,
+}
+
+impl Watch {
+    fn of<K: Indexed>(context: &Arc<Context>, need: Need) -> Self {
+        let (sender, synced) = oneshot::channel();
+        Self { task: watch::<K>(context.clone(), need, sender).boxed(), synced }
+    }
+}
+
+async fn watch<K: Indexed>(context: Arc<Context>, need: Need, synced: oneshot::Sender<()>) {
+    let api = Api::<DeserializeGuard<K>>::all(context.client.kube());
+    let mut events = pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE_SIZE)));
+    let (mut synced, mut failures) = (Some(synced), 0_u32);
+    // What the watch has shown, and the part of it that a new listing has not shown again yet.
+    let (mut known, mut unseen) = (HashSet::<Box<str>>::new(), HashSet::new());
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => {
+                unseen.extend(known.drain());
+                unseen.extend(K::own_writes(&context.index()));
+            }
+            Ok(Event::Apply(object) | Event::InitApply(object)) => {
+                let key = key_of(object.meta());
+                apply(&context, &key, object);
+                unseen.remove(key.as_str());
+                known.insert(key.into());
+                failures = 0;
+            }
+            Ok(Event::Delete(object)) => {
+                let key = key_of(object.meta());
+                context.update(|index| index.remove::<K>(&key));
+                known.remove(key.as_str());
+            }
+            Ok(Event::InitDone) => {
+                context.update(|index| {
+                    std::mem::take(&mut unseen).iter().for_each(|key| index.remove::<K>(key))
+                });
+                synced.take().map(|synced| synced.send(()));
+            }
+            Err(error) => {
+                let not_installed =
+                    matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(s)) if s.code == 404);
+                if not_installed && need == Need::IfInstalled {
+                    synced.take().map(|synced| synced.send(()));
+                } else if failures % 12 == 0 {
+                    let hint = if not_installed {
+                        "; install the CRDs: kubectl apply --server-side -f crds/"
+                    } else {
+                        ""
+                    };
+                    tracing::warn!(kind = %K::kind(&()), %error, "cannot watch{hint}");
+                }
+                failures = failures.wrapping_add(1);
+                tokio::time::sleep((Duration::from_millis(250) * failures.min(100)).min(LONGEST_RETRY)).await;
+            }
+        }
+    }
+}
+
+fn apply<K: Indexed>(context: &Context, key: &str, object: DeserializeGuard<K>) {
+    let reference = object.object_ref(&());
+    let outcome = match object.0 {
+        Ok(object) => context.update(|index| index.apply(object)).map_err(|error| error.to_string()),
+        Err(invalid) => Err(invalid.error),
+    };
+    if let Err(cause) = outcome {
+        context.events.warning(&reference, "Unreadable", format!("Tenon cannot read this object: {cause}"));
+        context.update(|index| index.set_unreadable::<K>(key, cause));
+    }
+}
+
+/// Reads every claim again. A standby's watch may lag behind the last leader's final writes.
+pub async fn catch_up(context: &Context) -> crate::Result<()> {
+    let api = Api::<DeserializeGuard<NodeClaim>>::all(context.client.kube());
+    let mut params = kube::api::ListParams::default().limit(PAGE_SIZE);
+    loop {
+        let page = context.client.read(api.list(&params)).await?;
+        // One that is being deleted could be gone by now, and must not come back.
+        for claim in page.items.into_iter().filter(|claim| claim.meta().deletion_timestamp.is_none()) {
+            apply(context, &key_of(claim.meta()), claim);
+        }
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => params = params.continue_token(&token),
+            None => return Ok(()),
+        }
+    }
+}
