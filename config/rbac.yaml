@@ -31,6 +31,17 @@ rules:
   - apiGroups: [tenon.dev]
     resources: [disruptionpolicies]
     verbs: [list, watch]
+  - apiGroups: [tenon.dev]
+    resources: [azurenodeclasses]
+    verbs: [list, watch, patch]
+  - apiGroups: [tenon.dev]
+    resources: [azurenodeclasses/status]
+    verbs: [patch]
+  # Where nodes find the API server and its CA. Both are public.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-info, kube-root-ca.crt]
+    verbs: [get]
   - apiGroups: [karpenter.sh]
     resources: [nodepools]
     verbs: [get, list, watch, patch]
@@ -86,5 +97,25 @@ metadata:
   name: tenon
   namespace: tenon-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenon}
+subjects:
+  - {kind: ServiceAccount, name: tenon, namespace: tenon-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tenon-bootstrap-tokens
+  namespace: kube-system
+rules:
+  # Each new node gets a bootstrap token of its own. Tenon never reads a Secret here.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tenon-bootstrap-tokens
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenon-bootstrap-tokens}
 subjects:
   - {kind: ServiceAccount, name: tenon, namespace: tenon-system}

@@ -2,10 +2,12 @@
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
+mod catalog_cache;
 mod error;
 mod gate;
 mod provider;
 
+pub use catalog_cache::{CatalogCache, Listing};
 pub use error::CloudError;
 pub use gate::{Blocked, Pause, Write, WriteGate};
 pub use provider::{

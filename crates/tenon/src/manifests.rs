@@ -4,6 +4,7 @@ pub const CRDS: &[&str] = &[
     include_str!("../../../crds/karpenter.sh_nodepools.yaml"),
     include_str!("../../../crds/karpenter.sh_nodeclaims.yaml"),
     include_str!("../../../crds/tenon.dev_disruptionpolicies.yaml"),
+    include_str!("../../../crds/tenon.dev_azurenodeclasses.yaml"),
 ];
 
 pub const RBAC: &str = include_str!("../../../config/rbac.yaml");

@@ -6,6 +6,7 @@ use anyhow::Context;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 use tenon_api::{DisruptionPolicy, NodeClaim, NodePool};
+use tenon_azure::AzureNodeClass;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +16,7 @@ pub struct Args {
 }
 
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![NodePool::crd(), NodeClaim::crd(), DisruptionPolicy::crd()]
+    vec![NodePool::crd(), NodeClaim::crd(), DisruptionPolicy::crd(), AzureNodeClass::crd()]
 }
 
 /// The name and text of each file of the bundle.

@@ -1,0 +1,312 @@
+//! One request: the write gate, rate limits, a token, a timeout and retries.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use reqwest::{Method, header::HeaderMap};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, value::RawValue};
+use tenon_cloud::{Write, WriteGate};
+use tokio::time::Instant;
+use url::Url;
+
+use super::{
+    ArmError, Refusal, Scope,
+    credential::{Credential, SharedHttp},
+    operation::Operation,
+    throttle::Throttle,
+    with_sources,
+};
+use crate::{
+    metrics::Metrics,
+    options::{Options, SetupError},
+};
+
+const ATTEMPTS: u32 = 4;
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+/// Far more pages than any listing has; one that never ends is an outage.
+const MOST_PAGES: usize = 1000;
+
+pub(crate) struct Arm {
+    pub scope: Scope,
+    pub(super) options: Arc<Options>,
+    endpoint: Url,
+    http: reqwest::Client,
+    credential: Credential,
+    throttle: Throttle,
+    gate: WriteGate,
+    metrics: Metrics,
+}
+
+pub(super) struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.header("retry-after")?
+            .trim()
+            .parse::<u32>()
+            .ok()
+            .map(|seconds| Duration::from_secs(seconds.min(3600).into()))
+    }
+
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ArmError> {
+        serde_json::from_slice(&self.body).map_err(unreadable)
+    }
+}
+
+impl Arm {
+    pub fn new(options: Arc<Options>, gate: WriteGate, metrics: Metrics) -> Result<Self, SetupError> {
+        let scope = Scope::new(&options)?;
+        let endpoint = options.resource_manager();
+        let loopback = matches!(endpoint.host_str(), Some("127.0.0.1" | "[::1]" | "localhost"));
+        if endpoint.scheme() != "https" && !(endpoint.scheme() == "http" && loopback) {
+            return Err(SetupError::Invalid(
+                "resource-manager-endpoint",
+                "must use https, unless it is on loopback".into(),
+            ));
+        }
+        let http = http_client(&options)?;
+        let credential = Credential::new(&options, Arc::new(SharedHttp(http.clone())))?;
+        Ok(Self {
+            scope,
+            endpoint,
+            http,
+            credential,
+            throttle: Throttle::new(options.request_share),
+            options,
+            gate,
+            metrics,
+        })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ArmError> {
+        self.read(self.url(path)).await?.json()
+    }
+
+    /// `None` only if Azure says that there is no such resource.
+    pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, ArmError> {
+        match self.get(path).await {
+            Err(error) if error.is_absent() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub async fn list<T: DeserializeOwned + Send>(&self, path: &str) -> Result<Vec<T>, ArmError> {
+        let mut items = Vec::new();
+        self.each(path, &mut |item| serde_json::from_str(item).map(|item| items.push(item))).await?;
+        Ok(items)
+    }
+
+    /// Hands over each item of a listing as JSON text, holding one page at a time.
+    pub async fn each(
+        &self,
+        path: &str,
+        take: &mut (dyn FnMut(&str) -> serde_json::Result<()> + Send),
+    ) -> Result<(), ArmError> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Page<'a> {
+            #[serde(borrow)]
+            value: Vec<&'a RawValue>,
+            next_link: Option<String>,
+        }
+        let mut url = self.url(path);
+        for _ in 0..MOST_PAGES {
+            let reply = self.read(url).await?;
+            let page: Page<'_> = reply.json()?;
+            page.value.iter().try_for_each(|item| take(item.get())).map_err(unreadable)?;
+            match page.next_link.filter(|link| !link.is_empty()) {
+                Some(link) => url = follow(&self.endpoint, &link)?,
+                None => return Ok(()),
+            }
+        }
+        Err(ArmError::Unanswered("the listing does not end".into()))
+    }
+
+    /// Reads from outside Resource Manager, with no token and no retry.
+    pub async fn get_anonymously<T: DeserializeOwned>(&self, url: Url) -> Result<T, ArmError> {
+        let reply = exchange(self.http.get(url)).await?;
+        if reply.status == 200 {
+            reply.json()
+        } else {
+            Err(ArmError::Refused(Refusal::from_reply(reply.status, &reply.body)))
+        }
+    }
+
+    pub async fn put(&self, path: &str, body: &Value, write: Write) -> Result<Operation, ArmError> {
+        self.start(Method::PUT, path, Some(body), write).await
+    }
+
+    pub async fn patch(&self, path: &str, body: &Value) -> Result<Operation, ArmError> {
+        self.start(Method::PATCH, path, Some(body), Write::Upkeep).await
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<Operation, ArmError> {
+        match self.start(Method::DELETE, path, None, Write::Removal).await {
+            Err(error) if error.is_absent() => Ok(Operation::done()),
+            started => started,
+        }
+    }
+
+    async fn start(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+        write: Write,
+    ) -> Result<Operation, ArmError> {
+        let url = self.url(path);
+        let reply = self.send(method, url.clone(), body, Some(write)).await?;
+        Operation::started(&reply, url)
+    }
+
+    pub(super) async fn read(&self, url: Url) -> Result<Reply, ArmError> {
+        self.send(Method::GET, url, None, None).await
+    }
+
+    /// Every request here is idempotent, so one that got no answer is simply sent again.
+    async fn send(
+        &self,
+        method: Method,
+        url: Url,
+        body: Option<&Value>,
+        write: Option<Write>,
+    ) -> Result<Reply, ArmError> {
+        let permitted = || write.map_or(Ok(()), |write| self.gate.check(write));
+        let mut attempt = 0;
+        loop {
+            permitted()?;
+            let held = self.throttle.held_for(&method);
+            if held > self.options.request_timeout {
+                return Err(ArmError::Throttled(held));
+            }
+            self.throttle.admit(&method, is_network(url.path())).await;
+            let token = self.credential.token().await?;
+            let mut request = self.http.request(method.clone(), url.clone()).bearer_auth(token.secret());
+            if let Some(body) = body {
+                request = request.json(body);
+            }
+            // Leadership may have ended during the waits above.
+            permitted()?;
+            let sent = Instant::now();
+            let outcome = exchange(request).await;
+            let status = outcome.as_ref().ok().map(|reply| reply.status);
+            self.metrics.request(method.as_str(), resource_type(url.path()), status, sent.elapsed());
+
+            let backoff = FIRST_RETRY * 2_u32.pow(attempt);
+            let (error, wait) = match outcome {
+                Err(error) => (error, backoff),
+                Ok(reply) if (200..300).contains(&reply.status) => return Ok(reply),
+                Ok(reply) => self.after_refusal(&method, &reply, backoff)?,
+            };
+            attempt += 1;
+            if attempt == ATTEMPTS || wait > self.options.request_timeout {
+                return Err(error);
+            }
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    /// How long to wait before asking again, or an error if asking again is no use.
+    fn after_refusal(
+        &self,
+        method: &Method,
+        reply: &Reply,
+        backoff: Duration,
+    ) -> Result<(ArmError, Duration), ArmError> {
+        let refusal = Refusal::from_reply(reply.status, &reply.body);
+        let wait = reply.retry_after().unwrap_or(backoff);
+        match reply.status {
+            429 => {
+                // These two concern one resource; anything else, the subscription.
+                if !matches!(
+                    refusal.code.as_str(),
+                    "RetryableErrorDueToAnotherOperation" | "OperationNotAllowed"
+                ) {
+                    self.throttle.hold(method, wait);
+                }
+                Ok((ArmError::Throttled(wait), wait))
+            }
+            408 | 500 | 502 | 503 | 504 => Ok((ArmError::Refused(refusal), wait)),
+            401 => {
+                self.credential.renew();
+                Ok((ArmError::Refused(refusal), wait))
+            }
+            _ => Err(ArmError::Refused(refusal)),
+        }
+    }
+
+    /// `path` may end in a query.
+    fn url(&self, path: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        let (path, query) =
+            path.split_once('?').map_or((path, String::new()), |(path, query)| (path, format!("&{query}")));
+        url.set_path(path);
+        url.set_query(Some(&format!("api-version={}{query}", api_version(path))));
+        url
+    }
+}
+
+async fn exchange(request: reqwest::RequestBuilder) -> Result<Reply, ArmError> {
+    let unanswered = |error: reqwest::Error| ArmError::Unanswered(with_sources(&error.without_url()));
+    let mut response = request.send().await.map_err(unanswered)?;
+    let (status, headers) = (response.status().as_u16(), std::mem::take(response.headers_mut()));
+    Ok(Reply { status, headers, body: response.bytes().await.map_err(unanswered)? })
+}
+
+fn unreadable(error: serde_json::Error) -> ArmError {
+    ArmError::Unanswered(format!("the reply cannot be read: {error}"))
+}
+
+/// A link from a reply. One to another host is refused, since the token would go with it.
+pub(crate) fn follow(from: &Url, link: &str) -> Result<Url, ArmError> {
+    let url = from.join(link).ok().filter(|url| url.origin() == from.origin());
+    url.ok_or_else(|| ArmError::Unanswered("the reply links to another host".into()))
+}
+
+fn http_client(options: &Options) -> Result<reqwest::Client, SetupError> {
+    // Fails only if a provider is installed already.
+    #[expect(deprecated, reason = "kube uses ring too")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = reqwest::Client::builder()
+        .user_agent(concat!("tenon/", env!("CARGO_PKG_VERSION")))
+        .timeout(options.request_timeout)
+        .pool_max_idle_per_host(8)
+        .redirect(reqwest::redirect::Policy::none());
+    if let Some(path) = &options.ca_bundle {
+        let pem = std::fs::read(path).map_err(|error| SetupError::File(path.clone(), error))?;
+        let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+        builder = builder.tls_certs_only(
+            roots.ok_or(SetupError::Invalid("ca-bundle", "holds no PEM certificate".into()))?,
+        );
+    }
+    builder.build().map_err(|error| SetupError::Http(with_sources(&error)))
+}
+
+fn is_network(path: &str) -> bool {
+    super::segment(path, "providers")
+        .is_some_and(|provider| provider.eq_ignore_ascii_case("Microsoft.Network"))
+}
+
+/// The last type in a path. Names sit between the types, so metrics get few values.
+fn resource_type(path: &str) -> &str {
+    path.split('/').skip(1).step_by(2).last().unwrap_or_default()
+}
+
+fn api_version(path: &str) -> &'static str {
+    match resource_type(path).to_ascii_lowercase().as_str() {
+        _ if is_network(path) => "2024-03-01",
+        "skus" => "2021-07-01",
+        "images" | "versions" => "2023-07-03",
+        "disks" => "2024-03-02",
+        _ => "2024-07-01",
+    }
+}

@@ -1,0 +1,103 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+use tenon_cloud::{Blocked, CloudError};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ArmError {
+    /// Azure answered, at once or at the end of an operation, and said no.
+    #[error("{0}")]
+    Refused(Refusal),
+    #[error("Azure is throttling requests for another {}s", .0.as_secs())]
+    Throttled(Duration),
+    /// No usable answer came, so a write may or may not have happened.
+    #[error("no answer from Azure: {0}")]
+    Unanswered(String),
+    #[error("cannot get an Azure token: {0}")]
+    Credential(String),
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
+}
+
+impl ArmError {
+    pub fn refusal(&self) -> Option<&Refusal> {
+        match self {
+            Self::Refused(refusal) => Some(refusal),
+            _ => None,
+        }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.refusal().is_some_and(|refusal| refusal.status == 404)
+    }
+
+    /// A 404 for the resource itself. One for its subscription or group, or from a proxy, may be a mistake.
+    pub fn is_absent(&self) -> bool {
+        let about_more =
+            |code: &str| matches!(code, "ResourceGroupNotFound" | "SubscriptionNotFound" | "HTTP404");
+        self.is_not_found() && self.refusal().is_some_and(|refusal| !about_more(&refusal.code))
+    }
+
+    /// Whether asking again cannot help until someone changes a setting or a role.
+    pub fn is_definite(&self) -> bool {
+        self.refusal().is_some_and(|refusal| matches!(refusal.status, 400 | 403 | 404))
+    }
+}
+
+impl From<ArmError> for CloudError {
+    fn from(error: ArmError) -> Self {
+        match error {
+            ArmError::Blocked(blocked) => blocked.into(),
+            ArmError::Throttled(wait) => Self::Retry { message: error.to_string(), after: Some(wait) },
+            _ => Self::retry(error),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Refusal {
+    /// The HTTP status, or 0 for an operation that failed after it was accepted.
+    #[serde(skip)]
+    pub status: u16,
+    #[serde(default)]
+    pub code: String,
+    #[serde(default)]
+    pub message: String,
+    #[serde(default)]
+    details: Option<Vec<Refusal>>,
+}
+
+impl Refusal {
+    pub fn new(code: &str, message: &str) -> Self {
+        Self { code: code.into(), message: message.into(), ..Self::default() }
+    }
+
+    pub(super) fn from_reply(status: u16, body: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Reply {
+            error: Refusal,
+        }
+        let refusal = match serde_json::from_slice::<Reply>(body) {
+            Ok(reply) => reply.error,
+            Err(_) => Self::new(&format!("HTTP{status}"), "the reply holds no Azure error"),
+        };
+        Self { status, ..refusal }
+    }
+
+    /// This error, then those nested in it: the cause is sometimes wrapped in a generic code.
+    pub fn causes(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.details.iter().flatten())
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}", self.code, self.message)
+    }
+}
+
+/// An error with its sources, which is where HTTP clients keep the cause.
+pub(crate) fn with_sources(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,114 @@
+//! Resource IDs.
+
+use crate::options::{Options, SetupError, required};
+
+/// Where this controller's VMs live.
+#[derive(Clone, Debug)]
+pub(crate) struct Scope {
+    pub subscription: String,
+    pub resource_group: String,
+    pub location: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Vm,
+    Nic,
+    Disk,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Vm => "VM",
+            Self::Nic => "NIC",
+            Self::Disk => "disk",
+        })
+    }
+}
+
+impl Scope {
+    pub fn new(options: &Options) -> Result<Self, SetupError> {
+        let name = |value: &Option<String>, flag| {
+            let value = required(value, flag)?;
+            let allowed = |c: char| c.is_alphanumeric() || "-_.()".contains(c);
+            if value.is_empty() || value.ends_with('.') || !value.chars().all(allowed) {
+                return Err(SetupError::Invalid(flag, format!("is not an Azure name: {value:?}")));
+            }
+            Ok(value)
+        };
+        Ok(Self {
+            subscription: name(&options.subscription_id, "subscription-id")?,
+            resource_group: name(&options.resource_group, "resource-group")?,
+            location: name(&options.location, "location")?.to_lowercase(),
+        })
+    }
+
+    /// A path under the subscription's Compute provider.
+    pub fn compute(&self, rest: &str) -> String {
+        format!("/subscriptions/{}/providers/Microsoft.Compute/{rest}", self.subscription)
+    }
+
+    /// A path under the resource group's providers.
+    pub fn in_group(&self, rest: &str) -> String {
+        format!(
+            "/subscriptions/{}/resourceGroups/{}/providers/{rest}",
+            self.subscription, self.resource_group
+        )
+    }
+
+    pub fn collection(&self, kind: Kind) -> String {
+        self.in_group(match kind {
+            Kind::Vm => "Microsoft.Compute/virtualMachines",
+            Kind::Nic => "Microsoft.Network/networkInterfaces",
+            Kind::Disk => "Microsoft.Compute/disks",
+        })
+    }
+
+    pub fn id(&self, kind: Kind, name: &str) -> String {
+        format!("{}/{name}", self.collection(kind))
+    }
+
+    /// As cloud-provider-azure spells it, with the group in lower case.
+    pub fn provider_id(&self, vm: &str) -> String {
+        let lowered = Self { resource_group: self.resource_group.to_lowercase(), ..self.clone() };
+        format!("azure://{}", lowered.id(Kind::Vm, vm))
+    }
+}
+
+/// The name that follows `key` in a resource ID.
+pub(crate) fn segment<'a>(id: &'a str, key: &str) -> Option<&'a str> {
+    let mut parts = id.split('/').skip(1);
+    while let (Some(kind), Some(name)) = (parts.next(), parts.next()) {
+        if kind.eq_ignore_ascii_case(key) {
+            return Some(name);
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scope() -> Scope {
+        Scope { subscription: "s".into(), resource_group: "MC_Nodes".into(), location: "eastus".into() }
+    }
+
+    #[test]
+    fn a_provider_id_has_its_group_in_lower_case() {
+        let id = scope().provider_id("tenon-a");
+        assert_eq!(
+            id,
+            "azure:///subscriptions/s/resourceGroups/mc_nodes/providers/Microsoft.Compute/virtualMachines/tenon-a"
+        );
+    }
+
+    #[test]
+    fn a_name_is_never_taken_for_a_key() {
+        let id =
+            "/subscriptions/s/resourcegroups/subnets/providers/Microsoft.Network/virtualNetworks/v/subnets/n";
+        assert_eq!(segment(id, "resourceGroups"), Some("subnets"));
+        assert_eq!(segment(id, "subnets"), Some("n"));
+    }
+}

@@ -1,0 +1,197 @@
+//! Joining through aks-node-controller, which AKS's images carry.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+use tenon_api::Labels;
+
+use super::{Join, write_file};
+use crate::{
+    arm::segment,
+    class::{
+        AzureNodeClassSpec, BootstrapMode, DEFAULT_CLUSTER_DNS, ImageFamily, NetworkDataplane, NetworkPlugin,
+        Version,
+    },
+    labels::{CLUSTER, DATAPLANE, KUBELET_IDENTITY, OS_SKU},
+};
+
+pub(super) const WAIT_COMMAND: &str = "/opt/azure/containers/aks-node-controller provision-wait";
+
+/// What aks-node-controller must know of the cluster's Azure resources.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct AksCluster {
+    pub tenant_id: String,
+    pub subscription_id: String,
+    pub resource_group: String,
+    pub location: String,
+    pub subnet_id: String,
+    pub vnet_guid: String,
+    pub security_group_id: String,
+}
+
+impl AksCluster {
+    fn subnet_part(&self, key: &str) -> &str {
+        segment(&self.subnet_id, key).unwrap_or_default()
+    }
+}
+
+/// The labels by which AKS's own DaemonSets find their nodes.
+pub(crate) fn labels(
+    class: &AzureNodeClassSpec,
+    cluster: Option<&AksCluster>,
+    version: Option<Version>,
+) -> Labels {
+    if class.bootstrap.mode != BootstrapMode::Aks {
+        return Labels::new();
+    }
+    let settings = class.bootstrap.aks.clone().unwrap_or_default();
+    let mut labels = vec![("kubernetes.azure.com/role", "agent".to_owned())];
+    if class.images.is_empty() {
+        let azure_linux = class.image_family == Some(ImageFamily::AzureLinux);
+        labels.push((OS_SKU, if azure_linux { "AzureLinux" } else { "Ubuntu" }.into()));
+    }
+    if let Some(identity) = settings.kubelet_identity {
+        labels.push((KUBELET_IDENTITY, identity.client_id));
+    }
+    if settings.network_dataplane == Some(NetworkDataplane::Cilium) {
+        labels.push((DATAPLANE, "cilium".into()));
+    }
+    let overlay = settings.network_plugin.unwrap_or_default() == NetworkPlugin::Overlay;
+    if overlay {
+        let stateless = version.is_none_or(|version| version.is_at_least(1, 34));
+        labels.push(("kubernetes.azure.com/azure-cni-overlay", "true".into()));
+        labels.push(("kubernetes.azure.com/podnetwork-type", "overlay".into()));
+        labels.push(("kubernetes.azure.com/network-stateless-cni", stateless.to_string()));
+    }
+    if let Some(cluster) = cluster {
+        labels.push((CLUSTER, cluster_label(&cluster.resource_group)));
+        if overlay {
+            labels.push(("kubernetes.azure.com/network-subnet", cluster.subnet_part("subnets").into()));
+            labels.push(("kubernetes.azure.com/nodenetwork-vnetguid", cluster.vnet_guid.clone()));
+        }
+    }
+    labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+fn cluster_label(resource_group: &str) -> String {
+    let mut label: String = resource_group.replace(['(', ')'], "-").chars().take(63).collect();
+    if label.ends_with(['-', '_', '.']) {
+        label = label.chars().take(62).chain(['z']).collect();
+    }
+    label
+}
+
+pub(super) fn boothook(join: &Join<'_>) -> Result<String, String> {
+    const CONFIG: &str = "/opt/azure/containers/aks-node-controller-config.json";
+    const LAUNCHER: &str = "/opt/azure/containers/aks-node-controller-launcher.sh";
+    let mut script = String::from("#cloud-boothook\n#!/bin/bash\nset -euo pipefail\n");
+    // cloud-init runs a boothook at every boot.
+    script += "[ ! -e /opt/azure/containers/provision.complete ] || exit 0\n";
+    script += &format!("install -D -m 600 /dev/null {CONFIG}\n");
+    script += &write_file(CONFIG, &configuration(join)?.to_string());
+    // Images ship the service disabled.
+    script += &format!(
+        "if [ -f {LAUNCHER} ]; then\n  nohup /bin/bash {LAUNCHER} > /var/log/azure/aks-node-controller.output 2>&1 &\n\
+         else\n  systemctl start --no-block aks-node-controller.service\nfi\n"
+    );
+    Ok(script)
+}
+
+fn configuration(join: &Join<'_>) -> Result<Value, String> {
+    let settings = join.class.bootstrap.aks.clone().unwrap_or_default();
+    let identity = settings.kubelet_identity.ok_or("bootstrap.aks.kubeletIdentity is not set")?;
+    let cluster = join.aks.ok_or("the cluster's network is not known")?;
+    let security_group = segment(&cluster.security_group_id, "networkSecurityGroups").unwrap_or_default();
+    let api_server = &join.api_server.endpoint;
+    let version = join.kubernetes_version;
+    let arch = join.labels.get("kubernetes.io/arch").map_or("amd64", String::as_str);
+    let downloads = "https://packages.aks.azure.com";
+    Ok(json!({
+        "version": "v1",
+        "kubernetes_version": version,
+        "vm_size": join.vm_size,
+        "kubernetes_ca_cert": BASE64_STANDARD.encode(&join.api_server.ca_pem),
+        "disable_custom_data": true,
+        "needs_cgroupv2": true,
+        "api_server_config": {"api_server_name": api_server.rsplit_once(':').map_or(&**api_server, |(host, _)| host)},
+        "bootstrapping_config": {"tls_bootstrapping_token": join.token.secret()},
+        "auth_config": {
+            "subscription_id": cluster.subscription_id,
+            "tenant_id": cluster.tenant_id,
+            "service_principal_id": "msi",
+            "use_managed_identity_extension": true,
+            "assigned_identity_id": identity.client_id,
+        },
+        "cluster_config": {
+            "resource_group": cluster.resource_group,
+            "location": cluster.location,
+            "vm_type": "VM_TYPE_STANDARD",
+            "use_instance_metadata": true,
+            "load_balancer_config": {"load_balancer_sku": "LOAD_BALANCER_SKU_STANDARD"},
+            "cluster_network_config": {
+                "vnet_name": cluster.subnet_part("virtualNetworks"),
+                "vnet_resource_group": cluster.subnet_part("resourceGroups"),
+                "subnet": cluster.subnet_part("subnets"),
+                "security_group_name": security_group,
+                "route_table": format!("{}-routetable", security_group.trim_end_matches("-nsg")),
+            },
+        },
+        "network_config": {"network_plugin": match (settings.network_plugin, settings.network_dataplane) {
+            (Some(NetworkPlugin::NodeSubnet), None | Some(NetworkDataplane::Azure)) => "NETWORK_PLUGIN_AZURE",
+            _ => "NETWORK_PLUGIN_NONE",
+        }},
+        "kube_binary_config": {
+            "kube_binary_url": format!("{downloads}/kubernetes/v{version}/binaries/kubernetes-node-linux-{arch}.tar.gz"),
+        },
+        "gpu_config": {"enable_nvidia": join.nvidia_gpu, "config_gpu_driver": join.installs_gpu_driver()},
+        "kubelet_config": {
+            "kubelet_node_labels": join.kubelet_labels(),
+            "kubelet_flags": kubelet_flags(join, settings.cluster_dns.as_deref().unwrap_or(DEFAULT_CLUSTER_DNS))?,
+        },
+    }))
+}
+
+fn kubelet_flags(join: &Join<'_>, cluster_dns: &str) -> Result<BTreeMap<String, String>, String> {
+    let taints = join.taint_flags()?.join(",");
+    let fixed = [
+        ("anonymous-auth", "false"),
+        ("authentication-token-webhook", "true"),
+        ("authorization-mode", "Webhook"),
+        ("cgroups-per-qos", "true"),
+        ("client-ca-file", "/etc/kubernetes/certs/ca.crt"),
+        ("cloud-provider", "external"),
+        ("cluster-dns", cluster_dns),
+        ("cluster-domain", "cluster.local"),
+        ("enforce-node-allocatable", "pods"),
+        ("image-credential-provider-bin-dir", "/var/lib/kubelet/credential-provider"),
+        ("image-credential-provider-config", "/var/lib/kubelet/credential-provider-config.yaml"),
+        ("kubeconfig", "/var/lib/kubelet/kubeconfig"),
+        ("pod-manifest-path", "/etc/kubernetes/manifests"),
+        ("protect-kernel-defaults", "true"),
+        ("provider-id", join.provider_id),
+        ("read-only-port", "0"),
+        ("register-with-taints", &taints),
+        ("resolv-conf", "/run/systemd/resolve/resolv.conf"),
+        ("rotate-certificates", "true"),
+        ("tls-cert-file", "/etc/kubernetes/certs/kubeletserver.crt"),
+        ("tls-private-key-file", "/etc/kubernetes/certs/kubeletserver.key"),
+    ];
+    let flags =
+        fixed.into_iter().chain(join.kubelet_flags.iter().map(|(name, value)| (*name, value.as_str())));
+    Ok(flags
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| (format!("--{name}"), value.into()))
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resource_group_becomes_a_valid_label() {
+        assert_eq!(cluster_label("MC_shop_(prod)"), "MC_shop_-prod-z");
+        assert_eq!(cluster_label(&format!("{}_eastus", "a".repeat(62))), format!("{}z", "a".repeat(62)));
+    }
+}

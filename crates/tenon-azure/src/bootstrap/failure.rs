@@ -1,0 +1,104 @@
+//! Reads the script extension's error message.
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct ScriptFailure {
+    pub exit_code: Option<i32>,
+    /// The end of the script's output, on one line, without bootstrap tokens.
+    pub output: String,
+}
+
+const MOST_OUTPUT: usize = 500;
+
+impl ScriptFailure {
+    pub fn parse(message: &str) -> Self {
+        let (head, streams) = message.split_once("[stdout]").unwrap_or((message, ""));
+        let (stdout, stderr) = streams.split_once("[stderr]").unwrap_or((streams, ""));
+        let stderr = stderr.split("More information on troubleshooting").next().unwrap_or_default();
+        let stderr = stderr.trim_end_matches(|c: char| c.is_whitespace() || "'\".".contains(c));
+        // On AKS images the script's own report is more exact than the outer status.
+        let aks_code = number_after(stdout, "\"ExitCode\"");
+        let output = match aks_code.and_then(aks_cause) {
+            Some(cause) => cause,
+            None => {
+                [stderr, stdout, head].into_iter().find(|text| !text.trim().is_empty()).unwrap_or_default()
+            }
+        };
+        let words = without_tokens(output).split_whitespace().collect::<Vec<_>>().join(" ");
+        let skipped = words.chars().count().saturating_sub(MOST_OUTPUT);
+        Self {
+            exit_code: aks_code.or_else(|| number_after(head, "exit status")),
+            output: words.chars().skip(skipped).filter(|c| !c.is_control()).collect(),
+        }
+    }
+}
+
+fn aks_cause(code: i32) -> Option<&'static str> {
+    Some(match code {
+        34 => "the kubelet did not start",
+        50 => "the node has no outbound connectivity",
+        51 => "the node cannot reach the API server",
+        52 => "the node cannot resolve the API server's name",
+        _ => return None,
+    })
+}
+
+fn number_after(text: &str, marker: &str) -> Option<i32> {
+    let rest = text.split_once(marker)?.1.trim_start_matches([' ', '=', ':', '"']);
+    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+/// Hides the secret half of anything shaped like a bootstrap token.
+fn without_tokens(text: &str) -> String {
+    let in_alphabet = |part: &[u8]| part.iter().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit());
+    let mut bytes = text.as_bytes().to_vec();
+    for (start, window) in text.as_bytes().windows(23).enumerate() {
+        if window[6] == b'.' && in_alphabet(&window[..6]) && in_alphabet(&window[7..]) {
+            bytes[start + 7..start + 23].fill(b'*');
+        }
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(stdout: &str, stderr: &str) -> String {
+        format!(
+            "VM has reported a failure when processing extension 'tenon-bootstrap'. Error message: 'Enable failed: \
+             command terminated with exit status=1\n[stdout]\n{stdout}\n[stderr]\n{stderr}\n'. \
+             More information on troubleshooting is available elsewhere."
+        )
+    }
+
+    #[test]
+    fn the_exit_code_and_error_output_are_kept_but_no_token() {
+        let failure =
+            ScriptFailure::parse(&message("joining", "+ join --token abcdef.0123456789abcdef\nrefusé"));
+        let output = "+ join --token abcdef.**************** refusé".into();
+        assert_eq!(failure, ScriptFailure { exit_code: Some(1), output });
+    }
+
+    #[test]
+    fn the_aks_report_wins_over_the_outer_status() {
+        let failure = ScriptFailure::parse(&message(r#"{"ExitCode": "51", "Output": "..."}"#, ""));
+        assert_eq!(
+            failure,
+            ScriptFailure { exit_code: Some(51), output: "the node cannot reach the API server".into() }
+        );
+    }
+
+    #[test]
+    fn long_output_keeps_its_end() {
+        let failure = ScriptFailure::parse(&message("", &format!("{} the cause", "é".repeat(9000))));
+        assert!(failure.output.ends_with("the cause") && failure.output.chars().count() == MOST_OUTPUT);
+    }
+
+    #[test]
+    fn a_message_of_another_shape_is_passed_on() {
+        assert_eq!(
+            ScriptFailure::parse("timed out"),
+            ScriptFailure { exit_code: None, output: "timed out".into() }
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! A short-lived bootstrap token for each claim. Tenon creates and deletes these Secrets and never
+//! reads one, so it needs no right to read any Secret in kube-system.
+
+use std::time::Duration;
+
+use azure_core::auth::Secret;
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::{Api, Client};
+use tenon_api::names::MANAGER;
+use tenon_cloud::{CloudError, Write, WriteGate};
+
+use crate::{
+    class::{AzureNodeClassSpec, BootstrapMode},
+    in_time, random_bytes,
+};
+
+const ALPHABET: &[u8; 36] = b"abcdefghijklmnopqrstuvwxyz0123456789";
+
+pub(crate) struct Tokens {
+    secrets: Api<core::Secret>,
+    gate: WriteGate,
+    lifetime: Duration,
+}
+
+impl Tokens {
+    pub fn new(client: Client, gate: WriteGate, lifetime: Duration) -> Self {
+        Self { secrets: Api::namespaced(client, "kube-system"), gate, lifetime }
+    }
+
+    /// A new token for the claim, in place of any that it had.
+    pub async fn issue(&self, claim: &str, class: &AzureNodeClassSpec) -> Result<Secret, CloudError> {
+        let (id, secret) = (token_id(claim), random_secret()?);
+        let expiration = Timestamp::now() + self.lifetime;
+        let fields = [
+            ("token-id", id.clone()),
+            ("token-secret", secret.clone()),
+            ("expiration", format!("{expiration:.0}")),
+            ("description", format!("Joins the node of NodeClaim {claim}")),
+            ("usage-bootstrap-authentication", "true".into()),
+            ("usage-bootstrap-signing", (class.bootstrap.mode != BootstrapMode::Aks).to_string()),
+            ("auth-extra-groups", groups(class)),
+        ];
+        let token = core::Secret {
+            metadata: ObjectMeta {
+                name: Some(secret_name(claim)),
+                labels: Some([("app.kubernetes.io/managed-by".into(), MANAGER.into())].into()),
+                ..ObjectMeta::default()
+            },
+            type_: Some("bootstrap.kubernetes.io/token".into()),
+            string_data: Some(
+                fields.into_iter().filter(|(_, v)| !v.is_empty()).map(|(k, v)| (k.into(), v)).collect(),
+            ),
+            ..core::Secret::default()
+        };
+        for _ in 0..2 {
+            self.gate.check(Write::Upkeep)?;
+            if done_unless(409, self.secrets.create(&Default::default(), &token)).await? {
+                return Ok(format!("{id}.{secret}").into());
+            }
+            self.revoke(claim).await?;
+        }
+        Err(CloudError::retry(format!("the Secret kube-system/{} cannot be replaced", secret_name(claim))))
+    }
+
+    pub async fn revoke(&self, claim: &str) -> Result<(), CloudError> {
+        self.gate.check(Write::Upkeep)?;
+        done_unless(404, self.secrets.delete(&secret_name(claim), &Default::default())).await.map(drop)
+    }
+}
+
+/// Whether the request succeeded; `false` if it was answered with `code`.
+async fn done_unless<T>(
+    code: u16,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<bool, CloudError> {
+    let outcome = in_time(async {
+        match request.await {
+            Err(kube::Error::Api(status)) if status.code == code => Ok(false),
+            other => other.map(|_| true),
+        }
+    });
+    outcome.await.map_err(|error| CloudError::retry(format!("cannot write the bootstrap token: {error}")))
+}
+
+fn groups(class: &AzureNodeClassSpec) -> String {
+    match &class.bootstrap.custom {
+        Some(custom) if !custom.token_groups.is_empty() => custom.token_groups.join(","),
+        // AKS grants the join to system:bootstrappers, which every token is in.
+        _ if class.bootstrap.mode == BootstrapMode::Aks => String::new(),
+        _ => "system:bootstrappers:kubeadm:default-node-token".into(),
+    }
+}
+
+fn secret_name(claim: &str) -> String {
+    format!("bootstrap-token-{}", token_id(claim))
+}
+
+/// Derived from the claim, so that the token can be revoked after a restart.
+fn token_id(claim: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, claim.as_bytes());
+    digest.as_ref().iter().take(6).map(letter).collect()
+}
+
+fn random_secret() -> Result<String, CloudError> {
+    // 252 is the largest multiple of 36 that a byte holds, so every letter is equally likely.
+    Ok(random_bytes::<64>()?.iter().filter(|byte| **byte < 252).take(16).map(letter).collect())
+}
+
+fn letter(byte: &u8) -> char {
+    ALPHABET[usize::from(*byte) % ALPHABET.len()].into()
+}

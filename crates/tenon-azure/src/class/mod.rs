@@ -1,0 +1,38 @@
+//! `AzureNodeClass`, and the controller that checks it against Azure and the cluster.
+
+mod bootstrap;
+mod controller;
+mod drift;
+mod hash;
+mod images;
+mod kubelet;
+mod resolve;
+mod spec;
+mod status;
+mod version;
+
+pub use self::{bootstrap::*, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*};
+pub(crate) use self::{
+    controller::{Classes, Controller},
+    drift::{annotations, drift},
+    hash::Fingerprint,
+    resolve::{Checks, Problem, Resolved, Resolver},
+    version::Version,
+};
+
+pub const CLASS_KIND: tenon_cloud::ClassKind =
+    tenon_cloud::ClassKind { group: "tenon.dev", kind: "AzureNodeClass" };
+/// Holds a deleted class until its last claim is gone.
+pub const FINALIZER: &str = "tenon.dev/termination";
+
+pub(crate) const DEFAULT_CLUSTER_DNS: &str = "10.0.0.10";
+
+pub mod annotation {
+    /// On a class and its claims.
+    pub const HASH: &str = "tenon.dev/azurenodeclass-hash";
+    pub const HASH_VERSION: &str = "tenon.dev/azurenodeclass-hash-version";
+    /// On a claim: the hashed fields as they were, so that drift can say what changed.
+    pub const FIELDS: &str = "tenon.dev/azurenodeclass-fields";
+    /// On a claim: the version that its node was asked to run.
+    pub const KUBERNETES_VERSION: &str = "tenon.dev/kubernetes-version";
+}

@@ -1,0 +1,60 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tenon_api::Conditions;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AzureNodeClassStatus {
+    /// The image versions that new nodes boot, in order of preference.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<ResolvedImage>,
+    /// The Kubernetes version of new nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes_version: Option<String>,
+    /// The keys of the tags that Tenon has given this class's VMs, so that it can remove them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tag_keys: Vec<String>,
+    /// Ready, and what it depends on.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResolvedImage {
+    /// The ID of the image version.
+    pub id: String,
+    /// The processors that it runs on.
+    pub architecture: Architecture,
+    /// 1 or 2.
+    pub hyper_v_generation: i32,
+    /// Whether it boots from an NVMe disk.
+    pub nvme: bool,
+    /// Whether it supports Trusted Launch.
+    pub trusted_launch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    Amd64,
+    Arm64,
+}
+
+impl Architecture {
+    /// Azure leaves the architecture out where it is x64.
+    pub(crate) fn from_azure(name: Option<&str>) -> Option<Self> {
+        match name.map(str::to_ascii_lowercase).as_deref() {
+            None | Some("x64") => Some(Self::Amd64),
+            Some("arm64") => Some(Self::Arm64),
+            Some(_) => None,
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Finds, retags, releases and deletes this cluster's machines. Nothing here writes to a resource
+//! before its tags and its name have both shown it to be ours.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde_json::json;
+use tenon_cloud::{Claimed, CloudError, Deletion, Instance};
+use tracing::warn;
+
+use super::{
+    resource::Resource,
+    tags::{self, Owner, Tags},
+    vm_name,
+};
+use crate::arm::{Arm, ArmError, Kind, Operation};
+
+const KINDS: [Kind; 3] = [Kind::Vm, Kind::Nic, Kind::Disk];
+/// Azure holds a NIC for some minutes after a request for a VM named it, even a refused request.
+const NIC_RESERVED: &str = "NicReservedForAnotherVm";
+const MOST_RETAGS_A_PASS: usize = 60;
+
+pub(crate) struct Inventory {
+    arm: Arc<Arm>,
+    pub(super) owner: Owner,
+    grace: Duration,
+    /// When each resource that has no claim may be deleted. A restart only makes that later.
+    orphans: Mutex<HashMap<(Kind, String), Instant>>,
+}
+
+impl Inventory {
+    pub fn new(arm: Arc<Arm>, owner: Owner, grace: Duration) -> Self {
+        Self { arm, owner, grace, orphans: Mutex::default() }
+    }
+
+    /// The resource that has the claim's name, whoever owns it.
+    pub(super) async fn find(&self, kind: Kind, claim: &str) -> Result<Option<Resource>, ArmError> {
+        let expand = if kind == Kind::Vm { "?$expand=instanceView" } else { "" };
+        self.arm.find(&format!("{}{expand}", self.arm.scope.id(kind, &vm_name(claim)))).await
+    }
+
+    async fn find_ours(&self, kind: Kind, claim: &str) -> Result<Option<Resource>, ArmError> {
+        Ok(self.find(kind, claim).await?.filter(|resource| self.claim_of(kind, resource) == Some(claim)))
+    }
+
+    fn claim_of<'a>(&self, kind: Kind, resource: &'a Resource) -> Option<&'a str> {
+        self.owner.claim_of(resource).filter(|_| kind != Kind::Disk || resource.is_os_disk())
+    }
+
+    /// What `keep` makes of each of this cluster's resources, given its claim's name.
+    async fn ours<T: Send>(
+        &self,
+        kind: Kind,
+        keep: impl Fn(&str, &Resource) -> Option<T> + Sync,
+    ) -> Result<Vec<T>, ArmError> {
+        let mut kept = Vec::new();
+        self.arm
+            .each(&self.arm.scope.collection(kind), &mut |item| {
+                let resource = serde_json::from_str(item)?;
+                kept.extend(self.claim_of(kind, &resource).and_then(|claim| keep(claim, &resource)));
+                Ok(())
+            })
+            .await?;
+        Ok(kept)
+    }
+
+    pub async fn get(&self, claim: &str) -> Result<Option<Instance>, ArmError> {
+        Ok(self.find_ours(Kind::Vm, claim).await?.map(|vm| vm.instance(claim, &self.arm.scope)))
+    }
+
+    pub async fn list(&self) -> Result<Vec<Instance>, ArmError> {
+        self.ours(Kind::Vm, |claim, vm| Some(vm.instance(claim, &self.arm.scope))).await
+    }
+
+    pub(super) async fn start_deleting(&self, kind: Kind, name: &str) -> Result<Operation, ArmError> {
+        let force = if kind == Kind::Vm { "?forceDeletion=true" } else { "" };
+        self.arm.delete(&format!("{}{force}", self.arm.scope.id(kind, name))).await
+    }
+
+    /// Takes the next step in deleting whatever was made for the claim.
+    pub async fn delete(&self, claim: &str) -> Result<Deletion, ArmError> {
+        let name = vm_name(claim);
+        if let Some(vm) = self.find(Kind::Vm, claim).await? {
+            if self.claim_of(Kind::Vm, &vm) != Some(claim) {
+                return Ok(Deletion::Gone);
+            }
+            if !vm.is("Deleting") {
+                self.start_deleting(Kind::Vm, &name).await?;
+            }
+            return Ok(Deletion::InProgress);
+        }
+
+        let mut deletion = Deletion::Gone;
+        for kind in [Kind::Nic, Kind::Disk] {
+            let Some(resource) = self.find_ours(kind, claim).await? else { continue };
+            let started = match resource.attached_to() {
+                _ if resource.is("Deleting") => Ok(()),
+                None => self.start_deleting(kind, &name).await.map(drop),
+                // The VM exists, though the read above missed it.
+                Some(vm) if vm.eq_ignore_ascii_case(&self.arm.scope.id(Kind::Vm, &name)) => {
+                    self.start_deleting(Kind::Vm, &name).await.map(drop)
+                }
+                // Someone has attached it to another VM, and so made it theirs.
+                Some(_) => continue,
+            };
+            match started {
+                Ok(()) => deletion = Deletion::InProgress,
+                Err(ArmError::Refused(refusal)) if refusal.code == NIC_RESERVED => {
+                    self.orphans.lock().insert((kind, name.clone()), Instant::now());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(deletion)
+    }
+
+    /// One kind that cannot be listed, or one resource that cannot be deleted, stops no other.
+    pub async fn sweep(&self, claimed: &Claimed) -> Result<Vec<String>, CloudError> {
+        let (mut deleted, mut failure) = (Vec::new(), None);
+        for kind in KINDS {
+            let due = self.due_orphans(kind, claimed).await.unwrap_or_else(|error| {
+                failure = Some(error);
+                Vec::new()
+            });
+            for (name, claim) in due {
+                match self.delete_orphan(kind, &claim).await {
+                    Ok(true) => deleted.push(format!("{kind} {name}")),
+                    Ok(false) => {}
+                    Err(ArmError::Refused(refusal)) if refusal.code == NIC_RESERVED => {}
+                    Err(ArmError::Blocked(blocked)) if deleted.is_empty() => return Err(blocked.into()),
+                    Err(error) => failure = Some(error),
+                }
+            }
+        }
+        match failure {
+            Some(error) if deleted.is_empty() => return Err(error.into()),
+            Some(error) => warn!(%error, "the sweep was incomplete"),
+            None => {}
+        }
+        Ok(deleted)
+    }
+
+    /// The name and claim of each resource that has been without a claim for the whole grace period.
+    async fn due_orphans(&self, kind: Kind, claimed: &Claimed) -> Result<Vec<(String, String)>, ArmError> {
+        let orphan = |claim: &str, resource: &Resource| {
+            let name = vm_name(claim);
+            let named = claimed.names.contains(claim)
+                || claimed.provider_ids.contains(&self.arm.scope.provider_id(&name).to_lowercase());
+            (!named && is_loose(resource)).then(|| (name, claim.to_owned()))
+        };
+        let mut found = self.ours(kind, orphan).await?;
+        let now = Instant::now();
+        let mut orphans = self.orphans.lock();
+        orphans.retain(|(other, name), _| *other != kind || found.iter().any(|(found, _)| found == name));
+        found.retain(|(name, _)| *orphans.entry((kind, name.clone())).or_insert(now + self.grace) <= now);
+        Ok(found)
+    }
+
+    /// A listing may be stale, so the resource is read again: it may have been released since.
+    async fn delete_orphan(&self, kind: Kind, claim: &str) -> Result<bool, ArmError> {
+        let Some(resource) = self.find_ours(kind, claim).await?.filter(is_loose) else { return Ok(false) };
+        self.start_deleting(kind, &resource.name).await.map(|_| true)
+    }
+
+    pub async fn release(&self, claim: &str) -> Result<(), ArmError> {
+        for kind in KINDS {
+            if let Some(resource) = self.find_ours(kind, claim).await? {
+                let tags = tags::without_ownership(&resource.tags.unwrap_or_default());
+                self.set_tags(kind, &resource.name, &tags).await?.finish(&self.arm).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a class's resources its tags. `managed` holds every key that the class has ever set.
+    /// Returns whether all of them had the right tags already.
+    pub async fn retag(&self, class: &str, wanted: &Tags, managed: &[String]) -> Result<bool, ArmError> {
+        if managed.is_empty() {
+            return Ok(true);
+        }
+        let change = |resource: &Resource| {
+            let tags = resource
+                .tags
+                .as_ref()
+                .filter(|_| resource.tag(tags::CLASS) == Some(class) && !resource.is("Deleting"))?;
+            Some(tags::updated(tags, wanted, managed)).filter(|updated| updated != tags)
+        };
+        let (mut settled, mut failure) = (true, None);
+        for kind in KINDS {
+            let stale = self.ours(kind, |claim, resource| change(resource).map(|_| claim.to_owned())).await?;
+            settled &= stale.is_empty();
+            for claim in stale.iter().take(MOST_RETAGS_A_PASS) {
+                // A write replaces every tag, so it must not start from a stale listing.
+                if let Some(tags) = self.find_ours(kind, claim).await?.as_ref().and_then(change) {
+                    failure = self.set_tags(kind, &vm_name(claim), &tags).await.err().or(failure);
+                }
+            }
+        }
+        failure.map_or(Ok(settled), Err)
+    }
+
+    async fn set_tags(&self, kind: Kind, name: &str, tags: &Tags) -> Result<Operation, ArmError> {
+        self.arm.patch(&self.arm.scope.id(kind, name), &json!({"tags": tags})).await
+    }
+}
+
+fn is_loose(resource: &Resource) -> bool {
+    resource.attached_to().is_none() && !resource.is("Deleting")
+}

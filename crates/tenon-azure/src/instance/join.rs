@@ -1,0 +1,149 @@
+//! Runs a VM's bootstrap through the script extension, and reports how it ended.
+
+use std::collections::BTreeMap;
+
+use azure_core::auth::Secret;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use serde_json::json;
+use tenon_api::{Labels, NodeClaim, Taint};
+use tenon_cloud::{CloudError, InstanceState, Write};
+
+use super::{
+    Launcher, request,
+    resource::{EXTENSION, EXTENSION_FAILED, Resource, Script},
+    vm_name,
+};
+use crate::{
+    arm::{ArmError, Kind, Pace},
+    bootstrap::{self, Join, Route, ScriptFailure},
+    catalog::Sku,
+    class::{Resolved, annotation},
+    labels::GPU_MANUFACTURER,
+};
+
+impl Launcher {
+    pub async fn bootstrap(&self, claim: &NodeClaim, class: &Resolved) -> Result<(), CloudError> {
+        let route = Route::of(&class.spec);
+        if route == (Route::CustomData { watcher: None }) {
+            return Ok(());
+        }
+        let mut pace = Pace::new(&self.arm);
+        loop {
+            // A read can miss a new VM. The write below cannot, so that one decides whether it is gone.
+            let vm = self.inventory.find(Kind::Vm, claim.name()).await?;
+            if let Some(vm) = &vm {
+                let alive = vm.instance(claim.name(), &self.arm.scope).state == InstanceState::Alive;
+                if !alive || self.inventory.owner.claim_of(vm) != Some(claim.name()) {
+                    return Err(CloudError::Gone);
+                }
+            }
+            match vm.as_ref().map_or(Script::Absent, Resource::script) {
+                Script::Absent => return self.run_extension(claim, class, route).await,
+                Script::Running => pace.wait(None).await?,
+                Script::Succeeded => return Ok(()),
+                Script::Failed(message) => return Err(failure(&message, class)),
+            }
+        }
+    }
+
+    async fn run_extension(
+        &self,
+        claim: &NodeClaim,
+        class: &Resolved,
+        route: Route,
+    ) -> Result<(), CloudError> {
+        let settings = match route {
+            Route::CustomData { watcher } => json!({"commandToExecute": watcher}),
+            Route::Script => {
+                let size = claim.label(tenon_api::names::label::INSTANCE_TYPE).unwrap_or_default();
+                let sku = self
+                    .market
+                    .sku(size)
+                    .ok_or_else(|| CloudError::retry(format!("the size {size:?} is not listed")))?;
+                let script = self
+                    .payload(claim, &claim.metadata.labels.clone().unwrap_or_default(), class, &sku)
+                    .await?;
+                json!({"script": BASE64_STANDARD.encode(script.secret())})
+            }
+        };
+        let id = format!("{}/extensions/{EXTENSION}", self.arm.scope.id(Kind::Vm, &vm_name(claim.name())));
+        // The VM is paid for already, so a pause does not keep it from joining.
+        let operation =
+            self.arm.put(&id, &request::extension(&self.arm.scope.location, settings), Write::Upkeep).await;
+        let outcome = async { operation?.finish(&self.arm).await }.await;
+        outcome.map_err(|error| match &error {
+            _ if error.is_absent() => CloudError::Gone,
+            ArmError::Refused(refusal) if refusal.code == EXTENSION_FAILED => {
+                failure(&refusal.message, class)
+            }
+            _ => error.into(),
+        })
+    }
+
+    /// Issues the claim a token, and renders the bootstrap around it.
+    pub(super) async fn payload(
+        &self,
+        claim: &NodeClaim,
+        labels: &Labels,
+        class: &Resolved,
+        sku: &Sku,
+    ) -> Result<Secret, CloudError> {
+        let name = vm_name(claim.name());
+        let node = &claim.spec.node;
+        let mut taints = vec![Taint::unregistered()];
+        for taint in node.taints().iter().chain(node.startup_taints()) {
+            if !taints.iter().any(|other| other.same_slot(taint)) {
+                taints.push(Taint { time_added: None, ..taint.clone() });
+            }
+        }
+        let mut kubelet_flags = class.settings.kubelet_flags(sku);
+        kubelet_flags.extend(class.spec.kubelet.iter().flat_map(|kubelet| kubelet.flags()));
+        let secrets = self.template_secrets(class).await?;
+        let token = self.tokens.issue(claim.name(), &class.spec).await?;
+        let join = Join {
+            class: &class.spec,
+            node_name: &name,
+            provider_id: &self.arm.scope.provider_id(&name),
+            vm_size: &sku.name,
+            kubernetes_version: &claim
+                .annotation(annotation::KUBERNETES_VERSION)
+                .map_or(class.version.to_string(), str::to_owned),
+            nvidia_gpu: labels.get(GPU_MANUFACTURER).is_some_and(|vendor| vendor == "nvidia"),
+            labels,
+            taints: &taints,
+            kubelet_flags,
+            api_server: &class.api_server,
+            token: &token,
+            aks: class.aks.as_ref(),
+            secrets: &secrets,
+        };
+        bootstrap::render(&join).map_err(CloudError::Invalid)
+    }
+
+    async fn template_secrets(&self, class: &Resolved) -> Result<BTreeMap<String, String>, CloudError> {
+        let Some(name) = secret_name(class) else { return Ok(BTreeMap::new()) };
+        let secret =
+            crate::in_time(Api::<core::Secret>::default_namespaced(self.client.clone()).get(name)).await;
+        let secret = secret.map_err(|error| {
+            CloudError::retry(format!("cannot read bootstrap.custom.secretName: {error}"))
+        })?;
+        let entries = secret.data.into_iter().flatten();
+        Ok(entries.map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into_owned())).collect())
+    }
+}
+
+fn secret_name(class: &Resolved) -> Option<&str> {
+    class.spec.bootstrap.custom.as_ref()?.secret_name.as_deref()
+}
+
+fn failure(message: &str, class: &Resolved) -> CloudError {
+    let ScriptFailure { exit_code, output } = ScriptFailure::parse(message);
+    let message = if secret_name(class).is_some() {
+        "the output is withheld, as the script holds secrets".into()
+    } else {
+        output
+    };
+    CloudError::BootstrapFailed { exit_code, message }
+}

@@ -1,0 +1,214 @@
+//! The little that Tenon reads of a VM, NIC or disk. Everything is optional, so no reply fails to parse.
+
+use serde::Deserialize;
+use tenon_api::Choice;
+use tenon_cloud::{Instance, InstanceState};
+
+use super::tags::Tags;
+use crate::{
+    arm::{Refusal, Scope},
+    catalog::{capacity_type, zone_label},
+};
+
+pub(super) const EXTENSION: &str = "tenon-bootstrap";
+pub(super) const EXTENSION_FAILED: &str = "VMExtensionProvisioningError";
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Resource {
+    pub name: String,
+    pub tags: Option<Tags>,
+    zones: Option<Vec<String>>,
+    /// The VM that a disk is attached to.
+    managed_by: Option<String>,
+    /// A VM's extensions.
+    resources: Option<Vec<Resource>>,
+    properties: Properties,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Properties {
+    provisioning_state: Option<String>,
+    time_created: Option<String>,
+    priority: Option<String>,
+    hardware_profile: Option<HardwareProfile>,
+    storage_profile: Option<StorageProfile>,
+    instance_view: Option<View>,
+    /// The VM that a NIC is attached to.
+    virtual_machine: Option<Reference>,
+    /// Set on OS disks only.
+    os_type: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct HardwareProfile {
+    vm_size: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StorageProfile {
+    image_reference: Option<Reference>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Reference {
+    id: Option<String>,
+    community_gallery_image_id: Option<String>,
+}
+
+/// The instance view of a VM, or of one of its extensions.
+#[derive(Debug, Deserialize)]
+struct View {
+    name: Option<String>,
+    statuses: Option<Vec<Status>>,
+    extensions: Option<Vec<View>>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Status {
+    code: Option<String>,
+    message: Option<String>,
+}
+
+impl View {
+    /// The rest of the first status code with this prefix, and the status's message.
+    fn status(&self, prefix: &str) -> Option<(&str, &str)> {
+        self.statuses.iter().flatten().find_map(|status| {
+            Some((status.code.as_ref()?.strip_prefix(prefix)?, status.message.as_deref().unwrap_or_default()))
+        })
+    }
+}
+
+/// How far Tenon's own extension has got.
+#[derive(Debug, PartialEq)]
+pub(super) enum Script {
+    Absent,
+    Running,
+    Succeeded,
+    Failed(String),
+}
+
+impl Resource {
+    pub fn tag(&self, key: &str) -> Option<&str> {
+        self.tags
+            .iter()
+            .flatten()
+            .find(|(name, _)| name.eq_ignore_ascii_case(key))
+            .map(|(_, value)| value.as_str())
+    }
+
+    pub fn is(&self, state: &str) -> bool {
+        self.properties.provisioning_state.as_ref().is_some_and(|actual| actual.eq_ignore_ascii_case(state))
+    }
+
+    /// The ID of the VM, or of whatever else manages the resource.
+    pub fn attached_to(&self) -> Option<&str> {
+        let vm = self.properties.virtual_machine.as_ref().and_then(|vm| vm.id.as_deref());
+        vm.or(self.managed_by.as_deref()).filter(|id| !id.is_empty())
+    }
+
+    pub fn is_os_disk(&self) -> bool {
+        self.properties.os_type.is_some()
+    }
+
+    fn power(&self) -> Option<&str> {
+        Some(self.properties.instance_view.as_ref()?.status("PowerState/")?.0)
+    }
+
+    /// Why the VM never came up. `Failed` alone describes the last operation, which may have been a
+    /// tag update on a healthy VM.
+    pub fn failed_create(&self) -> Option<Refusal> {
+        let view = self.properties.instance_view.as_ref().filter(|_| self.is("Failed"))?;
+        let (code, message) =
+            view.status("ProvisioningState/failed/").unwrap_or(("Failed", "no cause given"));
+        (!matches!(self.power(), Some("running" | "starting"))).then(|| Refusal::new(code, message))
+    }
+
+    pub fn script(&self) -> Script {
+        let views = self.properties.instance_view.iter().flat_map(|view| view.extensions.iter().flatten());
+        let view = views
+            .into_iter()
+            .find(|view| view.name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(EXTENSION)));
+        let declared =
+            self.resources.iter().flatten().find(|extension| extension.name.eq_ignore_ascii_case(EXTENSION));
+        match (view.and_then(|view| view.status("ProvisioningState/")), declared) {
+            (Some((state, message)), _) if state.starts_with("failed") => Script::Failed(message.into()),
+            (Some(("succeeded", _)), _) => Script::Succeeded,
+            (_, Some(extension)) if extension.is("Failed") => {
+                Script::Failed("the extension failed and gave no cause".into())
+            }
+            (_, Some(extension)) if extension.is("Succeeded") => Script::Succeeded,
+            (_, None) if view.is_none() => Script::Absent,
+            _ => Script::Running,
+        }
+    }
+
+    pub fn choice(&self, scope: &Scope) -> Choice {
+        let Properties { hardware_profile, priority, .. } = &self.properties;
+        Choice {
+            instance_type: hardware_profile
+                .as_ref()
+                .and_then(|profile| profile.vm_size.clone())
+                .unwrap_or_default(),
+            zone: zone_label(&scope.location, self.zones.iter().flatten().next().map(String::as_str)),
+            capacity_type: capacity_type(priority.as_deref() == Some("Spot")).into(),
+        }
+    }
+
+    pub fn instance(&self, claim: &str, scope: &Scope) -> Instance {
+        let image =
+            self.properties.storage_profile.as_ref().and_then(|profile| profile.image_reference.as_ref());
+        Instance {
+            claim: claim.into(),
+            provider_id: scope.provider_id(&super::vm_name(claim)),
+            choice: self.choice(scope),
+            state: match self.power() {
+                _ if self.is("Deleting") => InstanceState::Deleting,
+                Some("deallocated" | "deallocating") => InstanceState::Stopped,
+                _ => InstanceState::Alive,
+            },
+            created_at: self.properties.time_created.as_ref().and_then(|time| time.parse().ok()),
+            image_id: image
+                .and_then(|image| image.community_gallery_image_id.clone().or_else(|| image.id.clone())),
+            ..Instance::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn failed_vm(view: Value) -> Resource {
+        serde_json::from_value(json!({"properties": {"provisioningState": "Failed", "instanceView": view}}))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_failed_vm_is_a_failed_create_only_if_it_is_not_running() {
+        let failure = json!({"code": "ProvisioningState/failed/AllocationFailed", "level": "Novel"});
+        let stillborn = failed_vm(json!({"statuses": [failure]}));
+        assert_eq!(stillborn.failed_create().unwrap().code, "AllocationFailed");
+        for power in ["PowerState/running", "PowerState/starting"] {
+            assert!(failed_vm(json!({"statuses": [failure, {"code": power}]})).failed_create().is_none());
+        }
+        assert!(failed_vm(Value::Null).failed_create().is_none());
+    }
+
+    #[test]
+    fn only_tenons_own_extension_can_fail_the_bootstrap() {
+        let with = |name| {
+            failed_vm(
+                json!({"extensions": [{"name": name, "statuses": [{"code": "ProvisioningState/failed/0", "message": "m"}]}]}),
+            )
+        };
+        assert_eq!(with("Tenon-Bootstrap").script(), Script::Failed("m".into()));
+        assert_eq!(with("AzureMonitorLinuxAgent").script(), Script::Absent);
+    }
+}

@@ -1,0 +1,73 @@
+//! The tags that say a resource is Tenon's.
+
+use std::collections::BTreeMap;
+
+use super::{resource::Resource, vm_name};
+use crate::class::Resolved;
+
+pub(super) type Tags = BTreeMap<String, String>;
+
+const PREFIX: &str = "tenon.dev_";
+const CLUSTER: &str = "tenon.dev_cluster";
+const CLAIM: &str = "tenon.dev_nodeclaim";
+pub(super) const CLASS: &str = "tenon.dev_nodeclass";
+pub(super) const CLASS_HASH: &str = "tenon.dev_nodeclass-hash";
+pub(super) const KUBERNETES_VERSION: &str = "tenon.dev_kubernetes-version";
+
+/// A cluster, known by the UID of its kube-system namespace.
+#[derive(Clone, Debug)]
+pub(crate) struct Owner(pub String);
+
+impl Owner {
+    pub(super) fn tags(&self, claim: &str, class: &Resolved) -> Tags {
+        let own = [
+            (CLUSTER, self.0.clone()),
+            (CLAIM, claim.into()),
+            (CLASS, class.name.clone()),
+            (CLASS_HASH, class.hash.clone()),
+            (KUBERNETES_VERSION, class.version.to_string()),
+        ];
+        class.spec.tags.clone().into_iter().chain(own.map(|(key, value)| (key.into(), value))).collect()
+    }
+
+    /// The claim that the resource was made for, if this cluster's Tenon made it. Tags are not enough:
+    /// clones and data disks can inherit them, and never have the claim's name.
+    pub(super) fn claim_of<'a>(&self, resource: &'a Resource) -> Option<&'a str> {
+        let claim = resource.tag(CLAIM).filter(|_| resource.tag(CLUSTER) == Some(&self.0))?;
+        resource.name.eq_ignore_ascii_case(&vm_name(claim)).then_some(claim)
+    }
+}
+
+pub(super) fn without_ownership(tags: &Tags) -> Tags {
+    let mut kept = tags.clone();
+    kept.retain(|key, _| !key.to_lowercase().starts_with(PREFIX));
+    kept
+}
+
+/// `tags` with the class's own, less those that the class has dropped. Other people's tags stay.
+pub(super) fn updated(tags: &Tags, wanted: &Tags, managed: &[String]) -> Tags {
+    let same = |a: &str, b: &str| a.to_lowercase() == b.to_lowercase();
+    let mut updated = tags.clone();
+    updated.retain(|key, _| !managed.iter().chain(wanted.keys()).any(|ours| same(ours, key)));
+    for (key, value) in wanted {
+        // Azure keeps the spelling that a key first had.
+        updated.insert(tags.keys().find(|old| same(old, key)).unwrap_or(key).clone(), value.clone());
+    }
+    updated
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_update_touches_only_the_classs_keys() {
+        let tags = |pairs: &[(&str, &str)]| {
+            pairs.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect::<Tags>()
+        };
+        let before = tags(&[("Team", "a"), ("dropped", "x"), ("policy", "y")]);
+        let after =
+            updated(&before, &tags(&[("team", "b"), ("new", "z")]), &["dropped".into(), "team".into()]);
+        assert_eq!(after, tags(&[("Team", "b"), ("new", "z"), ("policy", "y")]));
+    }
+}

@@ -1,0 +1,85 @@
+/// The parts of a VM size's name, such as `Standard_NV12ads_A10_v5`.
+#[derive(Debug, PartialEq)]
+pub(crate) struct SizeName<'a> {
+    /// The family letter and any sub-family letters: `NV`.
+    pub capitals: &'a str,
+    /// `ads`.
+    pub features: &'a str,
+    pub accelerator: Option<&'a str>,
+    pub version: Option<&'a str>,
+}
+
+impl<'a> SizeName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let mut parts = name.strip_prefix("Standard_")?.split('_');
+        let head = parts.next()?;
+        let (capitals, rest) = head.split_at(head.find(|c: char| !c.is_ascii_uppercase())?);
+        let features = rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
+        if capitals.is_empty() || features.len() == rest.len() {
+            return None;
+        }
+        let mut parsed = Self { capitals, features, accelerator: None, version: None };
+        for part in parts.filter(|part| *part != "Promo") {
+            match part.strip_prefix(['v', 'V']) {
+                // `V710` is an accelerator, but a few sizes spell their version `V2`.
+                Some(digits) if digits.len() <= 2 && digits.parse::<u8>().is_ok() => {
+                    parsed.version = Some(digits);
+                }
+                _ if part.starts_with(|c: char| c.is_ascii_uppercase()) => parsed.accelerator = Some(part),
+                _ => {}
+            }
+        }
+        Some(parsed)
+    }
+
+    pub fn family(&self) -> &'a str {
+        &self.capitals[..1]
+    }
+
+    pub fn series(&self) -> String {
+        let version = self.version.map(|version| format!("_v{version}")).unwrap_or_default();
+        format!("{}{}{version}", self.capitals, self.features)
+    }
+
+    pub fn is_confidential(&self) -> bool {
+        matches!(self.capitals, "DC" | "EC" | "NCC")
+    }
+
+    /// The vendor of the GPU, for a size that has one. Azure's listing does not say.
+    pub fn gpu_manufacturer(&self) -> &'static str {
+        let amd = matches!(self.accelerator, Some("MI300X" | "V710" | "V620"))
+            || (self.capitals, self.version) == ("NV", Some("4"));
+        if amd { "amd" } else { "nvidia" }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn odd_names_parse() {
+        for (name, series, accelerator) in [
+            ("Standard_D4pls_v6", "Dpls_v6", None),
+            ("Standard_DS13-4_v2", "DS_v2", None),
+            ("Standard_NV12ads_A10_v5", "NVads_v5", Some("A10")),
+            ("Standard_NV8ads_V710_v5", "NVads_v5", Some("V710")),
+            ("Standard_DC8as_cc_v5", "DCas_v5", None),
+            ("Standard_M416s_8_v2", "Ms_v2", None),
+            ("Standard_NC24lds_xl_RTXPRO6000BSE_v6", "NClds_v6", Some("RTXPRO6000BSE")),
+            ("Standard_D13_v2_Promo", "D_v2", None),
+            ("Standard_NV6", "NV", None),
+        ] {
+            let parsed = SizeName::parse(name).unwrap();
+            assert_eq!((parsed.series().as_str(), parsed.accelerator), (series, accelerator), "{name}");
+        }
+    }
+
+    #[test]
+    fn other_text_is_not_a_size() {
+        for name in ["", "Basic_A1", "Standard_", "Standard_D", "Standard_4", "Standard_Dé", "Standard__v2"]
+        {
+            assert_eq!(SizeName::parse(name), None, "{name}");
+        }
+    }
+}
