@@ -1,8 +1,14 @@
 //! The `tenon` command.
 
+mod cluster;
 mod commands;
+mod connection;
+mod input;
 #[cfg(feature = "sandbox")]
 mod manifests;
+mod migration;
+mod output;
+mod reports;
 
 use std::process::ExitCode;
 

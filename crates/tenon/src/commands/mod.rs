@@ -1,11 +1,26 @@
 //! One module for each command.
 
+mod catalog;
+mod completions;
 mod crds;
+mod migrate;
+mod plan;
+mod status;
 
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Show the cheapest nodes for a set of workloads, with no cluster and no cloud
+    Plan(plan::Args),
+    /// List VM sizes and prices, or export them for --catalog
+    Catalog(catalog::Args),
+    /// Show pools and nodes with their fill, price and drift
+    Status(status::Args),
+    /// Convert Karpenter's NodePools and AKSNodeClasses, and list what does not carry over
+    Migrate(migrate::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
     /// Print the CustomResourceDefinitions, or write them to a folder
     Crds(crds::Args),
 }
@@ -13,6 +28,11 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Plan(args) => plan::run(args),
+            Self::Catalog(args) => catalog::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Migrate(args) => migrate::run(args),
+            Self::Completions(args) => completions::run(args),
             Self::Crds(args) => crds::run(args),
         }
     }

@@ -1,0 +1,84 @@
+//! `tenon migrate`: Karpenter's pools and classes as manifests for Tenon. It writes nothing to a cluster.
+
+use std::{io::Write, path::PathBuf, process::ExitCode};
+
+use anyhow::ensure;
+use tenon_api::text::printable;
+
+use crate::{
+    cluster::{kinds, sources},
+    connection::{Connection, block_on},
+    migration::{Finding, Migration},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Read these files, folders or - in place of the cluster
+    #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., conflicts_with_all = ["kubeconfig", "context"])]
+    files: Vec<PathBuf>,
+    /// What to add to each pool's name, since the old and the new pool live side by side
+    #[arg(long, default_value = "-tenon", allow_hyphen_values = true, value_parser = suffix)]
+    suffix: String,
+    /// yaml has the findings as comments; json has `manifests` and `findings`
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Yaml,
+    Json,
+}
+
+fn suffix(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')) && !text.ends_with('-');
+    if is_valid && !text.is_empty() {
+        Ok(text.to_owned())
+    } else {
+        Err("use a-z, 0-9 and -, and do not end with -")
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut migration = Migration::new(args.suffix);
+    let reader: &mut sources::Reader = &mut |api, object, unknown| migration.add(api, object, unknown);
+    if args.files.is_empty() {
+        block_on(async {
+            let client = args.connection.client().await?;
+            for api in kinds::STATE.iter().chain(kinds::WORKLOADS).filter(|api| Migration::reads(api)) {
+                sources::read_cluster(&client, api, reader).await?;
+            }
+            Ok(())
+        })?;
+    } else {
+        sources::read_files(&args.files, "default", reader)?;
+    }
+    let outcome = migration.finish();
+    ensure!(
+        !(outcome.manifests.is_empty() && outcome.findings.is_empty()),
+        "found no NodePool or AKSNodeClass of Karpenter's to convert"
+    );
+
+    let mut text = String::new();
+    match args.output {
+        Format::Json => text = serde_json::to_string_pretty(&outcome)? + "\n",
+        Format::Yaml => {
+            for Finding { object, field, message } in &outcome.findings {
+                // YAML 1.1 parsers end a comment at these separators too.
+                let line = printable(&format!("{object}: {field}: {message}"))
+                    .replace(['\u{2028}', '\u{2029}'], " ");
+                text += &format!("# {line}\n");
+                output::warn(line);
+            }
+            for manifest in &outcome.manifests {
+                text += &format!("---\n{}", serde_saphyr::to_string(manifest)?);
+            }
+        }
+    }
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}

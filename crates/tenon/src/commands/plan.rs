@@ -1,0 +1,91 @@
+//! `tenon plan`: the nodes that a set of workloads needs, with no cluster and no cloud.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::anyhow;
+use jiff::Timestamp;
+use tenon_api::{
+    NodeClassRef, NodePool, NodeSpec, Operator, Requirement,
+    names::{ON_DEMAND, label},
+    text,
+};
+use tenon_azure::{CLASS_KIND, labels};
+use tenon_planner::{Options, Plan, PreferencePolicy, Snapshot};
+
+use crate::{
+    cluster::{Cluster, SizeArgs},
+    output::{Format, Report},
+    reports::plan::PlanReport,
+};
+
+const SOME_PODS_UNPLACED: u8 = 3;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 all pods placed, 1 bad input, 2 bad usage, 3 some pods cannot be placed."
+)]
+pub struct Args {
+    /// Manifests or a dump: YAML or JSON files, folders, or - for standard input
+    #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., required = true)]
+    files: Vec<PathBuf>,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+    /// Plan as if pods had no preferred affinity or ScheduleAnyway spread
+    #[arg(long)]
+    ignore_preferences: bool,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    sizes: SizeArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let preference_policy =
+        if args.ignore_preferences { PreferencePolicy::Ignore } else { PreferencePolicy::Respect };
+    let options = Options { preference_policy, ..Options::default() };
+    let mut cluster = Cluster::from_files(&args.files, &args.namespace)?;
+    if cluster.index.pools().next().is_none() {
+        cluster.index.apply(general_purpose_pool(&cluster))?;
+        let note = "Assumed a general-purpose NodePool, since the input has none: on-demand amd64 sizes of the D, E and F families.";
+        cluster.note(note);
+    }
+    let fixed: Vec<_> =
+        cluster.index.pools().filter(|pool| pool.is_static()).map(|pool| pool.name()).collect();
+    if !fixed.is_empty() {
+        let note =
+            format!("Static pools buy nothing for pods, and are not in the cost: {}.", text::list(fixed, 5));
+        cluster.note(note);
+    }
+
+    let snapshot = cluster.snapshot_with_all_demand(&args.sizes, Timestamp::now())?;
+    let plan = checked_plan(&snapshot, &options)?;
+    PlanReport::new(&snapshot, &plan, cluster.notes).print(args.output)?;
+    Ok(if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) })
+}
+
+pub fn checked_plan(snapshot: &Snapshot, options: &Options) -> anyhow::Result<Plan> {
+    let plan = tenon_planner::plan(snapshot, options);
+    tenon_planner::check(snapshot, options, &plan).map_err(|violation| {
+        anyhow!("the plan failed its own check, which is a bug in Tenon: {violation}")
+    })?;
+    Ok(plan)
+}
+
+/// The class that the input has, if it has one.
+pub fn only_class(cluster: &Cluster) -> NodeClassRef {
+    let mut classes = cluster.classes.keys();
+    let named_default = classes.clone().find(|class| class.name == "default");
+    let found = named_default.or(classes.next()).cloned();
+    found.unwrap_or_else(|| NodeClassRef::new(CLASS_KIND.group, CLASS_KIND.kind, "default"))
+}
+
+fn general_purpose_pool(cluster: &Cluster) -> NodePool {
+    let requirements = vec![
+        Requirement::new(labels::SKU_FAMILY, Operator::In, ["D", "E", "F"]),
+        Requirement::equals(label::ARCH, "amd64"),
+        Requirement::equals(label::CAPACITY_TYPE, ON_DEMAND),
+    ];
+    NodePool::with_defaults("default", NodeSpec::new(only_class(cluster), requirements))
+}

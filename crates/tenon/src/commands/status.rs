@@ -1,0 +1,75 @@
+//! `tenon status`: pools and nodes at a glance.
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+
+use crate::{
+    cluster::{SizeArgs, Source},
+    connection::block_on,
+    output::{self, Format, Report},
+    reports::status::StatusReport,
+};
+
+const SHORTEST_REFRESH: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep printing the status as it changes
+    #[arg(short, long, conflicts_with = "dump")]
+    watch: bool,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    sizes: SizeArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    block_on(async {
+        let mut shown = None;
+        loop {
+            let started = Instant::now();
+            match report(&args).await {
+                Ok(report) => show(&args, &report, &mut shown)?,
+                // A watch outlives a restart of the API server.
+                Err(error) if shown.is_some() => output::warn(format_args!("{error:#}")),
+                Err(error) => return Err(error),
+            }
+            if !args.watch {
+                return Ok(ExitCode::SUCCESS);
+            }
+            // Each refresh lists the whole cluster, so a large one is asked less often.
+            tokio::time::sleep(SHORTEST_REFRESH.max(started.elapsed() * 4)).await;
+        }
+    })
+}
+
+async fn report(args: &Args) -> anyhow::Result<StatusReport> {
+    let (mut cluster, now) = (args.source.load().await?, Timestamp::now());
+    let snapshot = cluster.snapshot(&args.sizes, now)?;
+    let note = format!(
+        "Bars show requests. A price is the one that Tenon bought at, else the list price in {}.",
+        args.sizes.origin()
+    );
+    Ok(StatusReport::new(&cluster.index, &snapshot, now, vec![note]))
+}
+
+/// A terminal is redrawn. A pipe gets the status again only when it has changed.
+fn show(args: &Args, report: &StatusReport, shown: &mut Option<String>) -> anyhow::Result<()> {
+    let state = Some(serde_json::to_string(report)?);
+    if args.watch && args.output == Format::Table && io::stdout().is_terminal() {
+        io::Write::write_all(&mut io::stdout(), CLEAR_SCREEN.as_bytes())?;
+    } else if state == *shown {
+        return Ok(());
+    }
+    *shown = state;
+    Ok(report.print(args.output)?)
+}

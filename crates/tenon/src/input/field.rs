@@ -1,0 +1,116 @@
+//! From a JSON value to a type, with the field at fault.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tenon_api::{text, validation::Problem};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Key(String),
+    Index(usize),
+}
+
+impl From<&str> for Step {
+    fn from(key: &str) -> Self {
+        Self::Key(key.to_owned())
+    }
+}
+
+/// What is wrong with one field of an object.
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct Fault {
+    pub field: Vec<Step>,
+    pub cause: String,
+}
+
+impl Fault {
+    /// `field` is written as in `spec.taints[0].key`.
+    pub fn new(field: &str, cause: impl Into<String>) -> Self {
+        let step = |part: &str| match part.strip_suffix(']').and_then(|index| index.parse().ok()) {
+            Some(index) => Step::Index(index),
+            None => part.into(),
+        };
+        let field = field.split(['.', '[']).filter(|part| !part.is_empty()).map(step).collect();
+        Self { field, cause: cause.into() }
+    }
+
+    /// The same fault, seen from the parent.
+    #[must_use]
+    pub fn under(mut self, step: impl Into<Step>) -> Self {
+        self.field.insert(0, step.into());
+        self
+    }
+
+    pub fn field_name(&self) -> String {
+        let steps = self.field.iter().map(|step| match step {
+            Step::Key(key) => format!(".{key}"),
+            Step::Index(index) => format!("[{index}]"),
+        });
+        steps.collect::<String>().trim_start_matches('.').to_owned()
+    }
+}
+
+impl From<Problem> for Fault {
+    fn from(problem: Problem) -> Self {
+        Self::new(&problem.field, problem.cause)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = match self.field_name() {
+            field if field.is_empty() => self.cause.clone(),
+            field => format!("{field}: {}", self.cause),
+        };
+        f.write_str(&text::shorten(&message, 500))
+    }
+}
+
+/// Adds to `unknown` each field that `T` has no place for, even if the rest then fails.
+pub fn parse<T: DeserializeOwned>(mut value: Value, unknown: &mut Vec<Fault>) -> Result<T, Fault> {
+    drop_nulls(&mut value);
+    let mut note = |path: serde_ignored::Path| {
+        let field = ignored_steps(&path);
+        if !matches!(field.as_slice(), [Step::Key(key)] if key == "apiVersion" || key == "kind") {
+            unknown.push(Fault { field, cause: "unknown field".to_owned() });
+        }
+    };
+    serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(|error| {
+        let steps = error.path().iter().filter_map(|segment| match segment {
+            serde_path_to_error::Segment::Seq { index } => Some(Step::Index(*index)),
+            serde_path_to_error::Segment::Map { key } => Some(key.as_str().into()),
+            _ => None,
+        });
+        let cause = error.inner().to_string();
+        let is_scalar = ["boolean", "integer", "floating point"].iter().any(|kind| cause.contains(kind));
+        let hint = if is_scalar && cause.ends_with("expected a string") { "; put it in quotes" } else { "" };
+        Fault { field: steps.collect(), cause: format!("{cause}{hint}") }
+    })
+}
+
+/// The API server treats a null as an absent field, and templates leave many.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => fields.retain(|_, field| {
+            drop_nulls(field);
+            !field.is_null()
+        }),
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn ignored_steps(path: &serde_ignored::Path) -> Vec<Step> {
+    use serde_ignored::Path;
+    let (parent, step) = match path {
+        Path::Root => return Vec::new(),
+        Path::Seq { parent, index } => (parent, Some(Step::Index(*index))),
+        Path::Map { parent, key } => (parent, Some(key.as_str().into())),
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => {
+            (parent, None)
+        }
+    };
+    ignored_steps(parent).into_iter().chain(step).collect()
+}

@@ -1,0 +1,103 @@
+//! Workloads that name an old pool or class, and so would not follow the move.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use serde_json::{Value, json};
+use tenon_api::{Operator, Requirement, names::label, text};
+use tenon_planner::pod::Shapes;
+
+use super::Finding;
+use crate::{
+    cluster::kinds::{Api, Kind},
+    input::{Fault, parse},
+};
+
+pub const OLD_CLASS_LABEL: &str = "karpenter.azure.com/aksnodeclass";
+const AGENT_POOL_LABELS: [&str; 2] = ["agentpool", "kubernetes.azure.com/agentpool"];
+
+pub fn pod_spec_path(kind: Kind) -> Option<&'static str> {
+    match kind {
+        Kind::Pod => Some("spec"),
+        Kind::Deployment | Kind::StatefulSet | Kind::DaemonSet | Kind::ReplicaSet | Kind::Job => {
+            Some("spec.template.spec")
+        }
+        Kind::CronJob => Some("spec.jobTemplate.spec.template.spec"),
+        _ => None,
+    }
+}
+
+/// By the workload's `namespace/name`, so that its pods add nothing to it.
+#[derive(Default)]
+pub struct Selections(BTreeMap<(String, Requirement), Place>);
+
+struct Place {
+    kind: String,
+    field: String,
+}
+
+impl Selections {
+    pub fn add(&mut self, api: &Api, mut object: Value) -> Result<(), Fault> {
+        let Some(path) = pod_spec_path(api.kind) else { return Ok(()) };
+        let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+        if owners.any(|owner| owner["kind"] == "Deployment" || owner["kind"] == "CronJob") {
+            return Ok(());
+        }
+        let spec = object.pointer_mut(&format!("/{}", path.replace('.', "/"))).map_or(json!({}), Value::take);
+        let placement = json!({"nodeSelector": spec.get("nodeSelector"), "affinity": spec.get("affinity")});
+        let under = |path: &'static str| move |fault| path.rsplit('.').fold(fault, Fault::under);
+        let spec: PodSpec = parse(placement, &mut Vec::new()).map_err(under(path))?;
+        let metadata = parse(object["metadata"].take(), &mut Vec::new()).map_err(under("metadata"))?;
+        let mut pod = Pod { metadata, spec: Some(spec), status: None };
+        if api.kind != Kind::Pod {
+            pod.metadata.owner_references = None;
+        }
+        let pod = Shapes::default().pod(&pod).map_err(|error| Fault::new(path, error.to_string()))?;
+
+        let shape = &pod.shape;
+        let terms = shape.required_terms.iter().chain(shape.preferred_terms.iter().map(|(_, term)| term));
+        let selected = shape.node_selector.iter().map(|requirement| ("nodeSelector", requirement));
+        for (field, requirement) in selected.chain(terms.flatten().map(|r| ("affinity.nodeAffinity", r))) {
+            let key = requirement.key.as_str();
+            if key == label::NODE_POOL || key == OLD_CLASS_LABEL || AGENT_POOL_LABELS.contains(&key) {
+                let kind = if shape.owner.is_some() { "Pods of" } else { api.name };
+                let place = Place { kind: kind.to_owned(), field: format!("{path}.{field}") };
+                let key = (pod.workload(), requirement.clone());
+                if shape.owner.is_none() || !self.0.contains_key(&key) {
+                    self.0.insert(key, place);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `new_name` gives the twin of a pool that is being moved.
+    pub fn findings(&self, new_name: impl Fn(&str) -> Option<String>) -> Vec<Finding> {
+        let finding = |((workload, requirement), place): (&(String, Requirement), &Place)| {
+            let advice = match requirement.key.as_str() {
+                label::NODE_POOL => {
+                    let twins = requirement.values.iter().filter_map(|pool| new_name(pool));
+                    let unlisted: Vec<_> = twins.filter(|twin| !requirement.values.contains(twin)).collect();
+                    if unlisted.is_empty() {
+                        return None;
+                    }
+                    format!(
+                        "list {} too, in node affinity, or select a label that both pools set",
+                        text::list(unlisted, 5)
+                    )
+                }
+                _ if requirement.operator == Operator::NotIn && requirement.key != OLD_CLASS_LABEL => {
+                    return None;
+                }
+                _ => "Tenon's nodes do not have this label; select one that the new pool sets".to_owned(),
+            };
+            let message = format!("selects {requirement}: {advice}");
+            Some(Finding {
+                object: format!("{} {workload}", place.kind),
+                field: place.field.clone(),
+                message,
+            })
+        };
+        self.0.iter().filter_map(finding).collect()
+    }
+}

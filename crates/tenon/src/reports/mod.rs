@@ -1,0 +1,4 @@
+//! What the read-only commands found, as JSON and as text. Field names are public promises.
+
+pub mod plan;
+pub mod status;

@@ -1,0 +1,78 @@
+//! `tenon migrate` on files.
+
+use serde_json::json;
+
+use crate::cli::{Folder, assert_has, each, workload};
+
+const KARPENTER: &str = "
+apiVersion: karpenter.azure.com/v1beta1
+kind: AKSNodeClass
+metadata: {name: aks}
+spec:
+  maxPods: 50
+  fipsMode: FIPS
+  artifactStreaming: {enabled: false}
+  tags: {team: 'yes', karpenter.sh_x: a}
+  kubelet: {podPidsLimit: 99, novel: 1}
+---
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata:
+  name: main
+  uid: u
+  annotations: {karpenter.sh/nodepool-hash: '1', owner: me}
+spec:
+  replicas: 3
+  template:
+    spec:
+      nodeClassRef: {group: karpenter.azure.com, kind: AKSNodeClass, name: aks}
+      requirements:
+      - {key: karpenter.azure.com/aksnodeclass, operator: In, values: [aks]}
+      - {key: karpenter.azure.com/sku-family, operator: In, values: ['N', D]}
+status: {nodes: 3}
+";
+
+#[test]
+fn pools_and_classes_convert_and_each_loss_is_listed() {
+    let selecting = |name, selector| {
+        workload("Deployment", name, "", "1") + &format!("      nodeSelector: {{{selector}}}\n")
+    };
+    let workloads = selecting("pinned", "karpenter.sh/nodepool: main") + &selecting("free", "team: a");
+    let folder = Folder::with(&[("old.yaml", KARPENTER), ("apps.yaml", &workloads)]);
+    let found = folder.tenon("migrate -f old.yaml apps.yaml -o json").json(0);
+
+    let spec = json!({"bootstrap": {"mode": "AKS"}, "maxPods": 50, "tags": {"team": "yes"}, "kubelet": {"podPidsLimit": 99}});
+    assert_eq!(
+        (&found["manifests"][0]["kind"], &found["manifests"][0]["spec"]),
+        (&json!("AzureNodeClass"), &spec)
+    );
+    let pool = json!({
+        "apiVersion": "karpenter.sh/v1", "kind": "NodePool",
+        "metadata": {"name": "main-tenon", "annotations": {"owner": "me"}},
+        "spec": {"replicas": 0, "template": {"spec": {
+            "nodeClassRef": {"group": "tenon.dev", "kind": "AzureNodeClass", "name": "aks"},
+            "requirements": [{"key": "karpenter.azure.com/sku-family", "operator": "In", "values": ["N", "D"]}],
+        }}},
+    });
+    assert_eq!(found["manifests"][1], pool);
+    let fields = [
+        "spec.fipsMode",
+        "spec.kubelet.novel",
+        "spec.tags.karpenter.sh_x",
+        "spec.bootstrap.aks",
+        "spec.template.spec.requirements[0]",
+        "spec.replicas",
+        "spec.template.spec.nodeSelector",
+    ];
+    assert_eq!(each(&found["findings"], "field"), json!(fields));
+    assert_eq!(found["findings"][6]["object"], "Deployment default/pinned");
+    assert_has(&found["findings"][6]["message"], "list main-tenon too");
+
+    // The YAML reads back, and is never offered twice under one name.
+    folder.write("new.yaml", folder.tenon("migrate -f old.yaml").text(0));
+    assert_has(folder.tenon("catalog -f new.yaml --gpu").text(0), "Standard_NC");
+    let again = folder.tenon("migrate -f old.yaml new.yaml -o json").json(0);
+    assert_eq!(each(&again["manifests"], "kind"), json!(["AzureNodeClass"]));
+    assert_has(&again["findings"], "NodePool main-tenon exists already");
+    assert_has(folder.tenon("migrate -f new.yaml").error(), "found no NodePool or AKSNodeClass");
+}

@@ -1,0 +1,7 @@
+//! End-to-end tests of the `tenon` binary.
+#![cfg(test)]
+
+mod cli;
+mod cli_catalog;
+mod cli_migrate;
+mod cli_plan;
