@@ -4,6 +4,7 @@ mod cluster;
 mod commands;
 mod connection;
 mod input;
+mod logging;
 #[cfg(feature = "sandbox")]
 mod manifests;
 mod migration;

@@ -5,6 +5,7 @@ mod completions;
 mod crds;
 mod migrate;
 mod plan;
+mod run;
 mod status;
 
 use std::process::ExitCode;
@@ -21,6 +22,8 @@ pub enum Command {
     Migrate(migrate::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Run the controller
+    Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions, or write them to a folder
     Crds(crds::Args),
 }
@@ -33,6 +36,7 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Migrate(args) => migrate::run(args),
             Self::Completions(args) => completions::run(args),
+            Self::Run(args) => run::run(*args),
             Self::Crds(args) => crds::run(args),
         }
     }

@@ -1,0 +1,83 @@
+//! `tenon run`: the controller.
+
+use std::{path::Path, process::ExitCode, sync::Arc};
+
+use anyhow::Context as _;
+use k8s_openapi::api::core::v1::TopologySpreadConstraint;
+use prometheus_client::registry::Registry;
+use serde::Deserialize;
+use tenon_azure::AzureProvider;
+use tenon_cloud::WriteGate;
+use tenon_controller::{Context, Settings};
+use tenon_planner::pod::Spread;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::logging;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten, next_help_heading = "Controller")]
+    settings: Settings,
+    #[command(flatten, next_help_heading = "Azure")]
+    azure: tenon_azure::Options,
+    #[command(flatten, next_help_heading = "Logging")]
+    logging: logging::Args,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.logging.install()?;
+    // More threads would buy only memory: planning runs on a blocking thread of its own.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(control(args.settings, args.azure));
+    // A search that is under way has no writes left to make.
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let shutdown = async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let planner = tenon_planner::Options {
+        preference_policy: settings.preference_policy,
+        min_values_policy: settings.min_values_policy,
+        default_spreads: settings
+            .scheduler_config
+            .as_deref()
+            .map(default_spreads)
+            .transpose()?
+            .unwrap_or_default(),
+        ..tenon_planner::Options::default()
+    };
+    let mut config = kube::Config::infer().await.context("cannot find a cluster: set KUBECONFIG")?;
+    // Each caller has its own back-off. The client's would sit on a refused eviction for minutes.
+    config.default_retry = false;
+    let client = kube::Client::try_from(config)?;
+
+    let (mut registry, gate) = (Registry::default(), WriteGate::default());
+    let cloud = AzureProvider::new(client.clone(), azure, &mut registry, gate.clone()).await?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    let context = Context::new(settings, planner, client, Arc::new(cloud), gate);
+    Ok(tenon_controller::run(context, registry, shutdown).await?)
+}
+
+fn default_spreads(path: &Path) -> anyhow::Result<Vec<Spread>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase", deny_unknown_fields)]
+    struct SchedulerConfig {
+        pod_topology_spread: PodTopologySpread,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase", deny_unknown_fields)]
+    struct PodTopologySpread {
+        default_constraints: Vec<TopologySpreadConstraint>,
+    }
+    let read = || anyhow::Ok(serde_saphyr::from_str::<SchedulerConfig>(&std::fs::read_to_string(path)?)?);
+    let config = read().with_context(|| format!("cannot read --scheduler-config {}", path.display()))?;
+    let constraints = config.pod_topology_spread.default_constraints;
+    Ok(constraints.iter().map(|constraint| Spread::new(constraint, &Default::default())).collect())
+}

@@ -1,0 +1,50 @@
+//! The controller's logs: one JSON object on each line.
+
+use std::{fs::OpenOptions, io, sync::Arc};
+
+use anyhow::Context;
+use tracing::Level;
+use tracing_subscriber::{
+    filter::Targets,
+    fmt::writer::{BoxMakeWriter, MakeWriterExt},
+    prelude::*,
+};
+
+#[derive(clap::Args)]
+#[group(id = "logging")]
+pub struct Args {
+    /// The least important lines to log
+    #[arg(long, env, default_value = "info", value_parser = ["debug", "info", "warn", "error"])]
+    log_level: String,
+    /// Where logs go, separated by commas: stdout, stderr or files
+    #[arg(long, env, default_value = "stdout", value_delimiter = ',')]
+    log_output_paths: Vec<String>,
+}
+
+impl Args {
+    pub fn install(&self) -> anyhow::Result<()> {
+        let mut writer = BoxMakeWriter::new(io::sink);
+        for path in &self.log_output_paths {
+            writer = BoxMakeWriter::new(writer.and(open(path)?));
+        }
+        // Libraries log request bodies at debug level, and those can hold secrets.
+        let filter = Targets::new().with_target("tenon", self.log_level.parse::<Level>()?);
+        let format = tracing_subscriber::fmt::layer()
+            .json()
+            .flatten_event(true)
+            .with_target(false)
+            .with_writer(writer);
+        Ok(tracing_subscriber::registry().with(format).with(filter).try_init()?)
+    }
+}
+
+fn open(path: &str) -> anyhow::Result<BoxMakeWriter> {
+    Ok(match path {
+        "stdout" => BoxMakeWriter::new(io::stdout),
+        "stderr" => BoxMakeWriter::new(io::stderr),
+        _ => {
+            let file = OpenOptions::new().create(true).append(true).open(path);
+            BoxMakeWriter::new(Arc::new(file.with_context(|| format!("cannot open the log file {path}"))?))
+        }
+    })
+}
