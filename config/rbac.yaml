@@ -68,6 +68,26 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  # Only with the NodeOverlay feature gate.
+  - apiGroups: [karpenter.sh]
+    resources: [nodeoverlays]
+    verbs: [list, watch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodeoverlays/status]
+    verbs: [patch]
+  # Only with the CapacityBuffer feature gate. A buffer takes its pod from a template or a workload.
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [capacitybuffers]
+    verbs: [list, watch]
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [capacitybuffers/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [deployments, replicasets, statefulsets]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
