@@ -4,7 +4,7 @@
 mod cli;
 mod cli_catalog;
 mod cli_migrate;
-
+mod cli_plan;
 mod harness;
 mod pools;
 mod provisioning;
