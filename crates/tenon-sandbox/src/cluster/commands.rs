@@ -7,6 +7,18 @@ use anyhow::Result;
 
 use crate::binaries::Binaries;
 use crate::process::Process;
+use crate::support::write_private;
+
+/// The scheduler scores at least 100 nodes whatever the percentage, so only large clusters feel it.
+const SCHEDULER_CONFIG: &str = "
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+clientConnection: {kubeconfig: kube-scheduler.kubeconfig, qps: 1000, burst: 2000}
+leaderElection: {leaderElect: false}
+enableProfiling: false
+parallelism: 2
+percentageOfNodesToScore: 5
+";
 
 const CONTROLLERS: &[&str] = &[
     "bootstrapsigner",
@@ -101,7 +113,10 @@ impl Layout {
     }
 
     pub fn scheduler(&self) -> Result<Process> {
-        self.spawn_client("kube-scheduler", Command::new(&self.binaries.scheduler))
+        write_private(&self.dir.join("kube-scheduler.yaml"), SCHEDULER_CONFIG)?;
+        let mut command = Command::new(&self.binaries.scheduler);
+        command.args(["--config=kube-scheduler.yaml", "--secure-port=0"]);
+        self.spawn("kube-scheduler", command)
     }
 
     pub fn controller_manager(&self) -> Result<Process> {
@@ -113,19 +128,14 @@ impl Layout {
             "--node-monitor-grace-period=40s",
             "--node-eviction-rate=100",
             "--pvclaimbinder-sync-period=2s",
-        ]);
-        self.spawn_client("kube-controller-manager", command)
-    }
-
-    fn spawn_client(&self, name: &'static str, mut command: Command) -> Result<Process> {
-        command.arg(format!("--kubeconfig={name}.kubeconfig")).args([
+            "--kubeconfig=kube-controller-manager.kubeconfig",
             "--leader-elect=false",
             "--secure-port=0",
             "--profiling=false",
             "--kube-api-qps=1000",
             "--kube-api-burst=2000",
         ]);
-        self.spawn(name, command)
+        self.spawn("kube-controller-manager", command)
     }
 
     fn spawn(&self, name: &'static str, mut command: Command) -> Result<Process> {

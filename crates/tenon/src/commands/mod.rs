@@ -7,6 +7,8 @@ mod migrate;
 mod plan;
 mod run;
 mod status;
+#[cfg(feature = "sandbox")]
+mod sandbox;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,9 @@ pub enum Command {
     Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions, or write them to a folder
     Crds(crds::Args),
+    /// Run a local cluster with an emulated Azure
+    #[cfg(feature = "sandbox")]
+    Sandbox(sandbox::Args),
 }
 
 impl Command {
@@ -38,6 +43,8 @@ impl Command {
             Self::Completions(args) => completions::run(args),
             Self::Run(args) => run::run(*args),
             Self::Crds(args) => crds::run(args),
+            #[cfg(feature = "sandbox")]
+            Self::Sandbox(args) => sandbox::run(args),
         }
     }
 }

@@ -1,0 +1,156 @@
+//! `tenon sandbox`: a local cluster with an emulated Azure.
+
+use std::{
+    io::{Write, stdout},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Context;
+use tenon_sandbox::{EmulatorOptions, Fault, Handle, Manifests, Options, Sandbox, binaries, parse_duration};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::manifests;
+
+const DEFAULT_CLASS: &str = include_str!("../../../../config/examples/sandbox-class.yaml");
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run a sandbox until it is interrupted
+    Up(Up),
+    /// List the VMs, NICs and disks of a running sandbox
+    Resources {
+        /// The directory given to `up`
+        #[arg(long)]
+        dir: PathBuf,
+        #[arg(short, long, value_parser = ["json"], default_value = "json")]
+        output: String,
+    },
+    /// Make something go wrong in a running sandbox, or put it right
+    #[command(subcommand_value_name = "FAULT", subcommand_help_heading = "Faults")]
+    Inject {
+        /// The directory given to `up`
+        #[arg(long)]
+        dir: PathBuf,
+        #[command(subcommand)]
+        fault: Fault,
+    },
+    /// Print the paths of the Kubernetes programs, after fetching them if need be
+    Binaries,
+}
+
+#[derive(clap::Args)]
+struct Up {
+    /// Where to keep the kubeconfig, the logs and the cluster's data
+    #[arg(long)]
+    dir: PathBuf,
+    /// Do not start the controller
+    #[arg(long)]
+    no_controller: bool,
+    /// Install no CRD, role or node class
+    #[arg(long, requires = "no_controller")]
+    no_crds: bool,
+    /// The time from a VM's start to its bootstrap script
+    #[arg(long, default_value = "2s", value_parser = parse_duration)]
+    boot_delay: Duration,
+    /// The most that is added to the boot delay at random
+    #[arg(long, default_value = "0", value_parser = parse_duration)]
+    boot_jitter: Duration,
+    /// Turn Azure's rate limits off
+    #[arg(long)]
+    no_throttling: bool,
+    /// Record the writes to the API server in audit.log
+    #[arg(long)]
+    audit_log: bool,
+    /// Flags for `tenon run`
+    #[arg(last = true)]
+    flags: Vec<String>,
+}
+
+#[tokio::main]
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    match args.command {
+        Command::Up(args) => {
+            let interrupted = interruption()?;
+            tokio::select! {
+                () = interrupted => {}
+                outcome = up(args) => outcome?,
+            }
+        }
+        Command::Resources { dir, .. } => writeln!(
+            stdout(),
+            "{}",
+            serde_json::to_string_pretty(&Handle::open(&dir).await?.resources().await?)?
+        )?,
+        Command::Inject { dir, fault } => Handle::open(&dir).await?.inject(fault).await?,
+        Command::Binaries => {
+            let found = binaries::locate().await?;
+            let paths =
+                [found.etcd, found.api_server, found.scheduler, found.controller_manager, found.kubectl];
+            paths
+                .iter()
+                .chain(&found.kubeadm)
+                .try_for_each(|path| writeln!(stdout(), "{}", path.display()))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A sandbox in `dir` that runs this binary as its controller, with the shipped manifests and sizes.
+pub fn options(dir: PathBuf) -> anyhow::Result<Options> {
+    let sizes = serde_json::from_value(serde_json::to_value(tenon_azure::sizes::builtin())?)?;
+    Ok(Options {
+        dir,
+        azure: EmulatorOptions::new(sizes),
+        manifests: Some(Manifests {
+            crds: manifests::CRDS.iter().map(|crd| (*crd).to_owned()).collect(),
+            roles: manifests::RBAC.to_owned(),
+            default_class: DEFAULT_CLASS.to_owned(),
+        }),
+        controller: std::env::current_exe().context("cannot find the tenon binary")?,
+        controller_flags: Vec::new(),
+        start_controller: true,
+        audit_log: false,
+    })
+}
+
+/// Resolves on SIGINT or SIGTERM. From this call on, neither ends the process by itself.
+pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+async fn up(args: Up) -> anyhow::Result<()> {
+    let defaults = options(args.dir)?;
+    let sandbox = Sandbox::start(Options {
+        azure: EmulatorOptions {
+            boot_delay: args.boot_delay,
+            boot_jitter: args.boot_jitter,
+            throttling: !args.no_throttling,
+            ..defaults.azure
+        },
+        manifests: defaults.manifests.filter(|_| !args.no_crds),
+        controller_flags: args.flags,
+        start_controller: !args.no_controller,
+        audit_log: args.audit_log,
+        ..defaults
+    })
+    .await?;
+
+    let info = sandbox.handle().info();
+    // A closed standard output is no reason to stop the cluster.
+    let _ = writeln!(stdout(), "The sandbox is ready; its kubeconfig is {}", info.kubeconfig.display());
+    Err(sandbox.failure().await)
+}
