@@ -108,3 +108,21 @@ pub(crate) fn free_ports<const N: usize>() -> Result<[u16; N]> {
     let ports: Vec<u16> = listeners.iter().flat_map(TcpListener::local_addr).map(|at| at.port()).collect();
     ports.try_into().ok().context("found no free port on 127.0.0.1")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_child_is_killed_when_the_pipe_closes_as_it_does_at_our_death() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut sleep = Command::new("sleep");
+        sleep.arg("60");
+        let mut process = Process::spawn("sleep", sleep, &dir.path().join("log")).unwrap();
+        assert!(process.is_running());
+        drop(process._watchdog.0.stdin.take());
+        assert_eq!(process.child.wait().unwrap().signal(), Some(Signal::SIGKILL as i32));
+    }
+}

@@ -246,7 +246,7 @@ impl Cloud {
         })
     }
 
-    /// Replaces the tags. The operation ends as the VM's allocation did.
+    /// Replaces the tags. As the latest operation, it clears any failure but that of the allocation.
     pub fn update_vm(&mut self, request: &Request, key: &str) -> Outcome {
         let vm = self.vm(key)?;
         vm.check_not_deleting()?;
@@ -254,9 +254,14 @@ impl Cloud {
             vm.tags = tags;
         }
         let (reply, key, uid) = (Reply::ok(vm.document()), key.to_owned(), vm.uid.clone());
-        Ok(self.operate(reply, move |cloud| match cloud.same_vm(&key, &uid)? {
-            Vm { power: None, provisioning: Provisioning::Failed(error), .. } => Err(error.clone()),
-            _ => Ok(()),
+        Ok(self.operate(reply, move |cloud| {
+            let vm = cloud.same_vm(&key, &uid)?;
+            match &vm.provisioning {
+                Provisioning::Failed(error) if vm.power.is_none() => return Err(error.clone()),
+                Provisioning::Failed(_) => vm.provisioning = Provisioning::Succeeded,
+                _ => {}
+            }
+            Ok(())
         }))
     }
 

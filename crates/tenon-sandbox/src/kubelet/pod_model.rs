@@ -158,3 +158,36 @@ impl BoundPod {
         parse_duration(self.annotations().get(annotation)?).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(annotations: Value, spec: Value) -> BoundPod {
+        serde_json::from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap()
+    }
+
+    #[test]
+    fn requests_count_sidecars_the_largest_init_container_and_overhead() {
+        let asks = |cpu: &str, memory: &str| json!({"requests": {"cpu": cpu, "memory": memory}});
+        let spec = json!({
+            "initContainers": [{"restartPolicy": "Always", "resources": asks("1", "1")}, {"resources": asks("4", "1")}],
+            "containers": [{"resources": asks("2", "8")}],
+            "overhead": {"cpu": "100m"},
+        });
+        let requests = pod(json!({}), spec).requests();
+        assert_eq!((requests["cpu"], requests["memory"], requests["pods"]), (5100, 9000, 1000));
+    }
+
+    #[test]
+    fn a_pod_stops_after_its_longest_hook_or_its_annotation() {
+        let spec = json!({"containers": [
+            {"lifecycle": {"preStop": {"sleep": {"seconds": 3}}}},
+            {"lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", "sleep 7; true"]}}}},
+        ]});
+        assert_eq!(pod(json!({}), spec.clone()).stop_time(), Duration::from_secs(7));
+        assert_eq!(pod(json!({DELETE_DELAY: "1m30s"}), spec).stop_time(), Duration::from_secs(90));
+    }
+}
