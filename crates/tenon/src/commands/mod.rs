@@ -6,9 +6,9 @@ mod crds;
 mod migrate;
 mod plan;
 mod run;
-mod status;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod status;
 
 use std::process::ExitCode;
 

@@ -1,17 +1,15 @@
 //! `tenon sandbox`: a local cluster with an emulated Azure.
 
-use std::{
-    io::{Write, stdout},
-    path::PathBuf,
-    process::ExitCode,
-    time::Duration,
-};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use tenon_sandbox::{EmulatorOptions, Fault, Handle, Manifests, Options, Sandbox, binaries, parse_duration};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::manifests;
+use crate::{
+    manifests,
+    output::{BOLD, Format, PLAIN, Page, Report, cost, price},
+};
 
 const DEFAULT_CLASS: &str = include_str!("../../../../config/examples/sandbox-class.yaml");
 
@@ -30,8 +28,8 @@ enum Command {
         /// The directory given to `up`
         #[arg(long)]
         dir: PathBuf,
-        #[arg(short, long, value_parser = ["json"], default_value = "json")]
-        output: String,
+        #[arg(short, long, value_enum, default_value_t)]
+        output: Format,
     },
     /// Make something go wrong in a running sandbox, or put it right
     #[command(subcommand_value_name = "FAULT", subcommand_help_heading = "Faults")]
@@ -84,20 +82,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 outcome = up(args) => outcome?,
             }
         }
-        Command::Resources { dir, .. } => writeln!(
-            stdout(),
-            "{}",
-            serde_json::to_string_pretty(&Handle::open(&dir).await?.resources().await?)?
-        )?,
+        Command::Resources { dir, output } => {
+            Inventory(Handle::open(&dir).await?.resources().await?).print(output)?
+        }
         Command::Inject { dir, fault } => Handle::open(&dir).await?.inject(fault).await?,
         Command::Binaries => {
             let found = binaries::locate().await?;
+            let mut page = Page::default();
             let paths =
                 [found.etcd, found.api_server, found.scheduler, found.controller_manager, found.kubectl];
-            paths
-                .iter()
-                .chain(&found.kubeadm)
-                .try_for_each(|path| writeln!(stdout(), "{}", path.display()))?;
+            paths.iter().chain(&found.kubeadm).for_each(|path| _ = page.line(PLAIN, path.display()));
+            page.print()?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -150,7 +145,55 @@ async fn up(args: Up) -> anyhow::Result<()> {
     .await?;
 
     let info = sandbox.handle().info();
+    let mut page = Page::default();
+    page.line(BOLD, "The sandbox is ready. Ctrl-C stops it.");
+    page.line(PLAIN, format_args!("  kubeconfig      {}", info.kubeconfig.display()));
+    page.line(PLAIN, format_args!("  kubectl         {}", info.kubectl.display()));
+    if !args.no_controller {
+        page.line(PLAIN, format_args!("  controller log  {}", info.controller_log.display()));
+        page.line(PLAIN, format_args!("  metrics         {}", info.metrics_url));
+    }
     // A closed standard output is no reason to stop the cluster.
-    let _ = writeln!(stdout(), "The sandbox is ready; its kubeconfig is {}", info.kubeconfig.display());
+    let _ = page.print();
     Err(sandbox.failure().await)
+}
+
+#[derive(serde::Serialize)]
+struct Inventory(tenon_sandbox::Resources);
+
+impl Report for Inventory {
+    fn write(&self, page: &mut Page) {
+        let Self(all) = self;
+        let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".to_owned());
+        let vms = all.vms.iter().map(|vm| {
+            let state = format!("{}/{}", vm.provisioning_state, or_dash(&vm.power_state));
+            (
+                PLAIN,
+                [
+                    vm.name.clone(),
+                    vm.size.clone(),
+                    or_dash(&vm.zone),
+                    vm.priority.clone(),
+                    state,
+                    price(vm.price),
+                ],
+            )
+        });
+        page.table(["VM", "SIZE", "ZONE", "PRIORITY", "STATE", ">PRICE"], vms);
+        page.section(
+            PLAIN,
+            "NICs without a VM",
+            all.nics.iter().filter(|it| it.vm.is_none()).map(|it| &it.name),
+        );
+        page.section(
+            PLAIN,
+            "Disks without a VM",
+            all.disks.iter().filter(|it| it.vm.is_none()).map(|it| &it.name),
+        );
+        let (vms, nics, disks) = (all.vms.len(), all.nics.len(), all.disks.len());
+        page.gap().line(
+            BOLD,
+            format_args!("VMs: {vms}, NICs: {nics}, disks: {disks}; {}", cost(all.hourly_cost())),
+        );
+    }
 }
