@@ -6,6 +6,7 @@ mod arm;
 mod bootstrap;
 mod catalog;
 pub mod class;
+pub mod doctor;
 mod instance;
 pub mod labels;
 mod metrics;

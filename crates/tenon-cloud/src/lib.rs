@@ -3,13 +3,16 @@
 //! This crate is an unpublished internal and offers no stable Rust API.
 
 mod catalog_cache;
+pub mod conformance;
 mod error;
 mod gate;
+mod memory;
 mod provider;
 
 pub use catalog_cache::{CatalogCache, Listing};
 pub use error::CloudError;
 pub use gate::{Blocked, Pause, Write, WriteGate};
+pub use memory::MemoryProvider;
 pub use provider::{
     Claimed, ClassKind, ClassState, CloudProvider, Deletion, Drift, Instance, InstanceState, Presence,
 };

@@ -306,6 +306,7 @@ fn api_version(path: &str) -> &'static str {
         _ if is_network(path) => "2024-03-01",
         "skus" => "2021-07-01",
         "images" | "versions" => "2023-07-03",
+        "permissions" => "2022-04-01",
         "disks" => "2024-03-02",
         _ => "2024-07-01",
     }

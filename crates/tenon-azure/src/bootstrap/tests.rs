@@ -1,1 +1,139 @@
+use std::process::Command;
 
+use serde_json::{Value, json};
+use tenon_api::Effect;
+
+use super::*;
+
+const AWKWARD: &str = "a'b\"c $(touch made) `touch made`\n{{ token }}";
+
+fn rendered(bootstrap: Value, taint: Taint) -> Result<String, String> {
+    let class = serde_json::from_value(json!({"bootstrap": bootstrap})).unwrap();
+    let labels = [
+        ("team", "yes"),
+        ("awkward", AWKWARD),
+        ("node-role.kubernetes.io/worker", ""),
+        ("notkubernetes.io/fine", "1"),
+        ("node.kubernetes.io/instance-type", "Standard_D2s_v5"),
+    ];
+    let aks = AksCluster {
+        tenant_id: "tenant".into(),
+        subscription_id: "s".into(),
+        resource_group: "MC_g".into(),
+        location: "eastus".into(),
+        subnet_id:
+            "/subscriptions/s/resourceGroups/net/providers/Microsoft.Network/virtualNetworks/v/subnets/n"
+                .into(),
+        vnet_guid: "guid".into(),
+        security_group_id:
+            "/subscriptions/s/resourceGroups/g/providers/p/networkSecurityGroups/aks-agentpool-1-nsg".into(),
+    };
+    let join = Join {
+        class: &class,
+        node_name: "tenon-a",
+        provider_id: "azure:///a",
+        vm_size: "Standard_D2s_v5",
+        kubernetes_version: "1.34.1",
+        nvidia_gpu: true,
+        labels: &labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        taints: &[taint],
+        kubelet_flags: [("max-pods", "30".into())].into(),
+        api_server: &ApiServer {
+            endpoint: "api.example:443".into(),
+            ca_pem: "pem".into(),
+            ca_pins: vec!["sha256:00".into()],
+        },
+        token: &"abcdef.0123456789abcdef".into(),
+        aks: Some(&aks),
+        secrets: &[("password".into(), AWKWARD.into())].into(),
+    };
+    render(&join).map(|script| script.secret().to_owned())
+}
+
+fn file(script: &str, path: &str) -> String {
+    let line = script.lines().find(|line| line.ends_with(&format!("| base64 -d > {path}"))).unwrap();
+    String::from_utf8(BASE64_STANDARD.decode(line.split('\'').nth(1).unwrap()).unwrap()).unwrap()
+}
+
+/// Runs a script in an empty folder, which it must leave empty.
+fn shell(flags: &str, script: &str) -> String {
+    let dir = tempfile::tempdir().unwrap();
+    let output = Command::new("sh").args([flags, script]).current_dir(&dir).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn aks(plugin: &str) -> Value {
+    json!({"mode": "AKS", "aks": {"kubeletIdentity": {"resourceID": "id", "clientID": "client"}, "networkPlugin": plugin}})
+}
+
+fn custom(template: &str) -> Value {
+    json!({"mode": "Custom", "custom": {"template": template}})
+}
+
+#[test]
+fn a_kubelet_gets_only_the_labels_that_it_may_set() {
+    let script =
+        rendered(json!({"mode": "Kubeadm", "kubeadm": {"preJoin": AWKWARD}}), Taint::unregistered()).unwrap();
+    shell("-nc", &script);
+    assert_eq!(file(&script, "/etc/tenon/pre-join.sh"), AWKWARD);
+    assert!(script.contains("KUBERNETES_VERSION='1.34.1' INSTALL_GPU_DRIVER=true bash"));
+    let join: Value = serde_json::from_str(&file(&script, "/etc/tenon/join.yaml")).unwrap();
+    let labels = "node.kubernetes.io/instance-type=Standard_D2s_v5,notkubernetes.io/fine=1,team=yes";
+    assert_eq!(
+        join["nodeRegistration"]["kubeletExtraArgs"][1],
+        json!({"name": "node-labels", "value": labels})
+    );
+}
+
+#[test]
+fn a_taint_that_is_not_plain_text_is_refused_in_every_mode() {
+    for bootstrap in [json!({"mode": "Kubeadm"}), aks("Overlay"), custom("x")] {
+        let error = rendered(bootstrap, Taint::new("key", AWKWARD, Effect::NoSchedule)).unwrap_err();
+        assert!(error.starts_with("the taint"), "{error}");
+    }
+}
+
+#[test]
+fn aks_is_told_its_network() {
+    let config = |plugin| -> Value {
+        let script = rendered(aks(plugin), Taint::unregistered()).unwrap();
+        shell("-nc", &script);
+        serde_json::from_str(&file(&script, "/opt/azure/containers/aks-node-controller-config.json")).unwrap()
+    };
+    let overlay = config("Overlay");
+    assert_eq!(overlay["network_config"]["network_plugin"], "NETWORK_PLUGIN_NONE");
+    assert_eq!(config("NodeSubnet")["network_config"]["network_plugin"], "NETWORK_PLUGIN_AZURE");
+    assert_eq!(overlay["api_server_config"]["api_server_name"], "api.example");
+    let network = json!({
+        "vnet_name": "v", "vnet_resource_group": "net", "subnet": "n",
+        "security_group_name": "aks-agentpool-1-nsg", "route_table": "aks-agentpool-1-routetable",
+    });
+    assert_eq!(overlay["cluster_config"]["cluster_network_config"], network);
+    assert_eq!(
+        overlay["kubelet_config"]["kubelet_flags"]["--register-with-taints"],
+        "karpenter.sh/unregistered:NoExecute"
+    );
+}
+
+#[test]
+fn a_templates_filters_keep_text_as_text() {
+    let render = |template| rendered(custom(template), Taint::unregistered()).unwrap();
+    assert_eq!(shell("-c", &render("printf %s {{ secrets.password | quote }}")), AWKWARD);
+    assert_eq!(shell("-c", &render("echo '{{ secrets.password | base64 }}' | base64 -d")), AWKWARD);
+    let yaml: Value = serde_saphyr::from_str(&render("key: {{ secrets.password | tojson }}\n")).unwrap();
+    assert_eq!(yaml["key"], AWKWARD);
+}
+
+#[test]
+fn a_mistake_in_a_template_shows_before_any_launch() {
+    let problem =
+        |bootstrap| rehearse(&serde_json::from_value(json!({"bootstrap": bootstrap})).unwrap()).err();
+    assert_eq!(problem(custom("{{ token }}")), None);
+    assert!(problem(custom("\n{{ tokn }}")).unwrap().contains("template:2"));
+    assert!(problem(custom("{% for %}")).unwrap().contains("syntax error"));
+    let long =
+        json!({"mode": "Custom", "custom": {"template": "{{ token * 3000 }}", "delivery": "CustomData"}});
+    assert!(problem(long).unwrap().contains("at most 65535"));
+}

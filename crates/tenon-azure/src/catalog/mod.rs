@@ -13,7 +13,7 @@ mod tests;
 pub use self::settings::{InvalidSettings, Settings};
 pub(crate) use self::{
     build::{Builder, capacity_type, zone_label},
-    market::{Market, Reservation},
+    market::{Market, Reservation, list_sizes},
     marks::{Mark, Verdict, judge},
     prices::Prices,
     sku::{Placement, Sku},

@@ -69,7 +69,19 @@ impl Inventory {
     }
 
     pub async fn get(&self, claim: &str) -> Result<Option<Instance>, ArmError> {
-        Ok(self.find_ours(Kind::Vm, claim).await?.map(|vm| vm.instance(claim, &self.arm.scope)))
+        if let Some(vm) = self.find(Kind::Vm, claim).await? {
+            return Ok(
+                (self.claim_of(Kind::Vm, &vm) == Some(claim)).then(|| vm.instance(claim, &self.arm.scope))
+            );
+        }
+        // A read can miss a new VM, and a wrong "none" would cost a node. Its NIC is a second witness.
+        let id = self.arm.scope.id(Kind::Vm, &vm_name(claim));
+        match self.find_ours(Kind::Nic, claim).await? {
+            Some(nic) if nic.attached_to().is_some_and(|vm| vm.eq_ignore_ascii_case(&id)) => {
+                Err(ArmError::Unanswered("the VM was not found, yet its NIC is attached to it".into()))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub async fn list(&self) -> Result<Vec<Instance>, ArmError> {

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, check_location};
 use super::{LOCATION, RESOURCE_GROUP, SUBSCRIPTION, network};
+use crate::Role;
 
 impl Cloud {
     pub fn route(&mut self, request: &Request) -> Outcome {
@@ -35,6 +36,10 @@ impl Cloud {
                 "location": LOCATION,
                 "properties": {"provisioningState": "Succeeded"},
             }))),
+            ("GET", ["resourcegroups", _, "providers", "microsoft.authorization", "permissions"]) => {
+                let action = if self.faults.role == Role::Contributor { "*" } else { "*/read" };
+                Ok(Reply::list([json!({"actions": [action], "notActions": []})]))
+            }
             (_, ["resourcegroups", _, "providers", "microsoft.compute", rest @ ..]) => {
                 self.compute(request, rest)
             }
