@@ -52,7 +52,11 @@ pub mod annotation {
     pub const TEMPLATE_METADATA: &str = "tenon.dev/template-metadata";
     /// On a claim: the disruption that is removing it, so that a restart resumes the work.
     pub const DISRUPTION: &str = "tenon.dev/disruption";
-    /// On a pool: recent launch failures and rollout progress, so that brakes survive a restart.
+    /// On a claim: what DaemonSets were to take on its node, so drift can tell when they have grown.
+    pub const DAEMON_OVERHEAD: &str = "tenon.dev/daemon-overhead";
+    /// On a pool: the progress and brakes of its drift rollout and its consolidation.
+    pub const ROLLOUT: &str = "tenon.dev/rollout";
+    /// On a pool: recent launch failures, so that its back-off survives a restart.
     pub const HISTORY: &str = "tenon.dev/history";
     /// On the `kube-system` Namespace: the emergency stop, `disruption` or `all`.
     pub const PAUSE: &str = "tenon.dev/pause";

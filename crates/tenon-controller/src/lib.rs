@@ -5,6 +5,8 @@
 pub mod api;
 pub mod clock;
 mod context;
+pub mod disruption;
+pub mod drift;
 mod error;
 pub mod events;
 mod garbage;

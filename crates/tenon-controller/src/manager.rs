@@ -14,8 +14,8 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
 use crate::{
-    Context, garbage, index::Index, leader::Election, lifecycle, pool, provisioning, reservation,
-    server::Server, termination, watch,
+    Context, disruption, drift, garbage, index::Index, leader::Election, lifecycle, pool, provisioning,
+    reservation, server::Server, termination, watch,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +97,8 @@ async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopp
     controllers.spawn(provisioning::run(context.clone()));
     controllers.spawn(reservation::run(context.clone()));
     controllers.spawn(lifecycle::run(context.clone()));
+    controllers.spawn(drift::run(context.clone()));
+    controllers.spawn(disruption::run(context.clone()));
     controllers.spawn(termination::run(context.clone()));
     controllers.spawn(garbage::run(context.clone()));
     first_to_end(controllers).await

@@ -98,6 +98,9 @@ pub struct Settings {
     #[arg(long, env, default_value = "2m", value_parser = interval)]
     pub garbage_collection_interval: Duration,
 
+    #[command(flatten)]
+    pub disruption: crate::disruption::DisruptionSettings,
+
     /// Name=true|false pairs: NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer
     #[arg(long, env, default_value = "")]
     pub feature_gates: FeatureGates,

@@ -23,6 +23,10 @@ pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -
             (annotation::POOL_HASH_VERSION, HASH_VERSION.to_owned()),
             (annotation::MIN_VALUES_RELAXED, node.min_values_relaxed.to_string()),
             (annotation::TEMPLATE_METADATA, serde_json::to_string(&template.metadata).unwrap_or_default()),
+            (
+                annotation::DAEMON_OVERHEAD,
+                serde_json::to_string(&node.daemon_overhead.to_list()).unwrap_or_default(),
+            ),
             (annotation::PLAN, record.to_json()),
         ]
         .map(|(key, value)| (key.to_owned(), value)),

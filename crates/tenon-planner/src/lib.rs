@@ -4,6 +4,8 @@
 
 mod catalog;
 mod check;
+pub mod disruption;
+pub mod drift;
 pub mod launch;
 mod pack;
 mod plan;

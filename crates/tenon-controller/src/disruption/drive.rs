@@ -1,0 +1,303 @@
+//! Carries started commands on: taints their nodes, waits, and then drains or gives them back.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::{Api, api::ListParams};
+use tenon_api::{
+    Condition, Status, Taint,
+    names::{annotation, condition, taint},
+};
+use tenon_cloud::{Pause, Write};
+use tenon_planner::{
+    Node, Snapshot,
+    disruption::{Mark, Rollout, Started, Step, Stop, progress},
+    pod::Shapes,
+};
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Disruption, compute, log_failure, report, rollouts, rules, start::write_mark};
+use crate::{Context, Result, history::History};
+
+/// How often deadlines are looked at.
+const TICK: Duration = Duration::from_secs(1);
+/// Short, since provisioning buys for the pods of a marked node whose replacement is lost.
+const GATHER: Duration = Duration::from_millis(100);
+const AT_ONCE: usize = 16;
+
+/// What the loop remembers between passes. Losing it costs only a repeated wait.
+#[derive(Default)]
+struct Memory {
+    outline: Outline,
+    /// When each command's nodes were first all seen tainted.
+    tainted_at: HashMap<String, Instant>,
+    /// Time spent paused does not count against a command.
+    paused_at: Option<Timestamp>,
+}
+
+/// The little of the index that says whether there is anything to do.
+#[derive(Default, PartialEq)]
+struct Outline {
+    is_busy: bool,
+    /// Claims that show signs of a disruption that no command owns.
+    strays: Vec<String>,
+    drifted: usize,
+    leaving: usize,
+    /// Each pool's generation, revision, stored rollout and whether it is halted.
+    pools: Vec<(Option<i64>, Option<String>, Rollout, bool)>,
+    pause: Pause,
+}
+
+impl Outline {
+    fn of(context: &Context) -> Self {
+        let mut outline = Self { pause: context.gate.pause(), ..Self::default() };
+        let index = context.index();
+        for claim in index.claims().filter(|claim| context.manages(claim.class())) {
+            let is_leaving = index.is_leaving(claim);
+            outline.drifted += usize::from(claim.conditions().is_true(condition::DRIFTED));
+            outline.leaving += usize::from(is_leaving);
+            let is_stray = match claim.annotation(annotation::DISRUPTION) {
+                _ if claim.deleted_at().is_some() => false,
+                Some(_) if Mark::on(claim).is_some() => {
+                    outline.is_busy = true;
+                    false
+                }
+                Some(_) => true,
+                None => {
+                    let is_tainted =
+                        index.node_of(claim).is_some_and(|node| node.has_taint(taint::DISRUPTED));
+                    !is_leaving && (is_tainted || claim.conditions().is_true(condition::DISRUPTION_REASON))
+                }
+            };
+            outline.strays.extend(is_stray.then(|| claim.name().to_owned()));
+        }
+        for pool in index.pools().filter(|pool| context.manages(pool.class())) {
+            let rollout = Rollout::of(pool);
+            outline.is_busy |= rollout.is_watching();
+            let is_halted = rollout.halt(Timestamp::now()).is_some();
+            outline.pools.push((
+                pool.metadata.generation,
+                rollouts::revision(context, pool),
+                rollout,
+                is_halted,
+            ));
+        }
+        outline
+    }
+}
+
+impl Disruption {
+    pub(super) async fn drive(&self) {
+        let changed = Arc::new(Notify::new());
+        let waker = changed.clone();
+        self.context.subscribe(move |_| waker.notify_one());
+        let mut memory = Memory::default();
+        loop {
+            let began = Instant::now();
+            let is_well = log_failure(self.drive_once(&mut memory).await).is_some();
+            // However large the cluster, this loop leaves most of a core to the others.
+            let rest = (began.elapsed() * 2).clamp(GATHER, 5 * TICK);
+            tokio::time::sleep(if is_well { rest } else { rest.max(TICK) }).await;
+            let _ = tokio::time::timeout(TICK, changed.notified()).await;
+        }
+    }
+
+    async fn drive_once(&self, memory: &mut Memory) -> Result<()> {
+        let context = &self.context;
+        if context.gate.check(Write::Removal).is_err() {
+            memory.paused_at = Some(Timestamp::now());
+        }
+        let _acting = self.acting.lock().await;
+        let outline = Outline::of(context);
+        if outline == memory.outline && !outline.is_busy && outline.strays.is_empty() {
+            return Ok(());
+        }
+        for claim in &outline.strays {
+            log_failure(release(context, claim).await);
+        }
+        let snapshot = Arc::new(context.snapshot());
+        let advanced = rollouts::advance(context, &snapshot).await;
+        let commands = Started::all(&snapshot);
+        memory.tainted_at.retain(|id, _| commands.iter().any(|started| started.mark.command == *id));
+        let passes: Vec<_> =
+            commands.into_iter().map(|started| self.carry_on(&snapshot, started, memory)).collect();
+        let tainted: Vec<_> = stream::iter(passes).buffer_unordered(AT_ONCE).collect().await;
+        for id in tainted.into_iter().filter_map(log_failure).flatten() {
+            memory.tainted_at.entry(id).or_insert_with(Instant::now);
+        }
+        advanced?;
+        if outline != memory.outline {
+            memory.outline = outline;
+            self.news.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Returns the command's ID if it goes on with all its nodes tainted.
+    async fn carry_on(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        mut started: Started,
+        memory: &Memory,
+    ) -> Result<Option<String>> {
+        let (context, id) = (&self.context, started.mark.command.clone());
+        let began = started.mark.since;
+        started.mark.since = began.max(memory.paused_at.unwrap_or(began));
+        let settle = context.settings.disruption.disruption_settle;
+        let has_settled = memory.tainted_at.get(&id).is_some_and(|at| at.elapsed() >= settle);
+
+        let mut step = self.step(snapshot, &started).await?;
+        if let Step::Drain(count) = step
+            && has_settled
+            && context.gate.check(Write::Removal).is_ok()
+        {
+            // The watch may not have shown a pod that was bound just before the taint.
+            step = match read_again(context, &mut started, count).await? {
+                Err(stop) => Step::CallOff(stop),
+                Ok(true) => self.step(snapshot, &started).await?,
+                Ok(false) => step,
+            };
+            if let Step::Drain(count) = step {
+                return drain(context, snapshot, &started, count).await.map(|()| None);
+            }
+        }
+        if let Step::CallOff(stop) = step {
+            return call_off(context, &started, &stop, began).await.map(|()| None);
+        }
+        for node in &started.waiting {
+            hold(context, node, &started.mark).await?;
+        }
+        for name in started.mark.replacements.iter().flatten() {
+            if let Some(claim) =
+                context.claim(name).filter(|claim| !claim.conditions().is_true(condition::INITIALIZED))
+            {
+                let message = format!("{} waits for this node to be ready", started.waiting[0].name);
+                context.events.normal(&claim, "DisruptionWaitingReadiness", message);
+            }
+        }
+        Ok(Some(id))
+    }
+
+    async fn step(&self, snapshot: &Arc<Snapshot>, started: &Started) -> Result<Step> {
+        let (snapshot, started, rules) = (snapshot.clone(), started.clone(), rules(&self.context));
+        let timeout = self.context.settings.disruption.disruption_timeout;
+        compute(move || progress(&snapshot, &rules, &started, timeout, Timestamp::now())).await
+    }
+}
+
+/// Keeps new pods off a marked node, and says on its claim why.
+async fn hold(context: &Context, node: &Node, mark: &Mark) -> Result<()> {
+    let taint = |info: &mut crate::index::NodeInfo| {
+        if !info.has_taint(taint::DISRUPTED) {
+            info.taints.push(Taint::disrupted());
+        }
+    };
+    context.edit_node(&node.name, taint).await?;
+    let Some(claim) = &node.claim else { return Ok(()) };
+    let message = match mark.replacements.as_deref().unwrap_or_default() {
+        [] => "the node is removed without a replacement".to_owned(),
+        names => format!("the node is replaced by {}", tenon_api::text::list(names, 5)),
+    };
+    let condition =
+        Condition::new(condition::DISRUPTION_REASON, Status::True, &mark.reason.to_string(), message);
+    context.set_claim_condition(claim, condition).await.map(drop)
+}
+
+/// Puts the API server's pods of the nodes about to drain in `started`, and says whether any differ.
+async fn read_again(context: &Context, started: &mut Started, count: usize) -> Result<Result<bool, Stop>> {
+    let (api, mut differs) = (Api::<core::Pod>::all(context.client.kube()), false);
+    for node in started.waiting.iter_mut().take(count) {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name));
+        let mut shapes = Shapes::default();
+        let mut pods = Vec::new();
+        for object in context.client.read(api.list(&on_node)).await?.items {
+            match shapes.pod(&object) {
+                Ok(pod) if pod.is_finished() => {}
+                Ok(pod) => pods.push(Arc::new(pod)),
+                Err(_) => return Ok(Err(Stop::Unreadable(crate::index::key_of(&object.metadata)))),
+            }
+        }
+        let guards = |pods: &[Arc<tenon_planner::Pod>]| -> BTreeSet<_> {
+            pods.iter().map(|pod| (pod.uid.clone(), pod.is_protected(Timestamp::now()))).collect()
+        };
+        differs |= guards(&pods) != guards(&node.pods);
+        Arc::make_mut(node).pods = pods;
+    }
+    Ok(Ok(differs))
+}
+
+async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count: usize) -> Result<()> {
+    let (reason, now) = (started.mark.reason, Timestamp::now());
+    for node in started.waiting.iter().take(count) {
+        let (Some(claim), Some(pool)) = (&node.claim, node.pool()) else { continue };
+        rollouts::edit(context, pool, |rollout, pool| rollout.begin_drain(snapshot, pool, node, reason, now))
+            .await?;
+        context.delete_claim(claim).await?;
+        report::tell(
+            context,
+            node,
+            false,
+            "DisruptionTerminating",
+            &format!("Disrupting the node: {reason}"),
+        );
+    }
+    if let Some((node, mark)) = started.waiting.get(count).and_then(|node| Some((node, Mark::of(node)?))) {
+        write_mark(context, node.claim_name(), Some(&Mark { since: now, ..mark })).await?;
+    }
+    Ok(())
+}
+
+async fn call_off(context: &Context, started: &Started, stop: &Stop, began: Timestamp) -> Result<()> {
+    let (pace, now) = (context.settings.disruption.pace(), Timestamp::now());
+    let mut cause = stop.to_string();
+    let first = &started.waiting[0];
+    if let Some((fault, pool)) = stop.fault().zip(first.pool().and_then(|name| context.pool(name))) {
+        let history = History::of(context, &pool);
+        if history.last_failure.is_some_and(|at| at >= began) {
+            cause = format!("{cause} ({})", history.message);
+        }
+        // A failed consolidation has a brake of its own, and an edit of the pool deserves a new try.
+        let is_same =
+            rollouts::revision(context, &pool).is_none_or(|revision| revision == started.mark.revision);
+        if started.mark.reason == tenon_api::DisruptionReason::Drifted && is_same {
+            rollouts::edit(context, pool.name(), |rollout, pool| {
+                rollout.fail(pool, fault, &cause, &pace, now)
+            })
+            .await?;
+        }
+    }
+    for node in &started.waiting {
+        release(context, node.claim_name()).await?;
+        report::tell(
+            context,
+            node,
+            stop.fault().is_some(),
+            "DisruptionCalledOff",
+            &format!("The node stays: {cause}"),
+        );
+    }
+    Ok(())
+}
+
+/// Gives a node back. The mark goes first, so that nothing more is bought for its pods; a crash
+/// after that leaves a stray, which is released again.
+async fn release(context: &Context, claim: &str) -> Result<()> {
+    if context.claim(claim).is_none_or(|claim| claim.deleted_at().is_some()) {
+        return Ok(());
+    }
+    write_mark(context, claim, None).await?;
+    let node = context.claim(claim).and_then(|claim| Some(context.index().node_of(&claim)?.name.clone()));
+    if let Some(node) = node {
+        context.edit_node(&node, |node| node.taints.retain(|taint| taint.key != taint::DISRUPTED)).await?;
+    }
+    context
+        .edit_claim_status(claim, |status| status.conditions.remove(condition::DISRUPTION_REASON))
+        .await
+        .map(drop)
+}

@@ -1,0 +1,69 @@
+//! Stores each pool's [`Rollout`], and shows a halt as a condition.
+
+use jiff::Timestamp;
+use tenon_api::{
+    Condition, NodePool, Status,
+    names::{annotation, condition::ROLLOUT_HALTED},
+};
+use tenon_cloud::ClassState;
+use tenon_planner::{Snapshot, disruption::Rollout};
+
+use crate::{Context, Result, api};
+
+/// What the pool's new nodes are made from, if its class is ready.
+pub(super) fn revision(context: &Context, pool: &NodePool) -> Option<String> {
+    match context.cloud.class_state(&pool.class().name) {
+        ClassState::Ready { revision, .. } => Some(Rollout::revision_of(pool, &revision)),
+        _ => None,
+    }
+}
+
+pub(super) async fn edit(
+    context: &Context,
+    name: &str,
+    change: impl Fn(&mut Rollout, &NodePool),
+) -> Result<()> {
+    let store = |pool: &mut NodePool| {
+        let before = Rollout::of(pool);
+        let mut rollout = before.clone();
+        change(&mut rollout, pool);
+        if rollout != before {
+            let annotations = pool.metadata.annotations.get_or_insert_default();
+            match rollout.to_json() {
+                Some(json) => annotations.insert(annotation::ROLLOUT.to_owned(), json),
+                None => annotations.remove(annotation::ROLLOUT),
+            };
+        }
+    };
+    context.edit_pool(name, store).await?;
+
+    let Some(pool) = context.pool(name) else { return Ok(()) };
+    let halted = Rollout::of(&pool).halt(Timestamp::now()).map(|halt| {
+        let message = format!(
+            "{}. The old nodes stay. The rollout resumes when the NodePool or its class changes, or at {}",
+            halt.message, halt.until
+        );
+        Condition::new(ROLLOUT_HALTED, Status::True, &format!("{:?}", halt.fault), message)
+    });
+    if halted.is_some() || pool.conditions().get(ROLLOUT_HALTED).is_some() {
+        let show = |status: &mut tenon_api::NodePoolStatus| match &halted {
+            Some(condition) => api::set_condition(&mut status.conditions, &*pool, condition.clone()),
+            None => status.conditions.remove(ROLLOUT_HALTED),
+        };
+        context.edit_pool_status(name, show).await?;
+    }
+    Ok(())
+}
+
+/// Brings every pool's record up to date. One that cannot be written does not hold up the others.
+pub(super) async fn advance(context: &Context, snapshot: &Snapshot) -> Result<()> {
+    let (pace, now) = (context.settings.disruption.pace(), Timestamp::now());
+    let mut outcome = Ok(());
+    for pool in &snapshot.pools {
+        let advance = |rollout: &mut Rollout, pool: &NodePool| {
+            rollout.advance(snapshot, pool, revision(context, pool).as_deref(), &pace, now);
+        };
+        outcome = outcome.and(edit(context, pool.name(), advance).await);
+    }
+    outcome
+}

@@ -1,0 +1,113 @@
+//! Starts commands: checks them again, marks their claims, and creates their replacements.
+
+use std::collections::BTreeSet;
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use tenon_api::{DisruptionReason, names::annotation, text};
+use tenon_cloud::Write;
+use tenon_planner::{
+    Snapshot,
+    disruption::{Command, Mark, Survey},
+};
+
+use super::{Disruption, compute, log_failure, report, rollouts, rules};
+use crate::{Context, Result};
+
+/// How many commands start under one hold of the planning lock.
+const BATCH: usize = 25;
+
+impl Disruption {
+    pub(super) async fn start(&self, proposed: Vec<Command>) -> Result<()> {
+        if proposed.is_empty() {
+            return Ok(());
+        }
+        let context = &self.context;
+        {
+            // A new revision starts slowly, and must not inherit the last one's pace.
+            let _acting = self.acting.lock().await;
+            rollouts::advance(context, &context.snapshot()).await?;
+        }
+        let shared = context.clone();
+        let commands = compute(move || {
+            let (snapshot, rules) = (shared.snapshot(), rules(&shared));
+            let verdicts = Survey::new(&snapshot, &rules, Timestamp::now()).validate(&proposed);
+            let passed = verdicts.into_iter().zip(&proposed).filter_map(|(verdict, command)| {
+                verdict.map_err(|kept| report::rejected(&shared, command, &kept)).ok()
+            });
+            passed.collect::<Vec<_>>()
+        });
+        let commands = commands.await?;
+
+        let _acting = self.acting.lock().await;
+        for batch in commands.chunks(BATCH) {
+            let _planning = context.planning.lock().await;
+            context.gate.check(Write::Removal)?;
+            let (snapshot, rules, now) = (context.snapshot(), rules(context), Timestamp::now());
+            let survey = Survey::new(&snapshot, &rules, now);
+            let holds = |command: &&Command| {
+                survey.confirm(command).map_err(|kept| report::rejected(context, command, &kept)).is_ok()
+            };
+            let batch: Vec<_> = batch.iter().filter(holds).collect();
+            let consolidating =
+                batch.iter().filter(|command| command.reason == DisruptionReason::Underutilized);
+            let pools: BTreeSet<_> =
+                consolidating.flat_map(|command| &command.nodes).filter_map(|node| node.pool()).collect();
+            for pool in pools {
+                rollouts::edit(context, pool, |rollout, _| rollout.begin_consolidation(&snapshot, now))
+                    .await?;
+            }
+            // One that fails half-way has no whole mark, and is undone like one that a crash cut short.
+            let outcomes =
+                join_all(batch.iter().map(|command| begin(context, &snapshot, command, now))).await;
+            outcomes.into_iter().for_each(|outcome| _ = log_failure(outcome));
+        }
+        Ok(())
+    }
+}
+
+async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: Timestamp) -> Result<()> {
+    let claims: Vec<String> = command.nodes.iter().map(|node| node.claim_name().to_owned()).collect();
+    let id = format!("{:012x}", fastrand::u64(..1 << 48));
+    let mark_all = async |replacements: Option<Vec<String>>| -> Result<()> {
+        for (place, node) in command.nodes.iter().enumerate() {
+            let pool = node.pool().and_then(|name| snapshot.pool(name));
+            let revision =
+                pool.and_then(|pool| rollouts::revision(context, &pool.object)).unwrap_or_default();
+            let (command, reason, replacements) = (id.clone(), command.reason, replacements.clone());
+            let mark = Mark { command, reason, since: now, place, replacements, revision };
+            write_mark(context, node.claim_name(), Some(&mark)).await?;
+        }
+        Ok(())
+    };
+
+    let mut replacements = Vec::new();
+    if !command.replacements.is_empty() {
+        mark_all(None).await?;
+    }
+    let why = format!(
+        "the pods of {} ({})",
+        text::list(command.nodes.iter().map(|node| &node.name), 3),
+        command.reason
+    );
+    for new in &command.replacements {
+        let Some(pool) = snapshot.pool(&new.pool) else { return Ok(()) };
+        let claim = context.create_claim(&pool.object, new, &claims, &why).await?;
+        context.events.normal(&claim, "DisruptionLaunching", format!("Launching for {why}"));
+        replacements.push(claim.name().to_owned());
+    }
+    mark_all(Some(replacements)).await?;
+    report::started(context, command);
+    Ok(())
+}
+
+pub(super) async fn write_mark(context: &Context, claim: &str, mark: Option<&Mark>) -> Result<()> {
+    let edit = |claim: &mut tenon_api::NodeClaim| {
+        let annotations = claim.metadata.annotations.get_or_insert_default();
+        match mark {
+            Some(mark) => annotations.insert(annotation::DISRUPTION.to_owned(), mark.to_json()),
+            None => annotations.remove(annotation::DISRUPTION),
+        };
+    };
+    context.edit_claim(claim, edit).await.map(drop)
+}

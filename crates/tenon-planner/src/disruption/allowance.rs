@@ -1,0 +1,210 @@
+//! How many more nodes each pool may give up now, and what says so.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use rustc_hash::FxHashSet;
+use tenon_api::{
+    DisruptionPolicy, DisruptionReason,
+    DisruptionReason::{Drifted, Empty, Underutilized},
+    NodePool,
+    names::condition,
+};
+
+use super::{Kept, Limit, Mark, Rollout, Rules};
+use crate::{Node, Snapshot, Stage};
+
+/// A machine that takes longer than this to be deleted stops holding up the others.
+const LONGEST_DELETION: SignedDuration = SignedDuration::from_mins(5);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Cap {
+    /// `None` is the whole cluster.
+    pool: Option<String>,
+    reasons: Vec<DisruptionReason>,
+    left: usize,
+    limit: Limit,
+}
+
+/// Every cap in force. The most telling comes first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Allowances(Vec<Cap>);
+
+pub(super) fn policies<'a>(
+    snapshot: &'a Snapshot,
+    pool: &'a NodePool,
+) -> impl Iterator<Item = &'a Arc<DisruptionPolicy>> {
+    snapshot.policies.iter().filter(move |policy| policy.spec.node_pools.selects(pool))
+}
+
+pub(super) fn name_of(policy: &DisruptionPolicy) -> String {
+    policy.metadata.name.clone().unwrap_or_default()
+}
+
+impl Cap {
+    fn binds(&self, node: &Node, reason: DisruptionReason) -> bool {
+        self.reasons.contains(&reason) && self.pool.as_deref().is_none_or(|pool| node.pool() == Some(pool))
+    }
+}
+
+impl Allowances {
+    pub fn new(snapshot: &Snapshot, rules: &Rules, now: Timestamp) -> Self {
+        let mut caps = Self::default();
+        if rules.ignore_delays {
+            return caps;
+        }
+        let is_gone = |node: &Node| {
+            let since =
+                node.claim.as_ref().and_then(|c| c.conditions().true_since(condition::INSTANCE_TERMINATING));
+            since.is_some_and(|since| now.duration_since(since) > LONGEST_DELETION)
+        };
+        let mut by_pool = BTreeMap::<&str, Vec<&Node>>::new();
+        for node in snapshot.nodes.iter().filter(|node| node.stage >= Stage::Running && !is_gone(node)) {
+            let never_ran = node.stage == Stage::Leaving
+                && !node
+                    .claim
+                    .as_ref()
+                    .is_some_and(|claim| claim.conditions().is_true(condition::INITIALIZED));
+            if let Some(pool) = node.pool().filter(|_| !never_ran) {
+                by_pool.entry(pool).or_default().push(node);
+            }
+        }
+        for pool in &snapshot.pools {
+            let nodes = by_pool.get(pool.name()).map_or(&[][..], Vec::as_slice);
+            caps.add_pool(snapshot, &pool.object, nodes, now);
+        }
+        if let Some(most) = rules.max_disrupted_nodes {
+            let leaving = by_pool.values().flatten().filter(|node| node.stage == Stage::Leaving).count();
+            let (reasons, left) = (vec![Empty, Drifted, Underutilized], most.saturating_sub(leaving));
+            caps.0.push(Cap { pool: None, reasons, left, limit: Limit::Cluster(most) });
+        }
+        caps
+    }
+
+    fn add_pool(&mut self, snapshot: &Snapshot, pool: &NodePool, nodes: &[&Node], now: Timestamp) {
+        let mut add = |reasons: &[DisruptionReason], left: usize, limit: Limit| {
+            self.0.push(Cap { pool: Some(pool.name().to_owned()), reasons: reasons.to_vec(), left, limit });
+        };
+        let those = |applies: &dyn Fn(DisruptionReason) -> bool| -> Vec<_> {
+            [Empty, Drifted, Underutilized].into_iter().filter(|reason| applies(*reason)).collect()
+        };
+        let all = those(&|_| true);
+        let rollout = Rollout::of(pool);
+        let leaving = || nodes.iter().filter(|node| node.stage == Stage::Leaving);
+        let marked =
+            |reason| leaving().filter(move |node| Mark::of(node).is_some_and(|mark| mark.reason == reason));
+        let unrecorded =
+            |reason| marked(reason).filter(|node| !rollout.has_recorded(node.claim_name())).count();
+        let rolling = rollout.on_probation() + unrecorded(Drifted);
+
+        if let Some(halt) = rollout.halt(now) {
+            add(
+                &[Drifted, Underutilized],
+                0,
+                Limit::Halted { cause: halt.message.clone(), until: halt.until },
+            );
+        }
+        for policy in policies(snapshot, pool) {
+            let (spec, name) = (&policy.spec, || name_of(policy));
+            if spec.paused {
+                add(&all, 0, Limit::Paused(name()));
+            }
+            for reason in &all {
+                let windows = spec.windows.iter().filter(|window| window.applies_to(*reason));
+                match windows.map(|window| window.is_open(now)).collect::<Result<Vec<_>, _>>() {
+                    Ok(open) if open.is_empty() || open.contains(&true) => {}
+                    Ok(_) => add(&[*reason], 0, Limit::Window(name())),
+                    Err(problem) => {
+                        let object = format!("a window of DisruptionPolicy {}", name());
+                        add(&[*reason], 0, Limit::Unreadable { object, problem });
+                    }
+                }
+            }
+            if let Some(most) = spec.max_nodes_per_hour.map(|most| usize::try_from(most).unwrap_or(0)) {
+                let used =
+                    rollout.drained_in_last_hour(now) + unrecorded(Drifted) + unrecorded(Underutilized);
+                add(
+                    &[Drifted, Underutilized],
+                    most.saturating_sub(used),
+                    Limit::Hourly { policy: name(), most },
+                );
+            }
+            if let Some(canary) = &spec.canary {
+                let first = usize::try_from(canary.nodes).unwrap_or(0);
+                if rollout.replaced < first {
+                    add(
+                        &[Drifted],
+                        (first - rollout.replaced).saturating_sub(rolling),
+                        Limit::Canary(name()),
+                    );
+                } else if let Some(until) = rollout.soaks_until(first, canary.soak.duration(), now) {
+                    add(&[Drifted, Underutilized], 0, Limit::Soak { policy: name(), until });
+                }
+            }
+        }
+
+        // A replacement must not raise the budget while the node that it replaces still counts.
+        let outgoing: FxHashSet<&str> = leaving().map(|node| node.claim_name()).collect();
+        let is_extra = |node: &Node| {
+            let replaces = || node.claim.iter().flat_map(|claim| claim.plan().replaces);
+            !outgoing.is_empty() && replaces().any(|old| outgoing.contains(old.as_str()))
+        };
+        let total = nodes.iter().filter(|node| !is_extra(node)).count();
+        let down = nodes.iter().filter(|node| node.stage == Stage::Leaving || !node.ready).count();
+        // A node that is gone uses the budget until its pods are Ready again.
+        let recovering = rollout.moves.keys().filter(|claim| !outgoing.contains(claim.as_str())).count();
+        for (index, budget) in pool.spec.disruption.budgets.iter().enumerate() {
+            let reasons = those(&|reason| budget.applies_to(reason));
+            match budget.is_active(now).and_then(|active| Ok(active.then_some(budget.allowance(total)?))) {
+                Ok(None) => {}
+                Ok(Some(most)) => {
+                    let limit =
+                        Limit::Budget { pool: pool.name().to_owned(), index, nodes: budget.nodes.clone() };
+                    add(&reasons, most.saturating_sub(down), limit.clone());
+                    if recovering > 0 && budget.applies_to(Drifted) {
+                        add(&[Drifted], most.saturating_sub(down + recovering), limit);
+                    }
+                }
+                Err(error) => {
+                    let object = format!("spec.disruption.budgets[{index}] of NodePool {}", pool.name());
+                    add(&all, 0, Limit::Unreadable { object, problem: error.to_string() });
+                }
+            }
+        }
+
+        add(&[Drifted], rollout.width().saturating_sub(rolling), Limit::SlowStart);
+        if rolling > 0 {
+            add(&[Underutilized], 0, Limit::RollingOut);
+        }
+        if let Some(limit) = rollout.consolidation_brake(now) {
+            add(&[Underutilized], 0, limit);
+        }
+    }
+
+    /// Whether one more node may go.
+    pub fn admits(&self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
+        match self.0.iter().find(|cap| cap.left == 0 && cap.binds(node, reason)) {
+            Some(cap) => Err(Kept::Limited { reason, limit: cap.limit.clone() }),
+            None => Ok(()),
+        }
+    }
+
+    pub fn take(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
+        self.admits(node, reason)?;
+        for cap in self.0.iter_mut().filter(|cap| cap.pool.as_deref().is_none_or(|p| node.pool() == Some(p)))
+        {
+            // A leaving node counts against each budget, whichever reasons that budget is about.
+            if cap.binds(node, reason) || matches!(cap.limit, Limit::Budget { .. }) {
+                cap.left = cap.left.saturating_sub(1);
+            }
+        }
+        if reason == Drifted {
+            let pool = node.pool().map(str::to_owned);
+            let cap = Cap { pool, reasons: vec![Underutilized], left: 0, limit: Limit::RollingOut };
+            if !self.0.contains(&cap) {
+                self.0.push(cap);
+            }
+        }
+        Ok(())
+    }
+}

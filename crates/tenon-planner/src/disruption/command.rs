@@ -1,0 +1,129 @@
+//! One disruption: nodes to remove, and what to buy first.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use jiff::Timestamp;
+use rustc_hash::FxHashMap;
+use tenon_api::{DisruptionReason, PlanRecord, names::label, text};
+
+use crate::{NewNode, Node, Pod, Snapshot, Stage, launch};
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub reason: DisruptionReason,
+    /// In the order in which they are drained.
+    pub nodes: Vec<Arc<Node>>,
+    pub replacements: Vec<NewNode>,
+    /// The pods that have room on nodes that stay, by the name of that node.
+    pub moves: Vec<(String, Vec<Arc<Pod>>)>,
+}
+
+impl Node {
+    /// The name of the node's claim, or nothing for a foreign node.
+    pub fn claim_name(&self) -> &str {
+        self.claim.as_ref().map_or("", |claim| claim.name())
+    }
+
+    /// The pods that need another node if this one goes.
+    pub fn movable_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods.iter().filter(|pod| pod.is_reschedulable())
+    }
+}
+
+/// The USD an hour of those nodes that have a price.
+pub(super) fn price_of<'a>(nodes: impl IntoIterator<Item = &'a Arc<Node>>) -> f64 {
+    nodes.into_iter().filter_map(|node| node.price).fold(0.0, |sum, price| sum + price)
+}
+
+/// `2 × Standard_D2s_v5, Standard_D4s_v5`.
+fn sizes<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    names.for_each(|name| *counts.entry(name).or_default() += 1);
+    let named =
+        counts.into_iter().map(|(name, n)| if n == 1 { name.into() } else { format!("{n} × {name}") });
+    text::list(named, 5)
+}
+
+impl Command {
+    /// USD an hour for the nodes that are removed.
+    pub fn price(&self) -> f64 {
+        price_of(&self.nodes)
+    }
+
+    /// USD an hour for the replacements.
+    pub fn cost(&self) -> f64 {
+        self.replacements.iter().filter_map(|node| node.offering.price).fold(0.0, |sum, price| sum + price)
+    }
+
+    pub fn savings(&self) -> f64 {
+        self.price() - self.cost()
+    }
+
+    pub fn pods_moved(&self) -> usize {
+        self.nodes.iter().map(|node| node.movable_pods().count()).sum()
+    }
+
+    pub fn replacement_sizes(&self) -> String {
+        sizes(self.replacements.iter().map(|node| node.instance_type.name.as_str()))
+    }
+
+    /// Changes `snapshot` to the cluster as it is once the command has run as planned. The
+    /// replacements are named `<pool>-<tag>-<number>`.
+    pub fn apply(&self, snapshot: &mut Snapshot, tag: &str, now: Timestamp) {
+        let arrivals: FxHashMap<&str, _> = self.moves.iter().map(|(to, pods)| (to.as_str(), pods)).collect();
+        snapshot.nodes.retain(|node| self.nodes.iter().all(|removed| removed.name != node.name));
+        for node in &mut snapshot.nodes {
+            if let Some(pods) = arrivals.get(node.name.as_str()) {
+                let bound: Vec<_> = pods.iter().map(|pod| bind(pod, &node.name)).collect();
+                Arc::make_mut(node).pods.extend(bound);
+            }
+        }
+        for (number, new) in self.replacements.iter().enumerate() {
+            let node = running(snapshot, new, &format!("{}-{tag}-{}", new.pool, number + 1), now);
+            snapshot.nodes.extend(node.map(Arc::new));
+        }
+    }
+}
+
+fn bind(pod: &Pod, node: &str) -> Arc<Pod> {
+    Arc::new(Pod { node: Some(node.to_owned()), unschedulable: false, ..pod.clone() })
+}
+
+/// A planned node as it is once it runs its pods. Its DaemonSets' pods are implied.
+pub(super) fn running(snapshot: &Snapshot, new: &NewNode, name: &str, now: Timestamp) -> Option<Node> {
+    let mut claim = launch::claim(name, &snapshot.pool(&new.pool)?.object, new, &PlanRecord::default());
+    let mut labels = new.labels.clone();
+    labels.extend(new.instance_type.labels_with(&new.offering));
+    claim.metadata.labels = Some(labels.clone());
+    claim.status.get_or_insert_default().last_pod_event_time = Some(now);
+    let later = [(label::HOSTNAME, name), (label::REGISTERED, "true"), (label::INITIALIZED, "true")];
+    labels.extend(later.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    Some(Node {
+        name: name.to_owned(),
+        stage: Stage::Running,
+        ready: true,
+        labels: Arc::new(labels),
+        taints: claim.spec.node.taints().to_vec(),
+        capacity: new.instance_type.capacity.clone(),
+        allocatable: new.instance_type.allocatable.clone(),
+        volume_slots: new.instance_type.volume_slots.clone(),
+        price: new.offering.price,
+        pods: new.pods.iter().map(|pod| bind(pod, name)).collect(),
+        claim: Some(Arc::new(claim)),
+        ..Node::default()
+    })
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = if self.replacements.is_empty() { "delete" } else { "replace" };
+        let names = text::list(self.nodes.iter().map(|node| &node.name), 5);
+        let old =
+            sizes(self.nodes.iter().map(|node| node.label(label::INSTANCE_TYPE).unwrap_or("unknown size")));
+        write!(f, "{verb} {names} ({old}, ${:.4}/h)", self.price())?;
+        if !self.replacements.is_empty() {
+            write!(f, " with {} (${:.4}/h)", self.replacement_sizes(), self.cost())?;
+        }
+        write!(f, ", moving {}", text::count(self.pods_moved(), "pod"))
+    }
+}

@@ -1,0 +1,203 @@
+//! The search for sets of nodes whose pods can run for less.
+//!
+//! It only proposes sets. The planner repacks each one's pods into the room on other nodes and any
+//! number of new ones, so deleting, replacing, merging and splitting are all the same move.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tenon_api::{DisruptionReason::Underutilized, Resources, text};
+
+use super::{
+    Kept,
+    decide::Search,
+    floor::Floor,
+    price::{self, is_spot},
+    survey::{Candidate, disruption_cost},
+    world::{Trial, World},
+};
+use crate::Node;
+
+/// Nodes with replacements drain one at a time, while all the replacements are already paid for.
+const LARGEST_SET: usize = 32;
+/// Pairs and triples are drawn from this many of the most wasteful nodes.
+const MIXED_AMONG: usize = 6;
+
+struct Ranked<'a> {
+    candidate: &'a Candidate<'a>,
+    /// The price above what its pods need, for each unit of disruption.
+    waste: f64,
+}
+
+fn load(node: &Node) -> Resources {
+    node.movable_pods().map(|pod| &pod.shape.requests).sum()
+}
+
+/// Plans for the pods of a set of nodes, and says by how much it is worth doing.
+pub(super) fn evaluate(world: &World, set: &[usize]) -> Result<(f64, Trial), Kept> {
+    let mut trial = world.attempt(set, Underutilized).placing_all()?;
+    Ok((price::judge(world, &mut trial.command)?, trial))
+}
+
+fn better(best: (f64, Trial), next: (f64, Trial)) -> (f64, Trial) {
+    if next.0 > best.0 + price::TINY { next } else { best }
+}
+
+/// The set less each node that would be replaced by one of its own size, if there is any.
+fn without_twins(trial: &Trial) -> Option<Vec<usize>> {
+    let (mut set, mut nodes) = (trial.removed.clone(), trial.command.nodes.clone());
+    for choice in trial.command.replacements.iter().map(|new| new.choice()) {
+        let is_twin = |node: &Arc<Node>| {
+            node.choice().is_some_and(|old| {
+                old.instance_type == choice.instance_type && old.capacity_type == choice.capacity_type
+            })
+        };
+        if let Some(place) = nodes.iter().rposition(is_twin) {
+            nodes.remove(place);
+            set.remove(place);
+        }
+    }
+    (!set.is_empty() && set != trial.removed).then_some(set)
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn consolidate(&mut self, candidates: Vec<&'a Candidate<'a>>) {
+        let mut ranked = self.rank(candidates);
+        // While large sets pay, they get all the work: no single node could save as much.
+        loop {
+            ranked.retain(|entry| self.admits(entry.candidate, Underutilized));
+            let sets = self.sets(&ranked);
+            let leading =
+                ranked.first().filter(|_| !sets.is_empty()).map(|entry| vec![entry.candidate.index]);
+            let tried = leading.into_iter().chain(sets).filter(|_| self.work.spend_on_sets());
+            let tried: Vec<_> = tried.collect();
+            let found = tried.iter().filter_map(|set| evaluate(&self.world, set).ok());
+            let Some(best) = found.reduce(better) else { break };
+            let trimmed = without_twins(&best.1).and_then(|set| evaluate(&self.world, &set).ok());
+            if !self.accept(trimmed.into_iter().fold(best, better).1) {
+                break;
+            }
+        }
+
+        let floor = Floor::new(&self.world.snapshot.pools, true);
+        let rooms = self.rooms();
+        ranked.retain(|entry| {
+            self.admits(entry.candidate, Underutilized) && {
+                let verdict = self.could_save(entry.candidate, &floor, &rooms);
+                verdict.map_err(|kept| self.keep(entry.candidate, kept)).is_ok()
+            }
+        });
+        self.one_by_one(ranked.iter().map(|entry| entry.candidate).collect(), Underutilized);
+    }
+
+    /// The emptiest, least disruptive node comes first. Names only break ties.
+    fn rank(&mut self, mut candidates: Vec<&'a Candidate<'a>>) -> Vec<Ranked<'a>> {
+        candidates.retain(|candidate| self.admits(candidate, Underutilized));
+        let mut floors = BTreeMap::new();
+        let mut ranked = Vec::new();
+        for candidate in candidates {
+            let Some(price) = candidate.node.price else {
+                let size =
+                    candidate.node.choice().map_or_else(|| "its size".into(), |choice| choice.to_string());
+                self.keep(candidate, Kept::NoPrice(size));
+                continue;
+            };
+            let floor =
+                floors.entry(candidate.pool.name()).or_insert_with(|| Floor::new([candidate.pool], true));
+            let waste = (price - floor.of(&load(candidate.node))) / disruption_cost(candidate.node);
+            ranked.push(Ranked { candidate, waste });
+        }
+        ranked.sort_by(|a, b| {
+            b.waste
+                .total_cmp(&a.waste)
+                .then_with(|| text::natural_order(&a.candidate.node.name, &b.candidate.node.name))
+        });
+        ranked
+    }
+
+    /// Sets of two or more nodes that the budgets allow together, smallest first.
+    fn sets(&self, ranked: &[Ranked]) -> Vec<Vec<usize>> {
+        // One pool's nodes repack well together, and spot nodes may not be replaceable at all.
+        let mut groups = BTreeMap::<_, Vec<&Candidate>>::new();
+        for entry in ranked {
+            let group = (entry.candidate.pool.name(), is_spot(entry.candidate.node));
+            groups.entry(group).or_default().push(entry.candidate);
+        }
+        let mut groups: Vec<_> = groups.into_values().collect();
+        if groups.len() > 1 {
+            groups.insert(0, ranked.iter().map(|entry| entry.candidate).collect());
+        }
+        let turn = self.round % groups.len().max(1);
+        groups.rotate_left(turn);
+
+        let (mut prefixes, mut mixed) = (Vec::new(), Vec::new());
+        for group in &groups {
+            let mut left = self.allowances.clone();
+            let allowed = group.iter().filter(|candidate| left.take(candidate.node, Underutilized).is_ok());
+            let longest: Vec<_> = allowed.take(LARGEST_SET).map(|candidate| candidate.index).collect();
+            let lengths = std::iter::successors(Some(longest.len()), |length| Some(length * 2 / 3));
+            prefixes
+                .extend(lengths.take_while(|length| *length >= 2).map(|length| longest[..length].to_vec()));
+
+            let few = &group[..group.len().min(MIXED_AMONG)];
+            for (second, b) in few.iter().enumerate().skip(2) {
+                for a in &few[..second] {
+                    let mut left = self.allowances.clone();
+                    if [a, b].iter().all(|candidate| left.take(candidate.node, Underutilized).is_ok()) {
+                        mixed.push(vec![a.index, b.index]);
+                    }
+                }
+            }
+        }
+        let mut sets: Vec<Vec<usize>> = Vec::new();
+        for set in prefixes.into_iter().chain(mixed) {
+            if !sets.contains(&set) {
+                sets.push(set);
+            }
+        }
+        sets
+    }
+
+    /// The free room of the nodes that could take pods, less each that two others outdo. One of
+    /// those two may be the node that is to go.
+    fn rooms(&self) -> Vec<(usize, Resources)> {
+        let open = self.world.snapshot.nodes.iter().enumerate();
+        let open = open.filter(|(_, node)| self.world.receives(node, Underutilized, true));
+        let free = |node: &Node| {
+            let mut free = node.allocatable.clone();
+            free -= &node.requested();
+            free
+        };
+        let mut all: Vec<_> =
+            open.map(|(index, node)| (index, free(node))).filter(|(_, free)| free.pods > 0).collect();
+        all.sort_by_key(|(_, free)| std::cmp::Reverse((free.cpu, free.memory)));
+        let mut best: Vec<(usize, Resources)> = Vec::new();
+        for (index, mut free) in all {
+            // Any node with a free slot might take one pod, so slots do not tell rooms apart.
+            free.pods = i64::MAX;
+            if best.iter().filter(|(_, other)| free.fits_in(other)).nth(1).is_none() {
+                best.push((index, free));
+            }
+        }
+        best
+    }
+
+    /// Rules out, without planning, a node whose pods cannot run for less.
+    fn could_save(
+        &self,
+        candidate: &Candidate,
+        floor: &Floor,
+        rooms: &[(usize, Resources)],
+    ) -> Result<(), Kept> {
+        let others = || rooms.iter().filter(|(index, _)| *index != candidate.index);
+        let requests = candidate.node.movable_pods().map(|pod| &pod.shape.requests);
+        let homeless: Resources =
+            requests.filter(|asked| !others().any(|(_, free)| asked.fits_in(free))).sum();
+        let (price, least) = (candidate.node.price.unwrap_or(0.0), floor.of(&homeless));
+        let worth_it = price::least_saving(&self.world.snapshot, std::slice::from_ref(candidate.node));
+        if least > 0.0 && price - least + price::TINY < worth_it {
+            Err(Kept::WellUsed { price, least })
+        } else {
+            Ok(())
+        }
+    }
+}

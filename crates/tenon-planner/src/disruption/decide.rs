@@ -1,0 +1,240 @@
+//! One decision for the whole cluster: empty nodes first, then drifted ones, then consolidation.
+
+use std::{cell::Cell, collections::BTreeMap};
+
+use tenon_api::{
+    DisruptionReason,
+    DisruptionReason::{Drifted, Empty, Underutilized},
+    text,
+};
+
+use super::{
+    Command, Kept, Survey,
+    allowance::Allowances,
+    consolidate, replace,
+    survey::{Candidate, disruption_cost},
+    world::{Trial, World},
+};
+use crate::{Effort, Snapshot};
+
+/// A plan costs about as much as the cluster is large, so a decision gets this many pods' worth.
+const WORK: usize = 3_000_000;
+const FEWEST_PLANS: usize = 12;
+const MOST_PLANS: usize = 48;
+
+#[derive(Clone, Debug, Default)]
+pub struct Decision {
+    /// They can all run at once, within every budget.
+    pub commands: Vec<Command>,
+    /// Why each other node of Tenon's stays, by its name.
+    pub kept: BTreeMap<String, Kept>,
+    /// How many successive rounds it takes to try every node.
+    pub rounds: usize,
+}
+
+/// How many plans a decision may still make.
+pub(super) struct Work {
+    for_sets: Cell<usize>,
+    for_each_reason: usize,
+}
+
+impl Work {
+    fn new(snapshot: &Snapshot) -> Self {
+        let size: usize = snapshot.nodes.iter().map(|node| 10 + node.pods.len()).sum();
+        let plans = (WORK / size.max(1)).clamp(FEWEST_PLANS, MOST_PLANS);
+        Self { for_sets: Cell::new(plans), for_each_reason: plans }
+    }
+
+    pub fn spend_on_sets(&self) -> bool {
+        self.for_sets.replace(self.for_sets.get().saturating_sub(1)) > 0
+    }
+}
+
+pub(super) struct Search<'a> {
+    pub world: World<'a>,
+    pub allowances: Allowances,
+    pub work: Work,
+    pub round: usize,
+    decision: Decision,
+}
+
+impl Survey<'_> {
+    /// Searches for commands for some `reasons`. The work is bounded, so on a large cluster each
+    /// `round` tries different nodes.
+    pub fn decide(&self, reasons: &[DisruptionReason], round: usize) -> Decision {
+        let mut search = self.search(Effort::Quick, round);
+        let qualifying = |reason| {
+            let wanted = self.candidates.iter().filter(move |_| reasons.contains(&reason));
+            wanted.filter(move |candidate| candidate.qualifies(reason).is_ok())
+        };
+        let by_name = |a: &Candidate, b: &Candidate| text::natural_order(&a.node.name, &b.node.name);
+
+        // A drifted node that is empty goes as drifted only if it cannot go as empty.
+        let mut empty: Vec<_> = qualifying(Empty).collect();
+        let price = |candidate: &Candidate| candidate.node.price.unwrap_or(f64::INFINITY);
+        empty.sort_by(|a, b| price(b).total_cmp(&price(a)).then_with(|| by_name(a, b)));
+        let mut drifted: Vec<_> = qualifying(Drifted).collect();
+        drifted.sort_by(|a, b| {
+            let cost = || disruption_cost(a.node).total_cmp(&disruption_cost(b.node));
+            a.drifted_since.cmp(&b.drifted_since).then_with(cost).then_with(|| by_name(a, b))
+        });
+        for (candidates, reason) in [(empty, Empty), (drifted, Drifted)] {
+            let (bare, loaded): (Vec<_>, Vec<_>) =
+                candidates.into_iter().partition(|candidate| candidate.is_bare());
+            for candidate in bare {
+                if search.admits(candidate, reason) {
+                    let command = search.world.drop_empty(candidate.index, reason);
+                    search.record(command);
+                }
+            }
+            search.one_by_one(loaded, reason);
+        }
+        search.consolidate(qualifying(Underutilized).collect());
+
+        let mut decision = search.decision;
+        for candidate in &self.candidates {
+            let kept = candidate.consolidation.clone().err().filter(|_| candidate.drifted_since.is_none());
+            decision.kept.entry(candidate.node.name.clone()).or_insert(kept.unwrap_or(Kept::NotTried));
+        }
+        decision.kept.extend(self.guarded.iter().map(|(node, kept)| (node.name.clone(), kept.clone())));
+        for node in decision.commands.iter().flat_map(|command| &command.nodes) {
+            decision.kept.remove(&node.name);
+        }
+        decision
+    }
+
+    /// What a search would make of one node alone: the command that removes it, or why it stays.
+    pub fn explain(&self, node: &str) -> Result<Command, Kept> {
+        let candidate = self.candidate(node)?;
+        let reason = match candidate.consolidation.clone() {
+            Ok(Empty) => Empty,
+            _ if candidate.drifted_since.is_some() => Drifted,
+            other => other?,
+        };
+        self.search(Effort::Quick, 0).examine(&[candidate], reason)
+    }
+
+    /// Works out again the commands of an earlier decision. Their replacements may come out differently.
+    pub fn validate(&self, commands: &[Command]) -> Vec<Result<Command, Kept>> {
+        let mut search = self.search(Effort::Full, 0);
+        commands.iter().map(|command| search.examine(&self.candidates_of(command)?, command.reason)).collect()
+    }
+
+    /// The check without a plan: the nodes of a command may still go, and have gained no pod.
+    pub fn confirm(&self, command: &Command) -> Result<(), Kept> {
+        for (candidate, was) in self.candidates_of(command)?.into_iter().zip(&command.nodes) {
+            candidate.qualifies(command.reason)?;
+            if candidate.node.movable_pods().any(|pod| was.pods.iter().all(|known| known.uid != pod.uid)) {
+                return Err(Kept::Nominated);
+            }
+        }
+        Ok(())
+    }
+
+    fn candidates_of(&self, command: &Command) -> Result<Vec<&Candidate<'_>>, Kept> {
+        command.nodes.iter().map(|node| self.candidate(&node.name)).collect()
+    }
+
+    fn search(&self, effort: Effort, round: usize) -> Search<'_> {
+        Search {
+            world: World::new(self.snapshot, self.rules, effort, self.now),
+            allowances: self.allowances.clone(),
+            work: Work::new(self.snapshot),
+            round,
+            decision: Decision { rounds: 1, ..Decision::default() },
+        }
+    }
+
+    fn candidate(&self, node: &str) -> Result<&Candidate<'_>, Kept> {
+        self.candidates.iter().find(|candidate| candidate.node.name == node).ok_or_else(|| {
+            let guarded = self.guarded.iter().find(|(guarded, _)| guarded.name == node);
+            let is_foreign = self.snapshot.nodes.iter().any(|other| other.name == node);
+            guarded.map_or(if is_foreign { Kept::NoPool } else { Kept::Leaving }, |(_, kept)| kept.clone())
+        })
+    }
+}
+
+impl<'a> Search<'a> {
+    /// The first reason found is the one that is told, since the most pressing method runs first.
+    pub fn keep(&mut self, candidate: &Candidate, kept: Kept) {
+        self.decision.kept.entry(candidate.node.name.clone()).or_insert(kept);
+    }
+
+    pub fn admits(&mut self, candidate: &Candidate, reason: DisruptionReason) -> bool {
+        let verdict =
+            self.world.is_free(candidate.index).and_then(|()| self.allowances.admits(candidate.node, reason));
+        verdict.map_err(|kept| self.keep(candidate, kept)).is_ok()
+    }
+
+    fn record(&mut self, command: Command) {
+        for node in &command.nodes {
+            // Each node was admitted just before, and each set as a whole.
+            let _ = self.allowances.take(node, command.reason);
+        }
+        self.decision.commands.push(command);
+    }
+
+    pub fn accept(&mut self, trial: Trial) -> bool {
+        let names: Vec<_> = trial.command.nodes.iter().map(|node| node.name.clone()).collect();
+        match self.world.commit(trial) {
+            Ok(command) => self.record(command),
+            Err(kept) => {
+                self.decision.kept.extend(names.into_iter().map(|name| (name, kept.clone())));
+                return false;
+            }
+        }
+        true
+    }
+
+    fn try_set(&self, set: &[&Candidate], reason: DisruptionReason) -> Result<Trial, Kept> {
+        let indices: Vec<_> = set.iter().map(|candidate| candidate.index).collect();
+        match (reason, set) {
+            (Drifted, [only]) => replace::drifted(&self.world, only.index, only.pool),
+            (Drifted, _) => self.world.attempt(&indices, Drifted).placing_all(),
+            (Underutilized, _) => consolidate::evaluate(&self.world, &indices).map(|(_, trial)| trial),
+            // Pods that cost nothing to evict still have nodes bought for them if they find no room.
+            (Empty, _) => {
+                let trial = self.world.attempt(&indices, Empty);
+                match trial.plan.new_nodes.iter().find_map(|new| new.pods.first()) {
+                    Some(pod) => {
+                        Err(Kept::NoPlace { pod: pod.id(), reason: "no other node has room".into() })
+                    }
+                    None => Ok(trial),
+                }
+            }
+        }
+    }
+
+    fn examine(&mut self, set: &[&Candidate], reason: DisruptionReason) -> Result<Command, Kept> {
+        let mut left = self.allowances.clone();
+        for candidate in set {
+            candidate.qualifies(reason)?;
+            self.world.is_free(candidate.index)?;
+            left.take(candidate.node, reason)?;
+        }
+        let command = match set {
+            [only] if only.is_bare() && reason != Underutilized => self.world.drop_empty(only.index, reason),
+            _ => self.world.commit(self.try_set(set, reason)?)?,
+        };
+        self.allowances = left;
+        Ok(command)
+    }
+
+    /// Tries this round's share of the candidates, each alone.
+    pub fn one_by_one(&mut self, mut candidates: Vec<&Candidate>, reason: DisruptionReason) {
+        candidates.retain(|candidate| self.admits(candidate, reason));
+        let share = self.work.for_each_reason;
+        let rounds = candidates.len().div_ceil(share).max(1);
+        self.decision.rounds = self.decision.rounds.max(rounds);
+        for candidate in candidates.iter().skip(self.round % rounds * share).take(share) {
+            if self.admits(candidate, reason) {
+                match self.try_set(&[candidate], reason) {
+                    Ok(trial) => drop(self.accept(trial)),
+                    Err(kept) => self.keep(candidate, kept),
+                }
+            }
+        }
+        // The budget may have run out on the way, which says more than that a node was not tried.
+        candidates.iter().for_each(|candidate| _ = self.admits(candidate, reason));
+    }
+}

@@ -1,0 +1,252 @@
+//! A command that has started: what its marks say, and what it does next.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+use tenon_api::{
+    DisruptionReason, NodeClaim,
+    names::{annotation, condition},
+    text,
+};
+
+use super::{
+    Fault, Kept, Limit, Rollout, Rules,
+    allowance::{name_of, policies},
+    obstacle,
+    survey::{disruption_cost, drifted_since},
+};
+use crate::{Node, Snapshot, Stage, plan};
+
+/// The `tenon.dev/disruption` annotation, the same on each claim that a command removes.
+///
+/// A stored format: add only fields that have defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mark {
+    /// Shared by the command's claims.
+    pub command: String,
+    pub reason: DisruptionReason,
+    /// When the wait for the next drain began.
+    pub since: Timestamp,
+    /// The claim's place in the order of draining.
+    pub place: usize,
+    /// Unset until every replacement is created, so a command that was cut short is undone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacements: Option<Vec<String>>,
+    /// The pool's revision. A replacement is not to blame for a later one.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub revision: String,
+}
+
+impl Mark {
+    pub fn of(node: &Node) -> Option<Self> {
+        Self::on(node.claim.as_ref()?)
+    }
+
+    pub fn on(claim: &NodeClaim) -> Option<Self> {
+        serde_json::from_str(claim.annotation(annotation::DISRUPTION)?).ok()
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}
+
+/// A command with nodes that have not begun to drain.
+#[derive(Clone, Debug)]
+pub struct Started {
+    /// That of the first waiting node.
+    pub mark: Mark,
+    /// In the order of draining. Never empty.
+    pub waiting: Vec<Arc<Node>>,
+    pub draining: Vec<Arc<Node>>,
+}
+
+impl Started {
+    pub fn all(snapshot: &Snapshot) -> Vec<Self> {
+        let mut commands = BTreeMap::<String, Vec<(Mark, &Arc<Node>)>>::new();
+        for node in snapshot.nodes.iter().filter(|node| node.stage == Stage::Leaving) {
+            if let Some(mark) = Mark::of(node) {
+                commands.entry(mark.command.clone()).or_default().push((mark, node));
+            }
+        }
+        let started = commands.into_values().filter_map(|mut members| {
+            members.sort_by_key(|(mark, _)| mark.place);
+            let is_whole = members.iter().all(|(mark, _)| mark.replacements.is_some());
+            let (draining, waiting): (Vec<_>, Vec<_>) =
+                members.into_iter().partition(|(_, node)| is_deleted(node));
+            let mut mark = waiting.first()?.0.clone();
+            mark.replacements.take_if(|_| !is_whole);
+            let nodes = |members: Vec<(Mark, &Arc<Node>)>| {
+                members.into_iter().map(|(_, node)| node.clone()).collect()
+            };
+            Some(Self { mark, waiting: nodes(waiting), draining: nodes(draining) })
+        });
+        started.collect()
+    }
+}
+
+fn is_deleted(node: &Node) -> bool {
+    node.claim.as_ref().is_some_and(|claim| claim.deleted_at().is_some())
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// For what the text names.
+    Wait(String),
+    /// Delete the claims of this many of the waiting nodes.
+    Drain(usize),
+    /// Give the waiting nodes back. The replacements stay.
+    CallOff(Stop),
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Stop {
+    #[error("the controller stopped before it had created every replacement")]
+    Interrupted,
+    #[error("replacement {0} was deleted before it was ready")]
+    Lost(String),
+    #[error("replacement {replacement} was not ready within {}", text::duration(*timeout))]
+    Late { replacement: String, timeout: Duration },
+    #[error("replacement {replacement} was drifted from the start: {drift}")]
+    BornDrifted { replacement: String, drift: String },
+    #[error("it waited {} for {what}", text::duration(*timeout))]
+    Stuck { what: String, timeout: Duration },
+    #[error("pod {0} cannot be read")]
+    Unreadable(String),
+    #[error(transparent)]
+    Kept(#[from] Kept),
+}
+
+impl Stop {
+    /// Set if the stop shows that the pool's new nodes are bad.
+    pub fn fault(&self) -> Option<Fault> {
+        match self {
+            Self::Lost(_) | Self::Late { .. } => Some(Fault::ReplacementFailed),
+            Self::BornDrifted { .. } => Some(Fault::ReplacementDrifted),
+            Self::Interrupted | Self::Stuck { .. } | Self::Unreadable(_) | Self::Kept(_) => None,
+        }
+    }
+}
+
+/// What a started command does next. `timeout` counts from its mark's `since`.
+pub fn progress(
+    snapshot: &Snapshot,
+    rules: &Rules,
+    started: &Started,
+    timeout: Duration,
+    now: Timestamp,
+) -> Step {
+    let is_late = now.duration_since(started.mark.since).unsigned_abs() > timeout && now > started.mark.since;
+    match next(snapshot, rules, started, is_late.then_some(timeout), now) {
+        Ok(Step::Wait(what)) if is_late => Step::CallOff(Stop::Stuck { what, timeout }),
+        Ok(step) => step,
+        Err(stop) => Step::CallOff(stop),
+    }
+}
+
+fn next(
+    snapshot: &Snapshot,
+    rules: &Rules,
+    started: &Started,
+    overdue: Option<Duration>,
+    now: Timestamp,
+) -> Result<Step, Stop> {
+    let reason = started.mark.reason;
+    let replacements = started.mark.replacements.as_ref().ok_or(Stop::Interrupted)?;
+    // The pods of a replaced node were planned together, and go one node at a time to be steered.
+    let going = if replacements.is_empty() { &started.waiting[..] } else { &started.waiting[..1] };
+
+    let mut awaited = None;
+    for name in replacements {
+        let found =
+            snapshot.nodes.iter().find(|node| node.claim_name() == name && node.stage != Stage::Leaving);
+        let node = found.ok_or_else(|| Stop::Lost(name.clone()))?;
+        let drift = node.claim.as_ref().and_then(|claim| claim.conditions().holding(condition::DRIFTED));
+        if let Some(drift) = drift {
+            return Err(Stop::BornDrifted { replacement: name.clone(), drift: drift.message.clone() });
+        }
+        if node.stage != Stage::Running || !node.ready {
+            if let Some(timeout) = overdue {
+                return Err(Stop::Late { replacement: name.clone(), timeout });
+            }
+            awaited.get_or_insert(format!("replacement {name} to be ready"));
+        }
+    }
+    for node in &started.waiting {
+        still_wanted(snapshot, node, reason, now)?;
+    }
+    for (place, node) in started.waiting.iter().enumerate() {
+        match obstacle(snapshot, node, reason, now) {
+            // A budget is used up for a while whenever pods move, by this command or another.
+            Some(Kept::PodBudget { budget, .. }) if place < going.len() => {
+                awaited.get_or_insert(format!("PodDisruptionBudget {budget} to allow an eviction"));
+            }
+            None | Some(Kept::PodBudget { .. }) => {}
+            Some(kept) => return Err(kept.into()),
+        }
+    }
+    if let Some(node) = started.draining.iter().find(|node| node.movable_pods().next().is_some()) {
+        awaited.get_or_insert(format!("{} to be drained", node.name));
+    }
+    Ok(awaited
+        .or_else(|| homeless(snapshot, rules, going, reason))
+        .map_or(Step::Drain(going.len()), Step::Wait))
+}
+
+fn still_wanted(
+    snapshot: &Snapshot,
+    node: &Node,
+    reason: DisruptionReason,
+    now: Timestamp,
+) -> Result<(), Kept> {
+    let pool = &node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?.object;
+    if let Some(policy) = policies(snapshot, pool).find(|policy| policy.spec.paused) {
+        return Err(Kept::Limited { reason, limit: Limit::Paused(name_of(policy)) });
+    }
+    if let Some(halt) = Rollout::of(pool).halt(now).filter(|_| reason != DisruptionReason::Empty) {
+        return Err(Kept::Limited {
+            reason,
+            limit: Limit::Halted { cause: halt.message.clone(), until: halt.until },
+        });
+    }
+    match reason {
+        DisruptionReason::Drifted if drifted_since(node).is_none() => Err(Kept::NoLonger(reason)),
+        DisruptionReason::Drifted => Ok(()),
+        _ if pool.spec.disruption.consolidate_after.duration().is_none() => {
+            Err(Kept::NeverConsolidated(pool.name().to_owned()))
+        }
+        DisruptionReason::Empty if disruption_cost(node) > 1.0 => Err(Kept::NoLonger(reason)),
+        _ => Ok(()),
+    }
+}
+
+/// Names a pod of these nodes that has no room on a running node now.
+fn homeless(
+    snapshot: &Snapshot,
+    rules: &Rules,
+    going: &[Arc<Node>],
+    reason: DisruptionReason,
+) -> Option<String> {
+    let is_static = |node: &Node| {
+        node.pool().and_then(|name| snapshot.pool(name)).is_some_and(|pool| pool.object.is_static())
+    };
+    let moving = going.iter().filter(|node| reason != DisruptionReason::Empty && !is_static(node));
+    let uids: FxHashSet<&str> =
+        moving.flat_map(|node| node.movable_pods()).map(|pod| pod.uid.as_str()).collect();
+    let is_moving = |pod: &&Arc<crate::Pod>| uids.contains(pod.uid.as_str());
+    let is_up = |node: &Node| node.stage == Stage::Running && node.ready;
+
+    let mut starting = snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving && !is_up(node));
+    let mut found = starting.find_map(|node| node.pods.iter().find(is_moving)).cloned();
+    if found.is_none() && snapshot.pending.iter().any(|pod| is_moving(&pod)) {
+        // With no pool, the planner only looks for room.
+        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &rules.options);
+        let early =
+            plan.existing.iter().filter(|to| !is_up(&snapshot.nodes[to.node])).flat_map(|to| &to.pods);
+        found = plan.unplaced.iter().flat_map(|group| &group.pods).chain(early).find(is_moving).cloned();
+    }
+    found.map(|pod| format!("room for pod {}", pod.id()))
+}

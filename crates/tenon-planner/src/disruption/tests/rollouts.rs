@@ -1,0 +1,253 @@
+//! Drift commands, their progress, and the brakes on them.
+
+use super::*;
+use crate::{
+    Stage,
+    disruption::{Fault, Limit, Pace, Rollout, Started, Step, Stop, progress},
+    pod::Protection,
+};
+
+const PACE: Pace = Pace {
+    timeout: Duration::from_secs(600),
+    ready_timeout: Duration::from_secs(300),
+    backoff: Duration::from_secs(60),
+};
+
+fn drifted(count: usize) -> Cluster {
+    let mut cluster = Cluster::new();
+    for name in (1..=count).map(|number| format!("n{number}")) {
+        cluster.add(&name, "d2", [pod("web", 2)]);
+        cluster.drift(&name, "ImageDrift");
+    }
+    cluster.advance("1");
+    cluster
+}
+
+impl Cluster {
+    /// Every change goes through the annotation, as after a restart.
+    fn rollout(&mut self, change: impl FnOnce(&mut Rollout, &Snapshot, &NodePool, Timestamp)) {
+        let pool = &self.snapshot.pools[0].object;
+        let mut rollout = Rollout::of(pool);
+        change(&mut rollout, &self.snapshot, pool, self.now);
+        self.pool().metadata.annotations =
+            rollout.to_json().map(|json| [(annotation::ROLLOUT.into(), json)].into());
+    }
+
+    fn advance(&mut self, revision: &str) {
+        self.rollout(|rollout, snapshot, pool, now| {
+            rollout.advance(snapshot, pool, Some(revision), &PACE, now)
+        });
+    }
+
+    fn halt(&mut self) -> Option<(Fault, Timestamp)> {
+        let now = self.now;
+        Rollout::of(self.pool()).halt(now).map(|halt| (halt.fault, halt.until))
+    }
+
+    /// Drains a node and removes it. Its pod's successor runs on a new node.
+    fn replace(&mut self, name: &str, ready: bool) {
+        let node = self.node(name).clone();
+        self.rollout(|rollout, snapshot, pool, now| rollout.begin_drain(snapshot, pool, &node, Drifted, now));
+        self.remove(name);
+        self.add(&format!("new-{name}"), "d2", [Pod { ready, created_at: Some(self.now), ..pod("web", 2) }]);
+        self.advance("1");
+    }
+
+    fn step(&self) -> Step {
+        progress(&self.snapshot, &self.rules, &Started::all(&self.snapshot)[0], PACE.timeout, self.now)
+    }
+}
+
+#[test]
+fn a_drifted_node_is_replaced_rather_than_emptied_onto_another() {
+    let mut cluster = Cluster::new();
+    cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
+    for name in ["old", "newer"] {
+        cluster.add(name, "d4", [pod("web", 2)]);
+        cluster.drift(name, "ImageDrift");
+        cluster.wait(1);
+    }
+    assert_eq!(cluster.commands(), ["Drifted: old → d2"]);
+    cluster.snapshot.pools[0].blocked = Some("its class is not ready".into());
+    let kept = cluster.survey().explain("old").unwrap_err().to_string();
+    assert!(
+        kept.starts_with("nothing can replace it: pod default/web-old-0")
+            && kept.contains("class is not ready"),
+        "{kept}"
+    );
+}
+
+#[test]
+fn a_static_node_gets_its_like_within_the_node_limit() {
+    let mut cluster = Cluster::new();
+    cluster.pool().spec.replicas = Some(2);
+    for name in ["a", "b"] {
+        cluster.add(name, "d8", []);
+        cluster.drift(name, "ImageDrift");
+    }
+    cluster.pool().spec.limits = serde_json::from_value(json!({"nodes": "3"})).unwrap();
+    assert_eq!(cluster.commands(), ["Drifted: a → d8"]);
+    assert!(cluster.kept("b").to_string().contains("limits.nodes: 3"));
+    cluster
+        .pool()
+        .spec
+        .template
+        .spec
+        .requirements
+        .push(tenon_api::Requirement::equals(label::INSTANCE_TYPE, "d4"));
+    assert_eq!(cluster.commands(), ["Drifted: a → d4"]);
+}
+
+#[test]
+fn a_rollout_starts_narrow_and_widens_as_pods_come_back() {
+    let mut cluster = drifted(20);
+    assert_eq!(cluster.commands().len(), 3);
+    cluster.replace("n1", true);
+    cluster.replace("n2", true);
+    assert_eq!(cluster.commands().len(), 5);
+    cluster.replace("n3", false);
+    assert_eq!(cluster.commands().len(), 4);
+}
+
+#[test]
+fn pods_that_stay_unready_halt_the_rollout_but_a_scale_down_does_not() {
+    let mut cluster = drifted(5);
+    cluster.replace("n1", false);
+    cluster.wait(299);
+    cluster.advance("1");
+    assert_eq!(cluster.halt(), None);
+    cluster.wait(1);
+    let broken = cluster.snapshot.clone();
+    cluster.advance("1");
+    assert_eq!(cluster.halt(), Some((Fault::PodsNotReady, at(360))));
+    assert!(cluster.kept("n2").to_string().contains("pod default/web-new-n1-0 is not Ready 5m after"));
+
+    cluster.snapshot = broken;
+    cluster.node("new-n1").pods.clear();
+    cluster.advance("1");
+    assert_eq!((cluster.halt(), Rollout::of(cluster.pool()).replaced), (None, 1));
+}
+
+#[test]
+fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
+    let mut cluster = drifted(5);
+    let fail = |cluster: &mut Cluster| {
+        cluster
+            .rollout(|rollout, _, pool, now| rollout.fail(pool, Fault::ReplacementFailed, "no", &PACE, now));
+    };
+    fail(&mut cluster);
+    fail(&mut cluster);
+    assert_eq!(cluster.halt(), Some((Fault::ReplacementFailed, at(60))));
+    assert!(cluster.commands().is_empty());
+    cluster.wait(60);
+    cluster.advance("1");
+    assert_eq!(cluster.commands().len(), 1);
+    fail(&mut cluster);
+    assert_eq!(cluster.halt(), Some((Fault::ReplacementFailed, at(180))));
+
+    cluster.pool().metadata.generation = Some(2);
+    cluster.advance("1");
+    assert_eq!(cluster.commands().len(), 1);
+    fail(&mut cluster);
+    cluster.advance("2");
+    assert_eq!(cluster.commands().len(), 3);
+
+    cluster.snapshot.nodes.clear();
+    cluster.advance("2");
+    assert_eq!(cluster.pool().metadata.annotations, None);
+}
+
+#[test]
+fn canaries_go_first_and_soak() {
+    let mut cluster = drifted(6);
+    cluster.policy(json!({"canary": {"nodes": 1, "soak": "10m"}}));
+    assert_eq!(cluster.commands().len(), 1);
+    cluster.replace("n1", true);
+    let limit = Limit::Soak { policy: "careful".into(), until: at(600) };
+    assert_eq!(cluster.kept("n2"), Kept::Limited { reason: Drifted, limit });
+    cluster.wait(600);
+    assert_eq!(cluster.commands().len(), 4);
+}
+
+#[test]
+fn nodes_per_hour_counts_those_gone_and_those_marked() {
+    let mut cluster = drifted(6);
+    cluster.policy(json!({"maxNodesPerHour": 3}));
+    cluster.replace("n1", true);
+    cluster.mark(Drifted, &["n2"], &[]);
+    assert_eq!(cluster.commands().len(), 1);
+    cluster.wait(3600);
+    assert_eq!(cluster.commands().len(), 2);
+}
+
+#[test]
+fn a_consolidation_that_is_bought_back_is_not_repeated_at_once() {
+    let mut cluster = Cluster::new();
+    cluster.add("a", "d8", [pod("web", 1)]);
+    for wait in [60, 120, 240] {
+        assert_eq!(cluster.commands().len(), 1);
+        cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+        cluster.advance("1");
+        cluster.wait(wait - 1);
+        assert!(matches!(cluster.kept("a"), Kept::Limited { limit: Limit::Setback(_), .. }));
+        cluster.wait(1);
+    }
+}
+
+#[test]
+fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
+    let mut cluster = Cluster::new();
+    ["a", "b"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 1)]));
+    cluster.add("new", "d2", []);
+    cluster.mark(Underutilized, &["a", "b"], &["new"]);
+    cluster.node("new").stage = Stage::Booting;
+    assert_eq!(cluster.step(), Step::Wait("replacement new to be ready".into()));
+    cluster.node("new").stage = Stage::Running;
+    assert_eq!(cluster.step(), Step::Drain(1));
+
+    cluster.claim("a").metadata.deletion_timestamp =
+        Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(0)));
+    assert_eq!(cluster.step(), Step::Wait("a to be drained".into()));
+    cluster.node("a").pods.clear();
+    cluster.snapshot.pod_budgets = vec![guards::pod_budget("web", "web", 0)];
+    assert_eq!(cluster.step(), Step::Wait("PodDisruptionBudget default/web to allow an eviction".into()));
+    cluster.snapshot.pod_budgets.clear();
+    cluster.snapshot.pending = cluster.node("b").pods.clone();
+    assert_eq!(cluster.step(), Step::Drain(1));
+    cluster.node("new").pods.push(Arc::new(pod("intruder", 2)));
+    assert_eq!(cluster.step(), Step::Wait("room for pod default/web-b-0".into()));
+    cluster.wait(601);
+    assert!(matches!(cluster.step(), Step::CallOff(Stop::Stuck { .. })));
+}
+
+#[test]
+fn a_command_is_called_off_when_its_grounds_are_gone() {
+    let stop = |change: fn(&mut Cluster)| {
+        let mut cluster = drifted(1);
+        cluster.add("new", "d2", []);
+        cluster.mark(Drifted, &["n1"], &["new"]);
+        assert_eq!(cluster.step(), Step::Drain(1));
+        change(&mut cluster);
+        let Step::CallOff(stop) = cluster.step() else { panic!("it goes on") };
+        (stop.fault(), stop.to_string())
+    };
+    assert_eq!(stop(|c| c.remove("new")).0, Some(Fault::ReplacementFailed));
+    assert_eq!(stop(|c| c.drift("new", "ImageDrift")).0, Some(Fault::ReplacementDrifted));
+    let late = stop(|c| {
+        c.node("new").ready = false;
+        c.wait(601);
+    });
+    assert_eq!(late, (Some(Fault::ReplacementFailed), "replacement new was not ready within 10m".into()));
+    let reverted = stop(|c| c.claim("n1").status.as_mut().unwrap().conditions.remove(condition::DRIFTED));
+    assert_eq!(reverted, (None, "it is no longer Drifted".into()));
+    assert!(stop(|c| c.policy(json!({"paused": true}))).1.contains("DisruptionPolicy careful is paused"));
+    let protected = stop(|c| {
+        c.node("n1").pods.push(Arc::new(reshaped(pod("job", 0), |s| s.protection = Protection::Always)))
+    });
+    assert!(protected.1.starts_with("pod default/job"));
+    let cut_short = stop(|c| {
+        let mark = r#"{"command": "x", "reason": "Drifted", "since": "2027-01-15T08:00:00Z", "place": 0}"#;
+        c.annotate("n1", annotation::DISRUPTION, mark.into());
+    });
+    assert_eq!(cut_short, (None, Stop::Interrupted.to_string()));
+}
