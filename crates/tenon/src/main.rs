@@ -10,6 +10,7 @@ mod manifests;
 mod migration;
 mod output;
 mod reports;
+mod signals;
 
 use std::process::ExitCode;
 

@@ -10,7 +10,6 @@ use tenon_azure::AzureProvider;
 use tenon_cloud::WriteGate;
 use tenon_controller::{Context, Settings};
 use tenon_planner::pod::Spread;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::logging;
 
@@ -35,13 +34,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let shutdown = async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let shutdown = crate::signals::interruption()?;
     let planner = tenon_planner::Options {
         preference_policy: settings.preference_policy,
         min_values_policy: settings.min_values_policy,

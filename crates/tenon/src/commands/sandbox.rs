@@ -4,11 +4,11 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use tenon_sandbox::{EmulatorOptions, Fault, Handle, Manifests, Options, Sandbox, binaries, parse_duration};
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     manifests,
     output::{BOLD, Format, PLAIN, Page, Report, cost, price},
+    signals::interruption,
 };
 
 const DEFAULT_CLASS: &str = include_str!("../../../../config/examples/sandbox-class.yaml");
@@ -113,17 +113,6 @@ pub fn options(dir: PathBuf) -> anyhow::Result<Options> {
         controller_flags: Vec::new(),
         start_controller: true,
         audit_log: false,
-    })
-}
-
-/// Resolves on SIGINT or SIGTERM. From this call on, neither ends the process by itself.
-pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
     })
 }
 
