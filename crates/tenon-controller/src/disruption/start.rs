@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use tenon_api::{DisruptionReason, names::annotation, text};
+use tenon_api::{DisruptionReason, NodeClaim, names::annotation, text};
 use tenon_cloud::Write;
 use tenon_planner::{
     Snapshot,
@@ -12,7 +12,10 @@ use tenon_planner::{
 };
 
 use super::{Disruption, compute, log_failure, report, rollouts, rules};
-use crate::{Context, Result};
+use crate::{
+    Context, Result,
+    drift::{self, Verdict},
+};
 
 /// How many commands start under one hold of the planning lock.
 const BATCH: usize = 25;
@@ -48,7 +51,8 @@ impl Disruption {
             let holds = |command: &&Command| {
                 survey.confirm(command).map_err(|kept| report::rejected(context, command, &kept)).is_ok()
             };
-            let batch: Vec<_> = batch.iter().filter(holds).collect();
+            let batch: Vec<_> =
+                batch.iter().filter(|command| !has_recovered(context, command)).filter(holds).collect();
             let consolidating =
                 batch.iter().filter(|command| command.reason == DisruptionReason::Underutilized);
             let pools: BTreeSet<_> =
@@ -64,6 +68,16 @@ impl Disruption {
         }
         Ok(())
     }
+}
+
+/// A condition lags behind its cause. A size that returns, for one, is for sale before its drift is cleared.
+fn has_recovered(context: &Context, command: &Command) -> bool {
+    let is_current = |claim: &NodeClaim| {
+        let pool = claim.pool().and_then(|name| context.pool(name));
+        pool.is_some_and(|pool| drift::assess(context, claim, &pool) == Verdict::Current)
+    };
+    command.reason == DisruptionReason::Drifted
+        && command.nodes.iter().filter_map(|node| node.claim.as_deref()).any(is_current)
 }
 
 async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: Timestamp) -> Result<()> {
@@ -102,7 +116,7 @@ async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: T
 }
 
 pub(super) async fn write_mark(context: &Context, claim: &str, mark: Option<&Mark>) -> Result<()> {
-    let edit = |claim: &mut tenon_api::NodeClaim| {
+    let edit = |claim: &mut NodeClaim| {
         let annotations = claim.metadata.annotations.get_or_insert_default();
         match mark {
             Some(mark) => annotations.insert(annotation::DISRUPTION.to_owned(), mark.to_json()),

@@ -24,6 +24,8 @@ struct Cap {
     reasons: Vec<DisruptionReason>,
     left: usize,
     limit: Limit,
+    /// Removing a node that needs no replacement and moves no pod risks nothing that this cap is for.
+    spares_empty: bool,
 }
 
 /// Every cap in force. The most telling comes first.
@@ -43,7 +45,9 @@ pub(super) fn name_of(policy: &DisruptionPolicy) -> String {
 
 impl Cap {
     fn binds(&self, node: &Node, reason: DisruptionReason) -> bool {
-        self.reasons.contains(&reason) && self.pool.as_deref().is_none_or(|pool| node.pool() == Some(pool))
+        self.reasons.contains(&reason)
+            && self.pool.as_deref().is_none_or(|pool| node.pool() == Some(pool))
+            && !(self.spares_empty && node.movable_pods().next().is_none())
     }
 }
 
@@ -76,14 +80,21 @@ impl Allowances {
         if let Some(most) = rules.max_disrupted_nodes {
             let leaving = by_pool.values().flatten().filter(|node| node.stage == Stage::Leaving).count();
             let (reasons, left) = (vec![Empty, Drifted, Underutilized], most.saturating_sub(leaving));
-            caps.0.push(Cap { pool: None, reasons, left, limit: Limit::Cluster(most) });
+            caps.0.push(Cap { pool: None, reasons, left, limit: Limit::Cluster(most), spares_empty: false });
         }
         caps
     }
 
     fn add_pool(&mut self, snapshot: &Snapshot, pool: &NodePool, nodes: &[&Node], now: Timestamp) {
         let mut add = |reasons: &[DisruptionReason], left: usize, limit: Limit| {
-            self.0.push(Cap { pool: Some(pool.name().to_owned()), reasons: reasons.to_vec(), left, limit });
+            let spares_empty = matches!(limit, Limit::SlowStart | Limit::Hourly { .. }) && !pool.is_static();
+            self.0.push(Cap {
+                pool: Some(pool.name().to_owned()),
+                reasons: reasons.to_vec(),
+                left,
+                limit,
+                spares_empty,
+            });
         };
         let those = |applies: &dyn Fn(DisruptionReason) -> bool| -> Vec<_> {
             [Empty, Drifted, Underutilized].into_iter().filter(|reason| applies(*reason)).collect()
@@ -200,7 +211,13 @@ impl Allowances {
         }
         if reason == Drifted {
             let pool = node.pool().map(str::to_owned);
-            let cap = Cap { pool, reasons: vec![Underutilized], left: 0, limit: Limit::RollingOut };
+            let cap = Cap {
+                pool,
+                reasons: vec![Underutilized],
+                left: 0,
+                limit: Limit::RollingOut,
+                spares_empty: false,
+            };
             if !self.0.contains(&cap) {
                 self.0.push(cap);
             }

@@ -96,7 +96,7 @@ impl<'a> Survey<'a> {
                 .hash(h);
         }
         format!("{:?}", self.allowances).hash(h);
-        self.guarded.iter().for_each(|(_, kept)| kept.to_string().hash(h));
+        self.guarded.iter().for_each(|(node, kept)| (drifted_since(node), kept.to_string()).hash(h));
         hasher.finish()
     }
 }

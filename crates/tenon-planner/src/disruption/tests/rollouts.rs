@@ -110,6 +110,14 @@ fn a_rollout_starts_narrow_and_widens_as_pods_come_back() {
 }
 
 #[test]
+fn empty_drifted_nodes_need_no_slow_start() {
+    let mut cluster = drifted(5);
+    cluster.disruption(json!({"consolidateAfter": "Never", "budgets": []}));
+    cluster.snapshot.nodes.iter_mut().for_each(|node| Arc::make_mut(node).pods.clear());
+    assert_eq!(cluster.commands().len(), 5);
+}
+
+#[test]
 fn pods_that_stay_unready_halt_the_rollout_but_a_scale_down_does_not() {
     let mut cluster = drifted(5);
     cluster.replace("n1", false);

@@ -2,6 +2,7 @@
 
 pub mod objects;
 mod reads;
+pub mod witness;
 
 use std::{
     fmt::Debug,
@@ -34,6 +35,9 @@ const QUICK: &[(&str, &str)] = &[
     ("MIN_DRAIN_DURATION", "0"),
     ("DELETION_POLL_INTERVAL", "300ms"),
     ("LAUNCH_BACKOFF", "1s"),
+    ("DISRUPTION_INTERVAL", "1s"),
+    ("CONSOLIDATION_VALIDATION", "500ms"),
+    ("DISRUPTION_SETTLE", "300ms"),
     // A busy test machine can starve the controller for longer than the usual lease.
     ("LEADER_ELECTION_LEASE_DURATION", "60s"),
 ];
