@@ -40,4 +40,9 @@ impl Count {
         self.matching += if tie.counts { pods } else { 0 };
         self.owners += if tie.owns { pods } else { 0 };
     }
+
+    pub(super) fn remove(&mut self, tie: &Tie) {
+        self.matching -= u32::from(tie.counts);
+        self.owners -= u32::from(tie.owns);
+    }
 }

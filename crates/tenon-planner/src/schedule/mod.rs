@@ -8,8 +8,10 @@ mod demand;
 mod fallback;
 mod market;
 mod placer;
+mod proposal;
 mod reason;
 mod rule;
+mod search;
 mod stance;
 mod template;
 #[cfg(test)]
@@ -72,17 +74,25 @@ fn place_all<'a>(placer: &mut Placer<'a>) -> Vec<Queue<'a>> {
     let context = placer.context;
     let queue = |group| Queue::new(Stance::new(context, group, 0), &group.pods);
     let mut queues: Vec<_> = context.demand.groups.iter().map(queue).collect();
-    // Pods that follow others go last, and those with few domains to choose from go first.
-    queues.sort_by_key(|Queue { stance, .. }| {
-        let follows = stance.group.owned().any(|id| context.demand.rules[id].kind == Kind::Near);
-        let spreads = stance.wide_ties.iter().any(|tie| tie.owns && tie.max_skew.is_some());
-        (follows, if stance.wide_ties.is_empty() { usize::MAX } else { stance.cells.len() }, spreads)
-    });
     loop {
+        // A preference that no node, old or new, can meet goes at once, so that one search packs all pods.
+        for queue in &mut queues {
+            while queue.stance.cells.is_empty() && !placer.has_node_for(queue) && queue.relax(context) {}
+        }
+        // Pods that follow others go last, and those with few domains to choose from go first.
+        queues.sort_by_cached_key(|Queue { stance, .. }| {
+            let follows = stance.group.owned().any(|id| context.demand.rules[id].kind == Kind::Near);
+            let spreads = stance.wide_ties.iter().any(|tie| tie.owns && tie.max_skew.is_some());
+            (follows, if stance.wide_ties.is_empty() { usize::MAX } else { stance.cells.len() }, spreads)
+        });
+        // The packer knows how to keep pods apart, but not how to keep them together.
+        let (together, mut packable): (Vec<_>, Vec<_>) =
+            queues.iter_mut().partition(|queue| queue.stance.shares_hosts(context));
+        take_turns(placer, together);
+        search::place(placer, &mut packable);
         take_turns(placer, queues.iter_mut().collect());
         queues.retain(|queue| !queue.waiting.is_empty());
         if queues.iter_mut().filter_map(|queue| queue.relax(context).then_some(())).count() == 0 {
-            placer.shrink(0);
             return queues;
         }
     }
@@ -91,15 +101,27 @@ fn place_all<'a>(placer: &mut Placer<'a>) -> Vec<Queue<'a>> {
 /// Places pods one at a time, a group after another, until none can move. Taking turns keeps room
 /// beside a pod for those that must share its node.
 fn take_turns<'a>(placer: &mut Placer<'a>, mut queues: Vec<&mut Queue<'a>>) {
-    let mut moved = true;
-    while std::mem::take(&mut moved) {
-        queues.retain_mut(|queue| {
-            let placed = placer.place(queue);
-            moved |= placed;
-            // Only a rule can turn a refusal into a place.
-            let is_tied = !queue.stance.host_ties.is_empty() || !queue.stance.wide_ties.is_empty();
-            !queue.waiting.is_empty() && (placed || is_tied)
-        });
+    let (mut stuck, mut may_be_freed) = (Vec::new(), false);
+    while !queues.is_empty() {
+        let (mut moved, mut followers) = (false, Vec::new());
+        for queue in std::mem::take(&mut queues) {
+            if placer.place(queue) {
+                moved = true;
+                queues.push(queue);
+            } else if queue.waiting.is_empty() {
+                continue;
+            } else if queue.stance.shares_hosts(placer.context) && !queue.stance.cells.is_empty() {
+                followers.push(queue);
+            } else if queue.stance.shares_hosts(placer.context) || !queue.stance.wide_ties.is_empty() {
+                stuck.push(queue);
+            }
+        }
+        may_be_freed |= moved;
+        if moved { &mut queues } else { &mut stuck }.extend(followers);
+        // Other pods can change what a rule allows. Waiting for them all keeps the retries few.
+        if !moved && std::mem::take(&mut may_be_freed) {
+            queues = std::mem::take(&mut stuck);
+        }
     }
 }
 

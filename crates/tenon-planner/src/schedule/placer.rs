@@ -6,7 +6,7 @@ use super::{
     allowance::Allowance,
     cluster::{Cluster, Scan},
     context::Context,
-    demand::{Amounts, plus},
+    demand::{Amounts, fits, plus},
     fallback::Fallbacks,
     market::OfferSet,
     stance::Stance,
@@ -21,6 +21,8 @@ pub(super) struct Draft<'a> {
     pub chosen: usize,
     pub used: Amounts,
     pub pods: Vec<&'a Arc<Pod>>,
+    /// The most that it could grow to on each axis, when it last refused a pod.
+    ceiling: Option<Amounts>,
 }
 
 /// A group's pods that have no place yet.
@@ -89,10 +91,13 @@ impl<'a> Placer<'a> {
             return false;
         }
         for draft in queue.first_draft..self.drafts.len() {
-            if cells.iter().any(|cell| self.put_on_draft(queue, draft, *cell, 1)) {
+            let Draft { used, ceiling, .. } = &self.drafts[draft];
+            let is_full =
+                ceiling.as_ref().is_some_and(|most| !fits(&plus(used, &queue.stance.group.size, 1), most));
+            if !is_full && cells.iter().any(|cell| self.put_on_draft(queue, draft, *cell, 1)) {
                 return true;
             }
-            if draft == queue.first_draft && !self.may_take_later(queue, draft, &cells) {
+            if draft == queue.first_draft && (is_full || !self.may_take_later(queue, draft, &cells)) {
                 queue.first_draft += 1;
             }
         }
@@ -104,6 +109,10 @@ impl<'a> Placer<'a> {
         let Some((cell, offer)) = cells.iter().find_map(best) else { return false };
         let draft = self.open(offer);
         self.put_on_draft(queue, draft, cell, 1)
+    }
+
+    pub fn has_node_for(&mut self, queue: &mut Queue<'a>) -> bool {
+        self.cluster.find(&queue.stance, &mut queue.scan).is_some()
     }
 
     /// Whether a draft that refused a pod did so only for the sake of counts that other pods will change.
@@ -136,6 +145,7 @@ impl<'a> Placer<'a> {
             chosen: offer,
             used: vec![0; self.context.demand.axes.len()],
             pods: Vec::new(),
+            ceiling: None,
         });
         self.drafts.len() - 1
     }
@@ -157,7 +167,10 @@ impl<'a> Placer<'a> {
         } else {
             self.replacement(current, &suitable, &used)
         };
-        let Some(chosen) = chosen else { return false };
+        let Some(chosen) = chosen else {
+            self.drafts[at].ceiling = Some(self.ceiling(draft));
+            return false;
+        };
         self.cluster.record(stance, &cell.domains, Some(host), pods);
         self.switch(at, chosen);
         let draft = &mut self.drafts[at];
@@ -169,7 +182,7 @@ impl<'a> Placer<'a> {
     /// Gives each draft from `first` on the best offer that holds its pods, and frees what empty ones took.
     pub fn shrink(&mut self, first: usize) {
         for at in first..self.drafts.len() {
-            let Draft { suitable, chosen, used, pods } = &self.drafts[at];
+            let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
             if pods.is_empty() {
                 self.allowance.refund(*chosen);
                 self.drafts[at].suitable.clear();
@@ -189,16 +202,31 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// The best offer to buy instead of `current`, in no worse a tier.
-    fn replacement(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
+    /// The offers with room for `need` that could be bought instead of `current`, in no worse a tier.
+    fn alternatives(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> impl Iterator<Item = usize> {
         let offers = &self.context.market.offers;
-        let mut holding = self.context.holding(suitable, need).peekable();
-        holding.peek()?;
         let mut allowance = self.allowance.clone();
         allowance.refund(current);
-        let best =
-            holding.find(|at| allowance.admits(*at)).filter(|at| offers[*at].tier <= offers[current].tier)?;
-        self.keeps_min_values(suitable, best, need).then_some(best)
+        let holding = self.context.holding(suitable, need);
+        holding
+            .take_while(move |at| offers[*at].tier <= offers[current].tier)
+            .filter(move |at| allowance.admits(*at))
+    }
+
+    fn replacement(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
+        self.alternatives(current, suitable, need)
+            .next()
+            .filter(|best| self.keeps_min_values(suitable, *best, need))
+    }
+
+    fn ceiling(&self, draft: &Draft) -> Amounts {
+        let mut most = self.context.market.room(draft.chosen).to_vec();
+        for offer in self.alternatives(draft.chosen, &draft.suitable, &draft.used) {
+            most.iter_mut()
+                .zip(self.context.market.room(offer))
+                .for_each(|(most, room)| *most = *room.max(most));
+        }
+        most
     }
 
     /// The best offer for a new node.

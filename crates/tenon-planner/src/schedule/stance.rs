@@ -116,6 +116,11 @@ impl<'a> Stance<'a> {
         ranked.into_iter().map(|(_, cell)| cell).collect()
     }
 
+    /// Whether its pods must share a node with others, or others with them.
+    pub fn shares_hosts(&self, context: &Context) -> bool {
+        self.host_ties.iter().any(|tie| context.demand.rules[tie.rule].kind == Kind::Near)
+    }
+
     /// Whether the labels and taints of an existing node suit the group.
     pub fn suits(&self, node: &Node) -> bool {
         let shape = self.group.shape;

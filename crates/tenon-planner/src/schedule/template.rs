@@ -116,7 +116,7 @@ fn values(requirements: &[&Requirement], selectable: Option<&Vec<String>>) -> Ve
     }
     // Only bounds and exclusions are left. Of this many numbers next to a bound, one is not excluded.
     let reach = requirements.iter().map(|r| r.values.len()).sum::<usize>();
-    let steps = || (1..).take(reach + 1);
+    let steps = || (0..).take(reach + 2);
     let bounds = requirements.iter().filter(|r| r.operator.is_comparison());
     let bounds = bounds.filter_map(|r| r.values.first()?.parse::<i64>().ok()).chain([0]);
     let numbers =

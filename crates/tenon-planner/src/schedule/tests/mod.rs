@@ -1,5 +1,9 @@
 //! A small cloud and cluster to plan in. Every plan made here also passes the checker.
 
+mod checker;
+mod neighbours;
+mod nodes;
+mod pools;
 mod properties;
 
 use std::sync::Arc;
@@ -12,7 +16,7 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, InstanceType, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
+    Catalog, InstanceType, NewNode, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
     launch::{self, Headroom},
     plan,
     pod::Shapes,
@@ -167,6 +171,30 @@ impl World {
         self
     }
 
+    /// Changes each size of each pool.
+    fn selling(mut self, change: impl Fn(&mut InstanceType)) -> Self {
+        for pool in &mut self.snapshot.pools {
+            let mut sizes = sizes();
+            sizes.iter_mut().for_each(&change);
+            pool.catalog = Arc::new(Catalog::new(sizes));
+        }
+        self
+    }
+
+    /// Gives each pending pod `disks` claims of its own, of a class that provisions in `zones`.
+    fn with_disks(mut self, disks: usize, zones: &[&str]) -> Self {
+        let storage = Arc::make_mut(&mut self.snapshot.storage);
+        let topologies = json!([{"matchLabelExpressions": [{"key": "topology.disk.csi.azure.com/zone", "values": zones}]}]);
+        let class = json!({"provisioner": DISKS, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies});
+        storage.set_class("disks", Some(&serde_json::from_value(class).unwrap()));
+        let claim = serde_json::from_value(json!({"spec": {"storageClassName": "disks"}})).unwrap();
+        for pod in self.snapshot.pending.iter_mut().map(Arc::make_mut) {
+            pod.volume_claims = (0..disks).map(|n| format!("{}-{n}", pod.name)).collect();
+            pod.claim_ids().for_each(|id| storage.set_claim(&id, Some(&claim)));
+        }
+        self
+    }
+
     /// Also makes sure that each claim's first choice at launch is the planned one.
     fn plan(&self) -> Plan {
         let plan = plan(&self.snapshot, &self.options);
@@ -181,8 +209,40 @@ impl World {
     }
 }
 
-#[test]
-fn a_pod_gets_the_cheapest_size_that_holds_it() {
-    let plan = World::new([pool("default", json!({}))]).pending("web", 1, 3000, json!({})).plan();
-    assert_eq!(plan.new_nodes[0].instance_type.name, "f4");
+fn default_world() -> World {
+    World::new([pool("default", json!({}))])
+}
+
+/// The sizes that a plan buys, sorted.
+fn bought(plan: &Plan) -> Vec<&str> {
+    let mut names: Vec<_> = plan.new_nodes.iter().map(|node| node.instance_type.name.as_str()).collect();
+    names.sort_unstable();
+    names
+}
+
+fn unplaced(plan: &Plan) -> usize {
+    plan.unplaced.iter().map(|unplaced| unplaced.pods.len()).sum()
+}
+
+/// How many pods of an app each new node gets, with the node.
+fn homes<'p>(plan: &'p Plan, app: &str) -> Vec<(&'p NewNode, usize)> {
+    let count = |node: &NewNode| node.pods.iter().filter(|pod| pod.shape.labels["app"] == app).count();
+    plan.new_nodes.iter().map(|node| (node, count(node))).filter(|(_, count)| *count > 0).collect()
+}
+
+/// The pods of an app on new nodes in each of [`ZONES`].
+fn per_zone(plan: &Plan, app: &str) -> [usize; 3] {
+    ZONES.map(|zone| {
+        homes(plan, app).iter().filter(|(node, _)| node.offering.zone() == zone).map(|(_, n)| n).sum()
+    })
+}
+
+/// The values that a claim allows for a label.
+fn allowed<'p>(node: &'p NewNode, key: &str) -> &'p [String] {
+    &node.requirements.iter().find(|requirement| requirement.key == key).unwrap().values
+}
+
+fn host_port(port: i32) -> Value {
+    let ports = json!([{"containerPort": port, "hostPort": port}]);
+    json!({"initContainers": [{"name": "proxy", "restartPolicy": "Always", "ports": ports}]})
 }

@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use proptest::prelude::*;
+use tenon_api::{Operator, Requirement};
 
 use super::*;
 use crate::{Effort, Stage};
@@ -41,11 +42,6 @@ fn random_constraint(rng: &mut Rng, own: &str) -> Value {
         9 => host_port(rng.i32(80..82)),
         _ => json!({"topologySpreadConstraints": [spread]}),
     }
-}
-
-pub(super) fn host_port(port: i32) -> Value {
-    let ports = json!([{"containerPort": port, "hostPort": port}]);
-    json!({"initContainers": [{"name": "proxy", "restartPolicy": "Always", "ports": ports}]})
 }
 
 fn random_pods(rng: &mut Rng, most: usize) -> Vec<Arc<Pod>> {
@@ -112,11 +108,76 @@ fn random_world(seed: u64) -> World {
     world
 }
 
+fn requirement() -> impl Strategy<Value = (Operator, Vec<String>)> {
+    use Operator::{DoesNotExist, Exists, Gt, Gte, In, Lt, Lte, NotIn};
+    let operators = prop::sample::select(vec![In, NotIn, Exists, DoesNotExist, Gt, Lt, Gte, Lte]);
+    (operators, prop::collection::vec(0..10_u8, 1..4)).prop_map(|(operator, values)| {
+        let count =
+            if matches!(operator, In | NotIn) { values.len() } else { operator.is_comparison().into() };
+        (operator, values[..count].iter().map(u8::to_string).collect())
+    })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_iters: 0, ..ProptestConfig::default() })]
 
     #[test]
     fn every_plan_passes_the_checker(seed: u64) {
         random_world(seed).plan();
+    }
+
+    #[test]
+    fn the_same_input_gives_the_same_plan(seed: u64) {
+        let outline = |plan: Plan| -> Vec<_> {
+            plan.new_nodes.into_iter().map(|node| (node.choice(), node.requirements, node.pods)).collect()
+        };
+        prop_assert_eq!(outline(random_world(seed).plan()), outline(random_world(seed).plan()));
+    }
+
+    /// Requirements of a pool and of a pod intersect: a pod is placed exactly when some value meets both.
+    #[test]
+    fn a_pod_is_placed_if_and_only_if_a_label_value_meets_every_requirement(
+        key in prop::sample::select(vec!["cpu", "rank"]),
+        of_pool in prop::collection::vec(requirement(), 1..3),
+        of_pod in prop::collection::vec(requirement(), 1..3),
+    ) {
+        let on_key = |all: &[(Operator, Vec<String>)]| -> Vec<_> {
+            all.iter().map(|(operator, values)| Requirement::new(key, *operator, values)).collect()
+        };
+        let (of_pool, of_pod) = (on_key(&of_pool), on_key(&of_pod));
+        let mut values: Vec<_> = [2, 4, 8, 16, 32].map(|cpu| Some(cpu.to_string())).into();
+        if key == "rank" {
+            values = (0..20).map(|rank| Some(rank.to_string())).chain([None]).collect();
+        }
+        let meets = |value: Option<&str>| of_pool.iter().chain(&of_pod).all(|r| r.allows(value));
+        let terms = json!({"nodeSelectorTerms": [{"matchExpressions": of_pod}]});
+        let world = World::new([pool("default", requiring(json!(of_pool)))]);
+        let plan = world.pending("web", 1, 100, required("nodeAffinity", terms)).plan();
+        prop_assert_eq!(plan.new_nodes.len() == 1, values.iter().any(|value| meets(value.as_deref())));
+    }
+
+    #[test]
+    fn the_checker_rejects_a_plan_that_loses_or_repeats_a_pod(seed: u64, repeats: bool) {
+        let world = random_world(seed);
+        let mut plan = world.plan();
+        let lists = plan.new_nodes.iter_mut().map(|node| &mut node.pods);
+        let lists = lists.chain(plan.existing.iter_mut().map(|on| &mut on.pods));
+        let pods = lists.chain(plan.unplaced.iter_mut().map(|unplaced| &mut unplaced.pods)).next().unwrap();
+        let pod = pods.pop().unwrap();
+        pods.extend(vec![pod; if repeats { 2 } else { 0 }]);
+        prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
+    }
+
+    #[test]
+    fn the_checker_rejects_a_cheaper_size_than_the_planned_one(count in 1..40_usize, millicores in 100..9000_i64) {
+        let mut world = default_world().pending("web", count, millicores, json!({}));
+        world.options.effort = Effort::Quick;
+        let mut plan = world.plan();
+        let node = &mut plan.new_nodes[0];
+        let is_cheaper = |size: &InstanceType| size.offerings[0].price < node.offering.price;
+        if let Some(cheaper) = sizes().into_iter().filter(is_cheaper).max_by_key(|size| size.capacity.cpu) {
+            node.requirements[0].values.push(cheaper.name);
+            prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
+        }
     }
 }

@@ -1,0 +1,183 @@
+//! Turns pods that need new nodes into packing problems, tier by tier and within the allowance.
+
+use fixedbitset::FixedBitSet;
+use rustc_hash::FxHashMap;
+
+use super::{
+    allowance::Allowance,
+    demand::{Amounts, fits, plus},
+    market::OfferSet,
+    placer::Placer,
+    stance::Stance,
+};
+use crate::{
+    Effort,
+    pack::{self, Bin, Item, Load, Problem},
+};
+
+/// The search's budget, in items looked at: a base, and more for each pod.
+const BASE_WORK: u64 = 32_000_000;
+const WORK_PER_POD: u64 = 2_000;
+const QUICK_DIVISOR: u64 = 64;
+/// Once the allowance has cut this many searches short, the rest is packed in single passes.
+const SEARCHES: u32 = 3;
+
+/// Pods of one group that are to go in one of its cells.
+pub(super) struct Lot<'q, 'a> {
+    pub stance: &'q Stance<'a>,
+    pub cell: usize,
+    pub pods: u32,
+}
+
+/// An offer to buy, and how many pods of each lot it is for.
+pub(super) type Proposal = (usize, Vec<(usize, u32)>);
+
+pub(super) fn propose(placer: &Placer, lots: &[Lot]) -> Vec<Proposal> {
+    let (market, options) = (placer.context.market, placer.context.options);
+    let pods: u64 = lots.iter().map(|lot| u64::from(lot.pods)).sum();
+    let work =
+        (BASE_WORK + WORK_PER_POD * pods) / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
+    let mut left: Vec<_> = lots.iter().map(|lot| lot.pods).collect();
+    let mut allowance = placer.allowance.clone();
+    let mut proposals = Vec::new();
+    let mut start = 0;
+    for tier in market.offers.chunk_by(|a, b| a.tier == b.tier) {
+        let offers = start..start + tier.len();
+        start = offers.end;
+        for round in 0.. {
+            let Some(mut job) = Job::new(placer, lots, &left, offers.clone(), &allowance) else { break };
+            let (before, mut was_cut) = (proposals.len(), false);
+            let mut accept = |load: &Load| {
+                let offer = job.offers[load.bin];
+                if !allowance.admits(offer) {
+                    was_cut = true;
+                    return false;
+                }
+                allowance.charge(offer);
+                proposals.push((offer, share_out(load, &mut job.members, &mut left)));
+                true
+            };
+            if round < SEARCHES {
+                pack::pack(&job.problem, work >> (2 * round), options.seed)
+                    .iter()
+                    .for_each(|load| _ = accept(load));
+            } else {
+                pack::pack_while(&job.problem, options.seed, accept);
+            }
+            if !was_cut || proposals.len() == before {
+                break;
+            }
+        }
+    }
+    proposals
+}
+
+struct Job {
+    problem: Problem,
+    /// The offer behind each bin.
+    offers: Vec<usize>,
+    /// The lots behind each item.
+    members: Vec<Vec<usize>>,
+}
+
+impl Job {
+    /// `None` if there is nothing to pack, or nothing to pack it in.
+    fn new(
+        placer: &Placer,
+        lots: &[Lot],
+        left: &[u32],
+        tier: std::ops::Range<usize>,
+        allowance: &Allowance,
+    ) -> Option<Self> {
+        let market = placer.context.market;
+        let (mut sets, mut set_ids) = (Vec::<&OfferSet>::new(), FxHashMap::default());
+        let (mut members, mut item_ids) = (Vec::<(usize, Vec<usize>)>::new(), FxHashMap::default());
+        let mut total = vec![0; placer.context.demand.axes.len()];
+        for (at, Lot { stance, cell, .. }) in lots.iter().enumerate().filter(|(at, _)| left[*at] > 0) {
+            let offers = &stance.cells[*cell].offers;
+            let set = *set_ids.entry(offers.as_slice()).or_insert_with(|| {
+                sets.push(offers);
+                sets.len() - 1
+            });
+            let item = *item_ids.entry((set, &stance.group.size, &stance.host_ties)).or_insert_with(|| {
+                members.push((set, Vec::new()));
+                members.len() - 1
+            });
+            members[item].1.push(at);
+            total = plus(&total, &stance.group.size, left[at].into());
+        }
+        let candidates =
+            tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && allowance.admits(*at));
+        let kept = worth_buying(placer, candidates, &sets, &total);
+        let bins: Vec<_> = kept
+            .iter()
+            .map(|kept| Bin { room: kept.room.clone(), price: market.offers[kept.offer].cost })
+            .collect();
+        let items = members.iter().map(|(set, members)| {
+            let stance = lots[members[0]].stance;
+            let mut allowed = FixedBitSet::with_capacity(kept.len());
+            allowed.extend((0..kept.len()).filter(|bin| kept[*bin].sets.contains(*set)));
+            let count = members.iter().map(|lot| left[*lot]).sum();
+            Item { size: stance.group.size.clone(), count, bins: allowed, ties: stance.host_ties.clone() }
+        });
+        (!bins.is_empty()).then(|| Problem::new(&bins, items.collect())).map(|problem| Self {
+            problem,
+            offers: kept.iter().map(|kept| kept.offer).collect(),
+            members: members.into_iter().map(|(_, lots)| lots).collect(),
+        })
+    }
+}
+
+struct Kept {
+    offer: usize,
+    /// No more than all the pods together need.
+    room: Amounts,
+    /// The sets of offers that it is in.
+    sets: FixedBitSet,
+}
+
+/// Drops each offer for which an earlier one has as much room and suits the same pods.
+fn worth_buying(
+    placer: &Placer,
+    offers: impl Iterator<Item = usize>,
+    sets: &[&OfferSet],
+    total: &[i64],
+) -> Vec<Kept> {
+    let mut kept = Vec::<Kept>::new();
+    let (mut room, mut within) = (Amounts::new(), FixedBitSet::with_capacity(sets.len()));
+    for offer in offers {
+        room.clear();
+        room.extend(
+            placer.context.market.room(offer).iter().zip(total).map(|(room, total)| *room.min(total)),
+        );
+        sets.iter().enumerate().for_each(|(at, set)| within.set(at, set.contains(offer)));
+        let is_outdone =
+            || kept.iter().rev().any(|other| fits(&room, &other.room) && within.is_subset(&other.sets));
+        let is_diverse = |set: usize| placer.keeps_min_values(sets[set], offer, &room);
+        if !within.is_clear() && !is_outdone() && within.ones().any(is_diverse) {
+            kept.push(Kept { offer, room: room.clone(), sets: within.clone() });
+        }
+    }
+    kept
+}
+
+/// Draws a load's items from the lots behind them. Taking from each in turn keeps the replicas of a
+/// workload from crowding on one node.
+fn share_out(load: &Load, members: &mut [Vec<usize>], left: &mut [u32]) -> Vec<(usize, u32)> {
+    let mut contents = Vec::new();
+    for &(item, mut wanted) in &load.items {
+        let lots = &mut members[item];
+        while wanted > 0 && !lots.is_empty() {
+            let each = wanted.div_ceil(lots.len().try_into().unwrap_or(u32::MAX));
+            let mut visited = 0;
+            while let Some(&lot) = lots.get(visited).filter(|_| wanted > 0) {
+                let pods = each.min(wanted).min(left[lot]);
+                (wanted, left[lot], visited) = (wanted - pods, left[lot] - pods, visited + 1);
+                contents.push((lot, pods));
+            }
+            let served: Vec<_> = lots.drain(..visited).filter(|lot| left[*lot] > 0).collect();
+            lots.extend(served);
+        }
+    }
+    contents
+}
