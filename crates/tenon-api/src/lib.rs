@@ -3,10 +3,12 @@
 //! This crate is an unpublished internal and offers no stable Rust API.
 
 mod budget;
+mod buffer;
 mod claim;
 mod condition;
 mod hash;
 pub mod names;
+mod overlay;
 mod plan_record;
 mod policy;
 mod pool;
@@ -20,9 +22,11 @@ pub mod text;
 pub mod validation;
 
 pub use budget::{Budget, BudgetError, DisruptionReason, Schedule};
+pub use buffer::{ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, CapacityBufferStatus};
 pub use claim::{NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec, ResourceRequests};
 pub use condition::{Condition, Conditions, Status};
 pub use hash::HASH_VERSION;
+pub use overlay::{NodeOverlay, NodeOverlaySpec, NodeOverlayStatus, PriceChange};
 pub use plan_record::{Choice, PlanRecord};
 pub use policy::{Canary, DisruptionPolicy, DisruptionPolicySpec, MinSavings, PoolSelector, Window};
 pub use pool::{

@@ -45,6 +45,8 @@ pub mod annotation {
     pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
     pub const TERMINATION_TIMESTAMP: &str = "karpenter.sh/nodeclaim-termination-timestamp";
     pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
+    pub const PRICE_OVERLAY_APPLIED: &str = "karpenter.sh/price-overlay-applied";
+    pub const CAPACITY_OVERLAY_APPLIED: &str = "karpenter.sh/capacity-overlay-applied";
     pub const POD_DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
     /// On a claim: a [`crate::PlanRecord`] as JSON.
     pub const PLAN: &str = "tenon.dev/plan";
@@ -84,6 +86,10 @@ pub mod condition {
     pub const NODE_CLASS_READY: &str = "NodeClassReady";
     pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
     pub const ROLLOUT_HALTED: &str = "RolloutHalted";
+    pub const REPLICAS_LAUNCHED: &str = "ReplicasLaunched";
+
+    pub const READY_FOR_PROVISIONING: &str = "ReadyForProvisioning";
+    pub const PROVISIONING: &str = "Provisioning";
 
     pub const LAUNCHED: &str = "Launched";
     pub const REGISTERED: &str = "Registered";

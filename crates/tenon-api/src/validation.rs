@@ -53,7 +53,7 @@ fn value_problem(value: &str) -> Option<String> {
     (!is_label_value(value)).then(|| format!("{value:?} is not a valid label value"))
 }
 
-fn requirement_problem(requirement: &Requirement) -> Option<String> {
+pub(crate) fn requirement_problem(requirement: &Requirement) -> Option<String> {
     let Requirement { key, operator, values, min_values } = requirement;
     let is_bound = |value: &String| value.parse::<i64>().is_ok_and(|bound| bound >= 0);
     let least = usize::try_from(min_values.unwrap_or(1)).ok().filter(|least| (1..=50).contains(least));

@@ -117,6 +117,10 @@ pub struct Options {
     #[arg(long, env = "ORPHAN_GRACE", default_value = "5m", value_parser = duration, value_name = "DURATION")]
     pub orphan_grace: Duration,
 
+    /// With the NodeRepair gate, how long a node may be NotReady before it is removed
+    #[arg(long, env = "NODE_REPAIR_TOLERATION", default_value = "10m", value_parser = duration, value_name = "DURATION")]
+    pub node_repair_toleration: Duration,
+
     /// The lifetime of a node's bootstrap token, should it never join
     #[arg(long, env = "BOOTSTRAP_TOKEN_TTL", default_value = "30m", value_parser = duration, value_name = "DURATION")]
     pub bootstrap_token_ttl: Duration,

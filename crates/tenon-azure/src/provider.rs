@@ -1,15 +1,15 @@
 //! Azure behind the `CloudProvider` trait.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 use prometheus_client::registry::Registry;
-use tenon_api::{Choice, NodeClaim, NodePool, validation::Problem};
+use tenon_api::{Choice, NodeClaim, NodeClassRef, NodePool, validation::Problem};
 use tenon_cloud::{
-    Claimed, ClassKind, ClassState, CloudError, CloudProvider, Deletion, Drift, Instance, Presence, Write,
-    WriteGate,
+    Claimed, ClassKind, ClassState, CloudError, CloudProvider, Deletion, Drift, Instance, Presence,
+    RepairPolicy, Write, WriteGate,
 };
 use tenon_planner::{Catalog, Quota};
 use tokio::sync::watch;
@@ -113,6 +113,31 @@ impl CloudProvider for AzureProvider {
 
     fn catalog(&self, class: &str) -> Option<Arc<Catalog>> {
         self.launcher.market.catalog(&self.controller.classes.get(class).1?.settings)
+    }
+
+    /// An AzureNodeClass of the same name is what `tenon migrate` makes of it. Without one, AKS's defaults.
+    fn foreign_catalog(&self, class: &NodeClassRef) -> Option<Arc<Catalog>> {
+        let defaults = || crate::catalog::Settings::from_aks_class(&serde_json::Value::Null).ok();
+        self.catalog(&class.name).or_else(|| self.launcher.market.catalog(&defaults()?))
+    }
+
+    fn observes(&self, class: &NodeClassRef) -> bool {
+        ClassKind { group: "karpenter.azure.com", kind: "AKSNodeClass" }.matches(class)
+    }
+
+    fn repair_policies(&self) -> Vec<RepairPolicy> {
+        let patience = self.launcher.options.node_repair_toleration;
+        let policies = [
+            ("Ready", "False", patience),
+            ("Ready", "Unknown", patience),
+            ("kubernetes.azure.com/NodeHealthy", "False", Duration::ZERO),
+            ("PreemptionScheduled", "True", Duration::ZERO),
+        ];
+        policies.map(|(condition, status, toleration)| RepairPolicy { condition, status, toleration }).into()
+    }
+
+    fn provider_id(&self, claim: &str) -> String {
+        self.launcher.arm.scope.provider_id(&crate::vm_name(claim))
     }
 
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {

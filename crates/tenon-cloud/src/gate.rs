@@ -34,6 +34,22 @@ impl Pause {
             Some(_) => Self::Disruption,
         }
     }
+
+    pub fn annotation(self) -> Option<&'static str> {
+        match self {
+            Self::Off => None,
+            Self::Disruption => Some("disruption"),
+            Self::All => Some("all"),
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Off => "Tenon is not paused",
+            Self::Disruption => "Tenon is paused: it evicts and deletes nothing, and still launches nodes",
+            Self::All => "Tenon is paused: it evicts, deletes and launches nothing",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -15,4 +15,5 @@ pub use gate::{Blocked, Pause, Write, WriteGate};
 pub use memory::MemoryProvider;
 pub use provider::{
     Claimed, ClassKind, ClassState, CloudProvider, Deletion, Drift, Instance, InstanceState, Presence,
+    RepairPolicy,
 };

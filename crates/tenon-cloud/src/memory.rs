@@ -138,6 +138,10 @@ impl CloudProvider for MemoryProvider {
         Vec::new()
     }
 
+    fn provider_id(&self, claim: &str) -> String {
+        format!("memory://{claim}")
+    }
+
     fn catalog(&self, class: &str) -> Option<Arc<Catalog>> {
         self.state.lock().catalog.clone().filter(|_| class == CLASS)
     }
@@ -189,7 +193,7 @@ impl CloudProvider for MemoryProvider {
         }
         let instance = Instance {
             claim: claim.name().into(),
-            provider_id: format!("memory://{}", claim.name()),
+            provider_id: self.provider_id(claim.name()),
             choice: choice.clone(),
             state: InstanceState::Alive,
             created_at: Some(jiff::Timestamp::now()),

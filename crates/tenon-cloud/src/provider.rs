@@ -1,6 +1,6 @@
 //! The `CloudProvider` trait.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -34,6 +34,24 @@ pub trait CloudProvider: Send + Sync {
 
     /// `None` until the class and the sizes are known. The same `Arc` until something changes.
     fn catalog(&self, class: &str) -> Option<Arc<Catalog>>;
+
+    /// For observe mode: what another provisioner's class for this cloud would sell, as near as can be told.
+    fn foreign_catalog(&self, _class: &NodeClassRef) -> Option<Arc<Catalog>> {
+        None
+    }
+
+    /// Whether `foreign_catalog` knows this kind of class.
+    fn observes(&self, _class: &NodeClassRef) -> bool {
+        false
+    }
+
+    /// The conditions that mean a node is beyond use.
+    fn repair_policies(&self) -> Vec<RepairPolicy> {
+        Vec::new()
+    }
+
+    /// The provider ID that the claim's machine has, or would have, in any case of letters.
+    fn provider_id(&self, claim: &str) -> String;
 
     /// What is left once every launch under way, and each of these claims, has its machine.
     /// A claim that is both is counted once.
@@ -100,6 +118,14 @@ pub enum ClassState {
         generation: i64,
         revision: String,
     },
+}
+
+/// A node is unhealthy while `condition` has `status`, and is repaired once that has lasted `toleration`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RepairPolicy {
+    pub condition: &'static str,
+    pub status: &'static str,
+    pub toleration: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

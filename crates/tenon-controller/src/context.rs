@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, RecursiveRwLock, RecursiveRwLockReadGuard, RwLock};
-use tenon_api::{NodeClaim, NodeClassRef, NodePool};
+use tenon_api::{NodeClaim, NodeClassRef, NodePool, Status, names::condition::READY, validation::Problem};
 use tenon_cloud::{ClassState, CloudProvider, WriteGate};
 use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage};
 
@@ -83,8 +83,13 @@ impl Context {
         self.subscribers.write().push(Box::new(subscriber));
     }
 
+    /// An observer writes nothing, so it may treat another provisioner's pools as its own.
     pub fn manages(&self, class: &NodeClassRef) -> bool {
-        self.cloud.class_kind().matches(class)
+        self.cloud.class_kind().matches(class) || self.only_observes(class)
+    }
+
+    pub(crate) fn only_observes(&self, class: &NodeClassRef) -> bool {
+        self.settings.observe && self.cloud.observes(class)
     }
 
     /// The claim, if it exists and is Tenon's.
@@ -98,7 +103,11 @@ impl Context {
     }
 
     pub fn catalog(&self, class: &NodeClassRef) -> Option<Arc<Catalog>> {
-        self.cloud.catalog(&class.name)
+        if self.only_observes(class) {
+            self.cloud.foreign_catalog(class)
+        } else {
+            self.cloud.catalog(&class.name)
+        }
     }
 
     /// Whether it is for Tenon to buy a node for this pod.
@@ -116,6 +125,7 @@ impl Context {
             let mut snapshot =
                 index.snapshot(&View { manages: &manages, catalog: &catalog, now: Timestamp::now() });
             snapshot.pending.retain(|pod| self.is_in_scope(&index, pod));
+            snapshot.spare.retain(|pod| self.is_in_scope(&index, pod));
             snapshot
         };
         for pool in &mut snapshot.pools {
@@ -138,7 +148,20 @@ impl Context {
         snapshot.spend_left = self.settings.max_hourly_spend.map(|cap| (cap - spent).max(0.0));
     }
 
+    /// What the cloud, or a feature gate, refuses in a pool.
+    pub(crate) fn pool_problems(&self, pool: &NodePool) -> Vec<Problem> {
+        let mut problems = self.cloud.pool_problems(pool);
+        if pool.is_static() && !self.settings.feature_gates.static_capacity {
+            problems.push(Problem::new("spec.replicas", "needs --feature-gates StaticCapacity=true"));
+        }
+        problems
+    }
+
     fn why_blocked(&self, pool: &NodePool) -> Option<String> {
+        if self.only_observes(pool.class()) {
+            let unready = pool.conditions().get(READY).filter(|ready| ready.status == Status::False);
+            return unready.map(|ready| format!("it is not ready: {}", ready.message));
+        }
         let class = &pool.class().name;
         match self.cloud.class_state(class) {
             ClassState::Unknown => Some(format!("its class {class} has not been checked yet")),
@@ -147,7 +170,7 @@ impl Context {
             ClassState::NotReady { message, .. } => {
                 Some(format!("its class {class} is not ready: {message}"))
             }
-            ClassState::Ready { .. } => match self.cloud.pool_problems(pool).first() {
+            ClassState::Ready { .. } => match self.pool_problems(pool).first() {
                 Some(problem) => Some(format!("it is not valid: {problem}")),
                 None => History::of(self, pool).why_waiting(self.settings.launch_backoff),
             },

@@ -115,7 +115,10 @@ pub fn assess(context: &Context, claim: &NodeClaim, pool: &NodePool) -> Verdict 
     let size = claim.label(label::INSTANCE_TYPE).unwrap_or_default();
     let presence = if size.is_empty() { Presence::Unknown } else { context.cloud.size_presence(size) };
     let own = || daemon_drift(context, claim).or_else(|| drift::from_age(claim, Timestamp::now()));
-    combine(claim, pool, presence, || context.cloud.drift(claim), own)
+    // Only its own provisioner knows what another kind of class asks for.
+    let is_foreign = context.only_observes(claim.class());
+    let of_provider = || if is_foreign { tenon_cloud::Drift::Unknown } else { context.cloud.drift(claim) };
+    combine(claim, pool, presence, of_provider, own)
 }
 
 fn combine(

@@ -59,6 +59,19 @@ impl Election {
         }
     }
 
+    /// Takes the Lease unless its holder shows signs of life, and then returns that holder.
+    pub async fn take_if_abandoned(&mut self) -> Result<Option<String>> {
+        let mut first_seen = None;
+        while !self.try_hold().await? {
+            let Some((lease, since)) = &self.seen else { continue };
+            if *first_seen.get_or_insert(*since) != *since {
+                return Ok(Some(holder(lease).unwrap_or_default().to_owned()));
+            }
+            sleep(self.period() / 2).await;
+        }
+        Ok(None)
+    }
+
     /// Renews the Lease, and returns once it is lost.
     pub async fn hold(&mut self) {
         let mut renewed = Instant::now();

@@ -3,6 +3,7 @@
 //! This crate is an unpublished internal and offers no stable Rust API.
 
 pub mod api;
+mod capacity;
 pub mod clock;
 mod context;
 pub mod disruption;
@@ -15,6 +16,8 @@ pub mod index;
 mod leader;
 mod lifecycle;
 mod manager;
+mod observe;
+mod pause;
 mod pool;
 mod provisioning;
 pub mod queue;
@@ -22,6 +25,7 @@ mod reservation;
 mod server;
 pub mod settings;
 mod termination;
+pub mod uninstall;
 mod watch;
 
 pub use context::Context;

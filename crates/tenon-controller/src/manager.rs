@@ -14,8 +14,8 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
 use crate::{
-    Context, disruption, drift, garbage, index::Index, leader::Election, lifecycle, pool, provisioning,
-    reservation, server::Server, termination, watch,
+    Context, capacity, disruption, drift, garbage, index::Index, leader::Election, lifecycle,
+    observe::Observer, pause, pool, provisioning, reservation, server::Server, termination, watch,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +32,7 @@ pub enum Stopped {
 /// Runs until `shutdown` resolves, and then hands the Lease over.
 pub async fn run(
     context: Arc<Context>,
-    registry: Registry,
+    mut registry: Registry,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Stopped> {
     let server = Server::bind(&context.settings).await?;
@@ -46,11 +46,8 @@ pub async fn run(
         .then(|| Election::new(context.client.kube(), &context.settings, identity, context.gate.clone()));
 
     let (mut background, mut controllers) = (JoinSet::new(), JoinSet::new());
-    let mut listings = Vec::new();
-    for watch in watch::all(&context) {
-        background.spawn(watch.task);
-        listings.push(watch.synced);
-    }
+    let listings = watch::start(&context, &mut background);
+    let observer = context.settings.observe.then(|| Observer::new(&mut registry));
     background.spawn(context.cloud.clone().run());
 
     let (is_synced, mut has_led) = (Arc::new(AtomicBool::new(false)), false);
@@ -59,6 +56,11 @@ pub async fn run(
         futures::future::join_all(listings).await;
         context.update(Index::track_changes);
         is_synced.store(true, Ordering::Relaxed);
+        capacity::templates::start(&context, &mut controllers).await;
+        if let Some(observer) = observer {
+            controllers.spawn(observer.run(context.clone()));
+            return first_to_end(&mut controllers).await;
+        }
         match &mut election {
             Some(election) => election.campaign().await,
             None => context.gate.lead(),
@@ -101,6 +103,8 @@ async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopp
     controllers.spawn(disruption::run(context.clone()));
     controllers.spawn(termination::run(context.clone()));
     controllers.spawn(garbage::run(context.clone()));
+    controllers.spawn(pause::run(context.clone()));
+    capacity::spawn(context, controllers);
     first_to_end(controllers).await
 }
 

@@ -105,7 +105,7 @@ async fn stamp_hash(context: &Context, pool: &NodePool) -> Result<()> {
 }
 
 fn validation(context: &Context, pool: &NodePool) -> Condition {
-    let problems = [pool.problems(), context.cloud.pool_problems(pool)].concat();
+    let problems = [pool.problems(), context.pool_problems(pool)].concat();
     if problems.is_empty() {
         return Condition::met(VALIDATION_SUCCEEDED, "");
     }

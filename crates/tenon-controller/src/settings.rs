@@ -28,6 +28,9 @@ pub struct Settings {
     #[arg(long, env, default_value = "15s", value_parser = interval)]
     pub kube_client_timeout: Duration,
 
+    /// Write nothing and take no Lease; publish what Tenon would do as logs and metrics
+    #[arg(long, env, action = Set, value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub observe: bool,
     /// Act without holding the Lease. Safe only if one replica can ever run
     #[arg(long, env, action = Set, value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "false", default_missing_value = "true")]
     pub disable_leader_election: bool,
@@ -101,6 +104,9 @@ pub struct Settings {
     #[command(flatten)]
     pub disruption: crate::disruption::DisruptionSettings,
 
+    /// How often each CapacityBuffer's template or workload is read again
+    #[arg(long, env, default_value = "30s", value_parser = interval)]
+    pub buffer_refresh: Duration,
     /// Name=true|false pairs: NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer
     #[arg(long, env, default_value = "")]
     pub feature_gates: FeatureGates,

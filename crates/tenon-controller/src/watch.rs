@@ -9,8 +9,8 @@ use kube::{
     core::DeserializeGuard,
     runtime::watcher::{self, Event},
 };
-use tenon_api::{DisruptionPolicy, NodeClaim, NodePool};
-use tokio::sync::oneshot;
+use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+use tokio::{sync::oneshot, task::JoinSet};
 
 use crate::{
     Context,
@@ -22,12 +22,24 @@ const PAGE_SIZE: u32 = 100;
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// A watch that runs for ever, and the signal that its first listing is in the index.
-pub struct Watch {
-    pub task: BoxFuture<'static, ()>,
-    pub synced: oneshot::Receiver<()>,
+struct Watch {
+    task: BoxFuture<'static, ()>,
+    synced: oneshot::Receiver<()>,
 }
 
-pub fn all(context: &Arc<Context>) -> Vec<Watch> {
+/// Starts every watch. Each result resolves once that watch's first listing is in the index.
+pub fn start(context: &Arc<Context>, tasks: &mut JoinSet<()>) -> Vec<oneshot::Receiver<()>> {
+    let (gates, mut watches) = (context.settings.feature_gates, always(context));
+    watches.extend(gates.node_overlay.then(|| Watch::of::<NodeOverlay>(context, Need::IfInstalled)));
+    watches.extend(gates.capacity_buffer.then(|| Watch::of::<CapacityBuffer>(context, Need::IfInstalled)));
+    let start = |watch: Watch| {
+        tasks.spawn(watch.task);
+        watch.synced
+    };
+    watches.into_iter().map(start).collect()
+}
+
+fn always(context: &Arc<Context>) -> Vec<Watch> {
     vec![
         Watch::of::<NodePool>(context, Need::Required),
         Watch::of::<NodeClaim>(context, Need::Required),

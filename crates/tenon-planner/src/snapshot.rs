@@ -21,6 +21,8 @@ pub struct Snapshot {
     pub nodes: Vec<Arc<Node>>,
     /// The pods to find a place for.
     pub pending: Vec<Arc<Pod>>,
+    /// The pods that CapacityBuffers keep room for. None of them exists.
+    pub spare: Vec<Arc<Pod>>,
     pub daemon_sets: Vec<DaemonSet>,
     pub storage: Arc<Storage>,
     /// The labels of each namespace.

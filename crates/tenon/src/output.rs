@@ -124,6 +124,11 @@ impl Page {
     }
 }
 
+/// A line of progress. A closed standard output is no reason to leave work half done.
+pub fn say(message: impl Display) {
+    let _ = writeln!(io::stdout(), "{}", printable(&message.to_string()));
+}
+
 pub fn warn(message: impl Display) {
     // A closed standard error is no reason to stop.
     let _ = writeln!(io::stderr(), "warning: {}", printable(&message.to_string()));

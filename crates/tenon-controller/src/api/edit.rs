@@ -219,6 +219,28 @@ impl Context {
         Ok(self.edit(name, Part::Main(annotations), change).await?.is_some())
     }
 
+    /// Changes the status of an object that the index does not edit. Returns whether that was written.
+    pub(crate) async fn write_status<K: Indexed, S: serde::Serialize>(
+        &self,
+        api: &Api<K>,
+        object: &K,
+        old: &S,
+        new: &S,
+    ) -> Result<bool> {
+        let (old, new, metadata) = (json!(old), json!(new), object.meta());
+        if old == new {
+            return Ok(false);
+        }
+        let version = json!({"resourceVersion": metadata.resource_version});
+        let patch = Patch::Merge(json!({"metadata": version, "status": merge_patch(&old, &new)}));
+        let (name, params) = (metadata.name.as_deref().unwrap_or_default(), PatchParams::default());
+        match self.client.write(Write::Upkeep, api.patch_status(name, &params, &patch)).await {
+            // The watch is about to bring the newer object, or its deletion.
+            Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(false),
+            reply => reply.map(|_| true),
+        }
+    }
+
     /// Stores a new claim, which then counts as capacity in every snapshot.
     pub async fn post_claim(&self, claim: &NodeClaim) -> Result<NodeClaim> {
         let api = Api::<NodeClaim>::all(self.client.kube());

@@ -50,7 +50,7 @@ pub fn rules(context: &Context) -> Rules {
 }
 
 /// Runs planning off the threads that serve the watches and the other controllers.
-async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+pub(crate) async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     let failed = |error| tenon_cloud::CloudError::retry(format!("planning stopped: {error}")).into();
     tokio::task::spawn_blocking(work).await.map_err(failed)
 }

@@ -89,7 +89,11 @@ fn is_older<K: Resource>(incoming: Option<&K>, stored: Option<&Arc<K>>) -> bool 
 }
 
 /// Sets or removes an entry, and says whether that changed anything.
-fn put<V: PartialEq>(map: &mut std::collections::BTreeMap<String, V>, key: &str, value: Option<V>) -> bool {
+pub(super) fn put<V: PartialEq>(
+    map: &mut std::collections::BTreeMap<String, V>,
+    key: &str,
+    value: Option<V>,
+) -> bool {
     let changed = map.get(key) != value.as_ref();
     match value {
         Some(value) => map.insert(key.to_owned(), value),

@@ -3,8 +3,10 @@
 
 mod apply;
 mod assignment;
+mod buffers;
 mod learning;
 mod node;
+mod overlays;
 mod pods;
 mod snapshot;
 #[cfg(test)]
@@ -22,6 +24,7 @@ use tenon_planner::{DaemonSet, Pod, PodBudget, Storage, VolumeSlots, pod::Shapes
 
 pub use apply::{Indexed, key_of};
 pub use assignment::Assignments;
+pub use buffers::{Buffer, Spare, Unresolved};
 pub use node::{NodeCondition, NodeInfo};
 pub use snapshot::View;
 
@@ -41,6 +44,8 @@ pub enum Change {
     /// Any other change to a pod that is not bound.
     Unbound,
     DaemonSets,
+    /// A CapacityBuffer's spec.
+    Buffer(String),
     /// Volumes, namespaces, budgets or policies.
     Other,
 }
@@ -58,6 +63,8 @@ pub struct Index {
     daemon_sets: BTreeMap<String, DaemonSet>,
     pod_budgets: BTreeMap<String, Arc<PodBudget>>,
     policies: BTreeMap<String, Arc<DisruptionPolicy>>,
+    overlays: overlays::Overlays,
+    buffers: BTreeMap<String, Buffer>,
     storage: Arc<Storage>,
     volume_slots: HashMap<String, VolumeSlots>,
     /// The node and PersistentVolume of each VolumeAttachment.

@@ -46,17 +46,20 @@ impl Index {
         pending.retain(|pod| !assignments.pods.contains(&pod.uid));
 
         let pools = self.pools().filter(|pool| (view.manages)(pool.class()));
-        Snapshot {
+        let mut snapshot = Snapshot {
             pools: pools.map(|pool| self.snapshot_pool(pool, view)).collect(),
             nodes,
             pending,
+            spare: self.buffers.values().flat_map(|buffer| buffer.pods()).cloned().collect(),
             daemon_sets: self.sized_daemon_sets(),
             storage: self.storage.clone(),
             namespaces: self.namespaces.clone(),
             pod_budgets: self.pod_budgets().cloned().collect(),
             policies: self.policies.values().cloned().collect(),
             ..Snapshot::default()
-        }
+        };
+        self.apply_overlays(view, &mut snapshot);
+        snapshot
     }
 
     fn snapshot_pool(&self, object: &Arc<NodePool>, view: &View) -> Pool {

@@ -61,7 +61,7 @@ async fn launch(context: &Context, name: &str) -> Result<Requeue> {
     let (mut tried, mut last_failure) =
         (Vec::new(), "no available offering meets the claim's requirements".to_owned());
     while let Some(claim) = live_claim(context, name) {
-        let catalog = context.catalog(claim.class()).unwrap_or_default();
+        let catalog = context.catalog_for(&claim).unwrap_or_default();
         let choice = match next_choice(context, &claim, &catalog, &tried).await? {
             Some(choice) => choice,
             // The machine of an earlier attempt may be what has used up the quota.
@@ -140,7 +140,9 @@ async fn record(
     catalog: &Catalog,
     instance: Instance,
 ) -> Result<Requeue> {
+    let overlays = context.overlay_annotations(claim, &instance.choice);
     let describe = |claim: &mut NodeClaim| {
+        claim.metadata.annotations.get_or_insert_default().extend(overlays.clone());
         claim.metadata.labels.get_or_insert_default().extend(instance.labels.clone());
         claim.metadata.annotations.get_or_insert_default().extend(instance.annotations.clone());
     };

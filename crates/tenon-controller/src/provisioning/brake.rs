@@ -47,7 +47,11 @@ impl Brake {
         });
     }
 
-    fn launches_if_held(&self, pod: &Pod, first_wait: Duration) -> Option<u32> {
+    pub fn forget_unless(&mut self, is_waiting: impl Fn(&str) -> bool) {
+        self.0.retain(|uid, _| is_waiting(uid));
+    }
+
+    pub fn launches_if_held(&self, pod: &Pod, first_wait: Duration) -> Option<u32> {
         let (launches, last) = self.0.get(&pod.uid)?;
         let doublings = launches.checked_sub(FREE_LAUNCHES)?.min(LONGEST_DOUBLING);
         (last.elapsed() < first_wait.saturating_mul(1 << doublings)).then_some(*launches)

@@ -49,7 +49,7 @@ pub(super) fn assign(index: &Index, record: &mut PlanRecord, pods: &[Arc<Pod>]) 
         let live: BTreeSet<&str> = index.pods().map(|pod| pod.uid.as_str()).collect();
         record.pods.retain(|uid| live.contains(uid.as_str()));
     }
-    for pod in pods {
+    for pod in pods.iter().filter(|pod| !pod.is_spare()) {
         let Some(node) = &pod.node else {
             record.pods.push(pod.uid.clone());
             continue;
@@ -65,7 +65,7 @@ pub(super) fn assign(index: &Index, record: &mut PlanRecord, pods: &[Arc<Pod>]) 
 }
 
 /// `3 pods of default/web and default/db`.
-pub(super) fn describe(pods: &[Arc<Pod>]) -> String {
+pub(crate) fn describe(pods: &[Arc<Pod>]) -> String {
     let workloads: BTreeSet<String> = pods.iter().map(|pod| pod.workload()).collect();
     format!("{} of {}", text::count(pods.len(), "pod"), text::list(workloads, 3))
 }

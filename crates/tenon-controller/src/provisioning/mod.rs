@@ -9,21 +9,24 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
+use tenon_api::{NodeClaim, NodePool};
 use tenon_cloud::Write;
-use tenon_planner::{NewNode, Placement, Plan, Pod, Snapshot, Stage};
+use tenon_planner::{NewNode, Placement, Pod, Snapshot, Stage};
 use tokio::time::Instant;
 
-use decision::decide;
+pub(crate) use batch::Batches;
+pub(crate) use brake::Brake;
+pub(crate) use claims::describe;
+pub(crate) use decision::decide;
 
 use crate::{Context, Error, Result, clock, events::Event, history::History};
-use brake::Brake;
 
 const WRITES_AT_ONCE: usize = 16;
 const FAILURE_REPEAT: Duration = Duration::from_secs(300);
 const SHORTEST_NOMINATION: Duration = Duration::from_secs(10);
 
 pub async fn run(context: Arc<Context>) {
-    let mut batches = batch::Batches::new(&context);
+    let mut batches = Batches::new(&context);
     let mut brake = Brake::default();
     loop {
         let started = Instant::now();
@@ -58,8 +61,8 @@ async fn provision(context: &Arc<Context>, brake: &mut Brake) {
     brake.hold_back(context, &mut snapshot.pending);
     let Some((snapshot, plan)) = decide(context, snapshot).await else { return };
 
-    let purchases =
-        stream::iter(purchases(context, &snapshot, &plan)).map(|node| buy(context, &snapshot, node));
+    let purchases = stream::iter(purchases(context, &snapshot, &plan.new_nodes))
+        .map(|node| buy_for_pods(context, &snapshot, node));
     let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
     for pods in bought.iter().flatten() {
         brake.count_launch(pods);
@@ -91,7 +94,11 @@ async fn provision(context: &Arc<Context>, brake: &mut Brake) {
 }
 
 /// The planned nodes to buy now. A pool whose launches keep failing tries one of a size at a time.
-fn purchases<'a>(context: &Context, snapshot: &Snapshot, plan: &'a Plan) -> Vec<&'a NewNode> {
+pub(crate) fn purchases<'a>(
+    context: &Context,
+    snapshot: &Snapshot,
+    planned: &'a [NewNode],
+) -> Vec<&'a NewNode> {
     let on_probation =
         snapshot.pools.iter().filter(|pool| History::of(context, &pool.object).is_on_probation());
     let on_probation: HashSet<&str> = on_probation.map(|pool| pool.name()).collect();
@@ -102,27 +109,27 @@ fn purchases<'a>(context: &Context, snapshot: &Snapshot, plan: &'a Plan) -> Vec<
         !on_probation.contains(node.pool.as_str())
             || trials.insert((&node.pool, node.instance_type.name.clone()))
     };
-    plan.new_nodes.iter().filter(may_buy).collect()
+    planned.iter().filter(may_buy).collect()
 }
 
-async fn buy<'a>(context: &Context, snapshot: &Snapshot, node: &'a NewNode) -> Result<&'a [Arc<Pod>]> {
+async fn buy_for_pods<'a>(
+    context: &Context,
+    snapshot: &Snapshot,
+    node: &'a NewNode,
+) -> Result<&'a [Arc<Pod>]> {
     let Some(pool) = snapshot.pool(&node.pool) else { return Ok(&[]) };
-    match context.create_claim(&pool.object, node, &[], &claims::describe(&node.pods)).await {
-        Ok(claim) => {
-            announce(context, &node.pods, &format!("nodeclaim/{}", claim.name()));
-            Ok(&node.pods)
+    let claim = buy(context, &pool.object, node, &describe(&node.pods)).await?;
+    announce(context, &node.pods, &format!("nodeclaim/{}", claim.name()));
+    Ok(&node.pods)
+}
+
+/// Creates a planned node's claim, and tells the pool if the API server refuses it.
+pub(crate) async fn buy(context: &Context, pool: &NodePool, node: &NewNode, why: &str) -> Result<NodeClaim> {
+    context.create_claim(pool, node, &[], why).await.inspect_err(|error| {
+        if let Error::Refused(_) = error {
+            context.events.warning(pool, "FailedCreate", format!("Cannot create a NodeClaim: {error}"));
         }
-        Err(error) => {
-            if let Error::Refused(_) = error {
-                context.events.warning(
-                    &pool.object,
-                    "FailedCreate",
-                    format!("Cannot create a NodeClaim: {error}"),
-                );
-            }
-            Err(error)
-        }
-    }
+    })
 }
 
 /// Records that pods have room on a node that exists or is on its way.

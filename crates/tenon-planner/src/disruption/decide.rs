@@ -163,7 +163,13 @@ impl<'a> Search<'a> {
     pub fn admits(&mut self, candidate: &Candidate, reason: DisruptionReason) -> bool {
         let verdict =
             self.world.is_free(candidate.index).and_then(|()| self.allowances.admits(candidate.node, reason));
+        let verdict = verdict.and_then(|()| self.spares(candidate, reason));
         verdict.map_err(|kept| self.keep(candidate, kept)).is_ok()
+    }
+
+    /// A node that a CapacityBuffer needs is not empty.
+    fn spares(&mut self, candidate: &Candidate, reason: DisruptionReason) -> Result<(), Kept> {
+        if reason == Empty { self.world.vacate(candidate.index) } else { Ok(()) }
     }
 
     fn record(&mut self, command: Command) {
@@ -211,6 +217,7 @@ impl<'a> Search<'a> {
             candidate.qualifies(reason)?;
             self.world.is_free(candidate.index)?;
             left.take(candidate.node, reason)?;
+            self.spares(candidate, reason)?;
         }
         let command = match set {
             [only] if only.is_bare() && reason != Underutilized => self.world.drop_empty(only.index, reason),

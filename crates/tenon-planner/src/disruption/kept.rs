@@ -33,6 +33,8 @@ pub enum Kept {
     Settling(Timestamp),
     #[error("NodePool {pool} has consolidationPolicy: WhenEmpty, and the node runs pod {pod}")]
     NotEmpty { pool: String, pod: String },
+    #[error("it holds the spare room of CapacityBuffer {0}")]
+    Buffer(String),
     #[error("nothing can replace it: pod {pod} would have no node: {reason}")]
     NoPlace { pod: String, reason: String },
     #[error("nothing can replace it: {0}")]
@@ -110,6 +112,7 @@ impl Kept {
             Self::Limited { .. } => "Limited",
             Self::Static(_) | Self::NeverConsolidated(_) | Self::NotEmpty { .. } => "ConsolidationDisabled",
             Self::Settling(_) => "Settling",
+            Self::Buffer(_) => "CapacityBuffer",
             Self::NoPlace { .. } | Self::NoReplacement(_) | Self::MinValues { .. } => "NoReplacement",
             Self::NoPrice(_) => "NoPrice",
             Self::WellUsed { .. } | Self::NoCheaper { .. } => "NoCheaper",

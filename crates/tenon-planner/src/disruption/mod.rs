@@ -15,6 +15,7 @@ mod price;
 mod progress;
 mod replace;
 mod rollout;
+mod spare;
 mod survey;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -26,6 +27,7 @@ pub use forecast::{Preview, Savings, preview, savings};
 pub use kept::{Kept, Limit};
 pub use progress::{Mark, Started, Step, Stop, progress};
 pub use rollout::{Fault, Halt, Pace, Rollout};
+pub(crate) use survey::disruption_cost;
 pub use survey::{Survey, obstacle};
 
 use crate::Options;

@@ -81,6 +81,7 @@ impl<'a> Survey<'a> {
             hash_pods(&node.pods, h);
         }
         hash_pods(&self.snapshot.pending, h);
+        hash_pods(&self.snapshot.spare, h);
         for pool in &self.snapshot.pools {
             let catalog = pool.catalog.instance_types().iter().flat_map(|size| &size.offerings);
             catalog.for_each(|offering| (offering.available, offering.price.map(f64::to_bits)).hash(h));
@@ -121,7 +122,7 @@ pub(super) fn drifted_since(node: &Node) -> Option<Timestamp> {
 }
 
 /// How disruptive it is to empty a node: 1, and about 1 more for each pod.
-pub(super) fn disruption_cost(node: &Node) -> f64 {
+pub(crate) fn disruption_cost(node: &Node) -> f64 {
     let of_pod = |shape: &PodShape| {
         let cost = 1.0
             + f64::from(shape.deletion_cost) / f64::from(1 << 27)

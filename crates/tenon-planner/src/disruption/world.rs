@@ -18,6 +18,7 @@ pub(super) struct World<'a> {
     pub snapshot: Snapshot,
     pub rules: &'a Rules,
     pub now: Timestamp,
+    pub reseatings_left: usize,
     options: Options,
     /// Each node without its free room: it still counts for topology and limits.
     closed: Vec<OnceCell<Arc<Node>>>,
@@ -40,16 +41,20 @@ impl<'a> World<'a> {
             snapshot: Snapshot { pending: Vec::new(), ..snapshot.clone() },
             rules,
             now,
+            reseatings_left: super::spare::MOST_RESEATINGS,
             options,
             closed,
         };
         if !snapshot.pending.is_empty() {
             world.settle(&plan(snapshot, &world.options));
         }
+        if !snapshot.spare.is_empty() {
+            world.seat(world.seats(None));
+        }
         world
     }
 
-    fn edit(&mut self, index: usize) -> &mut Node {
+    pub fn edit(&mut self, index: usize) -> &mut Node {
         self.closed[index].take();
         Arc::make_mut(&mut self.snapshot.nodes[index])
     }

@@ -10,6 +10,9 @@ use tenon_api::{Labels, Operator, Requirement, Resources, Toleration, names::lab
 
 pub use convert::{Shapes, node_term, selector};
 
+/// The kind that owns a pod which only stands for spare room.
+pub const SPARE_OWNER: &str = "CapacityBuffer";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub name: String,
@@ -216,6 +219,10 @@ impl Pod {
 
     pub(crate) fn claim_ids(&self) -> impl Iterator<Item = String> {
         self.volume_claims.iter().map(|name| format!("{}/{name}", self.shape.namespace))
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.shape.is_owned_by(SPARE_OWNER)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -58,6 +58,12 @@ impl Cluster {
             Kind::Namespace => self.apply(with_name_label(parse(object, unknown)?)),
             Kind::NodeClaim => self.apply::<NodeClaim>(parse(object, unknown)?),
             Kind::DisruptionPolicy => self.apply::<DisruptionPolicy>(parse(object, unknown)?),
+            Kind::NodeOverlay => {
+                self.note(
+                    "NodeOverlays count here; the controller needs the NodeOverlay feature gate for them.",
+                );
+                self.apply::<tenon_api::NodeOverlay>(parse(object, unknown)?)
+            }
             Kind::PodDisruptionBudget => self.apply::<PodDisruptionBudget>(parse(object, unknown)?),
             Kind::PersistentVolume => self.apply::<PersistentVolume>(parse(object, unknown)?),
             Kind::CsiNode => self.apply::<CSINode>(parse(object, unknown)?),

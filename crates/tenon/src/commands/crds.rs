@@ -5,7 +5,7 @@ use std::{fs, io::Write, path::PathBuf, process::ExitCode};
 use anyhow::Context;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
-use tenon_api::{DisruptionPolicy, NodeClaim, NodePool};
+use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
 use tenon_azure::AzureNodeClass;
 
 #[derive(clap::Args)]
@@ -16,7 +16,14 @@ pub struct Args {
 }
 
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![NodePool::crd(), NodeClaim::crd(), DisruptionPolicy::crd(), AzureNodeClass::crd()]
+    vec![
+        NodePool::crd(),
+        NodeClaim::crd(),
+        NodeOverlay::crd(),
+        CapacityBuffer::crd(),
+        DisruptionPolicy::crd(),
+        AzureNodeClass::crd(),
+    ]
 }
 
 /// The name and text of each file of the bundle.

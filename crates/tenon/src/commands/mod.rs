@@ -4,11 +4,13 @@ mod catalog;
 mod completions;
 mod crds;
 mod migrate;
+mod pause;
 mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod status;
+mod uninstall;
 
 use std::process::ExitCode;
 
@@ -22,6 +24,12 @@ pub enum Command {
     Status(status::Args),
     /// Convert Karpenter's NodePools and AKSNodeClasses, and list what does not carry over
     Migrate(migrate::Args),
+    /// Stop every eviction and deletion at once
+    Pause(pause::Args),
+    /// Carry on after a pause
+    Resume(crate::connection::Connection),
+    /// Remove Tenon's objects, and either delete its nodes or leave them running
+    Uninstall(Box<uninstall::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Run the controller
@@ -40,6 +48,9 @@ impl Command {
             Self::Catalog(args) => catalog::run(args),
             Self::Status(args) => status::run(args),
             Self::Migrate(args) => migrate::run(args),
+            Self::Pause(args) => pause::pause(args),
+            Self::Resume(connection) => pause::resume(connection),
+            Self::Uninstall(args) => uninstall::run(*args),
             Self::Completions(args) => completions::run(args),
             Self::Run(args) => run::run(*args),
             Self::Crds(args) => crds::run(args),

@@ -167,3 +167,19 @@ fn a_preview_prices_the_replacements_and_names_what_blocks_them() {
     let codes: Vec<_> = seen.blocked.iter().map(|(name, kept)| (name.as_str(), kept.code())).collect();
     assert_eq!(codes, [("a", "PodDisruptionBudget"), ("huge", "NoReplacement")]);
 }
+
+#[test]
+fn a_buffer_keeps_an_empty_node_only_while_no_other_has_its_room() {
+    let spare = |cpu| {
+        let owner = crate::pod::Owner { kind: crate::pod::SPARE_OWNER.into(), name: "room".into() };
+        vec![std::sync::Arc::new(reshaped(pod("room", cpu), |shape| shape.owner = Some(owner)))]
+    };
+    let mut cluster = Cluster::new();
+    cluster.add("a", "d8", []);
+    cluster.add("b", "d8", [pod("web", 5)]);
+    cluster.disruption(json!({"consolidationPolicy": "WhenEmpty", "budgets": []}));
+    cluster.snapshot.spare = spare(4);
+    assert_eq!(cluster.kept("a"), Kept::Buffer("default/room".into()));
+    cluster.snapshot.spare = spare(2);
+    assert_eq!(cluster.commands(), ["Empty: a"]);
+}

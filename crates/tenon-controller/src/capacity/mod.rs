@@ -1,0 +1,70 @@
+//! The controllers behind feature gates: static pools, node repair, overlays and buffers.
+
+mod buffers;
+mod overlays;
+mod repair;
+mod replicas;
+pub(crate) mod templates;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
+
+use crate::{Context, Error, Result, index::Change};
+
+/// Back-offs and quotas end without any change in the cluster.
+const RECHECK: Duration = Duration::from_secs(5);
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// A pass may be busy for one part in this many.
+const REST_FACTOR: u32 = 10;
+
+pub fn spawn(context: &Arc<Context>, controllers: &mut JoinSet<()>) {
+    let gates = context.settings.feature_gates;
+    if gates.static_capacity {
+        controllers.spawn(replicas::run(context.clone()));
+    }
+    if gates.node_repair {
+        controllers.spawn(repair::run(context.clone()));
+    }
+    if gates.node_overlay {
+        controllers.spawn(overlays::run(context.clone()));
+    }
+    if gates.capacity_buffer {
+        controllers.spawn(buffers::run(context.clone()));
+    }
+}
+
+/// Paces a controller that looks at all of its objects at once.
+struct Passes {
+    controller: &'static str,
+    changed: Arc<Notify>,
+    started: Instant,
+}
+
+impl Passes {
+    fn new(context: &Context, controller: &'static str, matters: fn(&Change) -> bool) -> Self {
+        let changed = Arc::new(Notify::new());
+        let subscriber = changed.clone();
+        context.subscribe(move |change| {
+            if matters(change) {
+                subscriber.notify_one();
+            }
+        });
+        Self { controller, changed, started: Instant::now() }
+    }
+
+    /// One object's failure is logged, and stops no other.
+    fn note(&self, name: &str, outcome: Result<()>) {
+        match outcome {
+            Ok(()) | Err(Error::Blocked(_)) => {}
+            Err(error) => tracing::error!(controller = self.controller, name, %error, "reconcile failed"),
+        }
+    }
+
+    /// Returns when it is time for the next pass.
+    async fn rest(&mut self) {
+        tokio::time::sleep((self.started.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, RECHECK)).await;
+        let _ = tokio::time::timeout(RECHECK, self.changed.notified()).await;
+        self.started = Instant::now();
+    }
+}
