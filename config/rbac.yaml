@@ -1,3 +1,5 @@
+# Generated from config/chart by hack/generate. Edit the chart.
+---
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -9,7 +11,9 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: tenon
-  namespace: tenon-system
+  namespace: "tenon-system"
+  labels:
+    app.kubernetes.io/name: tenon
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -29,65 +33,63 @@ rules:
     resources: [storageclasses, csinodes, volumeattachments]
     verbs: [list, watch]
   - apiGroups: [tenon.dev]
-    resources: [disruptionpolicies]
+    resources: [azurenodeclasses, disruptionpolicies]
     verbs: [list, watch]
-  - apiGroups: [tenon.dev]
-    resources: [azurenodeclasses]
-    verbs: [list, watch, patch]
-  - apiGroups: [tenon.dev]
-    resources: [azurenodeclasses/status]
-    verbs: [patch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodepools, nodeclaims]
+    verbs: [get, list, watch]
   # Where nodes find the API server and its CA. Both are public.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [cluster-info, kube-root-ca.crt]
     verbs: [get]
-  - apiGroups: [karpenter.sh]
-    resources: [nodepools]
-    verbs: [get, list, watch, patch]
-  - apiGroups: [karpenter.sh]
-    resources: [nodeclaims]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [karpenter.sh]
-    resources: [nodepools/status, nodeclaims/status]
-    verbs: [patch]
-  # Owner references that block deletion need this where OwnerReferencesPermissionEnforcement is on.
-  - apiGroups: [karpenter.sh]
-    resources: [nodepools/finalizers, nodeclaims/finalizers]
-    verbs: [update]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [patch, delete]
-  - apiGroups: [""]
-    resources: [pods/eviction]
-    verbs: [create]
-  # Deletion is for terminationGracePeriod; patching adds the reservation toleration.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [delete, patch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, patch]
-  # Only with the NodeOverlay feature gate.
+  # Used only with the NodeOverlay feature gate.
   - apiGroups: [karpenter.sh]
     resources: [nodeoverlays]
     verbs: [list, watch]
-  - apiGroups: [karpenter.sh]
-    resources: [nodeoverlays/status]
-    verbs: [patch]
-  # Only with the CapacityBuffer feature gate. A buffer takes its pod from a template or a workload.
+  # Used only with the CapacityBuffer feature gate. A buffer takes its pod from a template or a workload.
   - apiGroups: [autoscaling.x-k8s.io]
     resources: [capacitybuffers]
     verbs: [list, watch]
-  - apiGroups: [autoscaling.x-k8s.io]
-    resources: [capacitybuffers/status]
-    verbs: [patch]
   - apiGroups: [""]
     resources: [podtemplates]
     verbs: [get]
   - apiGroups: [apps]
     resources: [deployments, replicasets, statefulsets]
     verbs: [get]
+  - apiGroups: [tenon.dev]
+    resources: [azurenodeclasses, azurenodeclasses/status]
+    verbs: [patch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodepools, nodepools/status, nodeclaims/status, nodeoverlays/status]
+    verbs: [patch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodeclaims]
+    verbs: [create, patch, delete]
+  # Owner references that block deletion need this where OwnerReferencesPermissionEnforcement is on.
+  - apiGroups: [karpenter.sh]
+    resources: [nodepools/finalizers, nodeclaims/finalizers]
+    verbs: [update]
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [capacitybuffers/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  # For terminationGracePeriod.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  # The admission policy tenon-pod-patches limits this to the reservation toleration.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -95,13 +97,15 @@ metadata:
   name: tenon
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tenon}
 subjects:
-  - {kind: ServiceAccount, name: tenon, namespace: tenon-system}
+  - {kind: ServiceAccount, name: tenon, namespace: "tenon-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: tenon
-  namespace: tenon-system
+  namespace: "tenon-system"
+  labels:
+    app.kubernetes.io/name: tenon
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -112,24 +116,26 @@ rules:
     verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: tenon
-  namespace: tenon-system
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenon}
-subjects:
-  - {kind: ServiceAccount, name: tenon, namespace: tenon-system}
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: tenon-bootstrap-tokens
   namespace: kube-system
 rules:
-  # Each new node gets a bootstrap token of its own. Tenon never reads a Secret here.
+  # Each new node gets a token of its own. The admission policy tenon-bootstrap-tokens limits this to those.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tenon
+  namespace: "tenon-system"
+  labels:
+    app.kubernetes.io/name: tenon
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenon}
+subjects:
+  - {kind: ServiceAccount, name: tenon, namespace: "tenon-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -138,4 +144,72 @@ metadata:
   namespace: kube-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenon-bootstrap-tokens}
 subjects:
-  - {kind: ServiceAccount, name: tenon, namespace: tenon-system}
+  - {kind: ServiceAccount, name: tenon, namespace: "tenon-system"}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: tenon-bootstrap-tokens
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE, DELETE]}
+  matchConditions:
+    - name: tenon
+      expression: request.userInfo.username == 'system:serviceaccount:tenon-system:tenon'
+  variables:
+    - name: secret
+      expression: "request.operation == 'DELETE' ? oldObject : object"
+  validations:
+    - message: Tenon may only create and delete its own bootstrap tokens
+      expression: >-
+        variables.secret.type == 'bootstrap.kubernetes.io/token' &&
+        variables.secret.metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == 'tenon'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: tenon-pod-patches
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+  matchConditions:
+    - name: tenon
+      expression: request.userInfo.username == 'system:serviceaccount:tenon-system:tenon'
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+    - {name: tolerations, expression: "variables.new.spec.?tolerations.orValue([])"}
+    - {name: oldTolerations, expression: "variables.old.spec.?tolerations.orValue([])"}
+    # The API server itself changes all but the first.
+    - {name: open, expression: "['tolerations', 'generation', 'managedFields', 'resourceVersion']"}
+  validations:
+    # Fields are compared by name, so that one which a later Kubernetes makes mutable is covered too.
+    - message: Tenon may only add its reservation toleration to a pod
+      expression: >-
+        ['metadata', 'spec'].all(part,
+          variables.old[part].all(field, field in variables.open || field in variables.new[part]) &&
+          variables.new[part].all(field, field in variables.open ||
+            (field in variables.old[part] && variables.new[part][field] == variables.old[part][field]))) &&
+        variables.oldTolerations.all(toleration, toleration in variables.tolerations) &&
+        variables.tolerations.all(toleration, toleration in variables.oldTolerations ||
+          (toleration.?key.orValue('') == 'tenon.dev/reserved' &&
+           toleration.?operator.orValue('') == 'Equal' &&
+           toleration.?effect.orValue('') == 'NoSchedule'))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: tenon-bootstrap-tokens
+spec:
+  policyName: tenon-bootstrap-tokens
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: tenon-pod-patches
+spec:
+  policyName: tenon-pod-patches
+  validationActions: [Deny]

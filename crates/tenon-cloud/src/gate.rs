@@ -99,6 +99,10 @@ impl WriteGate {
         self.0.lock().leadership = Leadership::None;
     }
 
+    pub fn is_leading(&self) -> bool {
+        self.check(Write::Upkeep).is_ok()
+    }
+
     pub fn set_pause(&self, pause: Pause) {
         self.0.lock().pause = pause;
     }

@@ -25,6 +25,7 @@ pub struct Context {
     pub gate: WriteGate,
     pub client: Client,
     pub events: Recorder,
+    pub(crate) started_at: Timestamp,
     /// Held from taking a snapshot to writing the claims planned on it, so that no room is spent twice.
     pub planning: tokio::sync::Mutex<()>,
     /// Claims whose machine is being created. Deleting one now could miss it.
@@ -51,6 +52,7 @@ impl Context {
             cloud,
             gate,
             events: Recorder::default(),
+            started_at: Timestamp::now(),
             planning: tokio::sync::Mutex::default(),
             launching: Mutex::default(),
             recording: tokio::sync::Mutex::default(),

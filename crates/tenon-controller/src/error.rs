@@ -22,6 +22,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// Logs and counts a failure of `controller`, on the object `name` if there is one.
+    pub fn report(&self, controller: &str, name: Option<&str>) {
+        tracing::error!(controller, name, error = %self, "reconcile failed");
+        crate::metrics::reconcile_failed(controller);
+    }
+
     /// The HTTP status of a refusal.
     pub fn code(&self) -> Option<u16> {
         match self {

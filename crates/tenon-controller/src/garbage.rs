@@ -50,7 +50,11 @@ async fn collect(context: Arc<Context>, asked: Asked, name: String) -> Result<Re
         return Ok(Some(wait));
     }
     context.gate.check(Write::Removal)?;
-    let cause = match context.cloud.get(&name).await?.map(|instance| instance.state) {
+    let cause = match context
+        .metered("garbage", "Get", context.cloud.get(&name))
+        .await?
+        .map(|instance| instance.state)
+    {
         None | Some(InstanceState::Deleting) => Some("The VM no longer exists"),
         Some(InstanceState::Stopped) => Some("The VM is deallocated"),
         Some(InstanceState::Alive) if node.is_some() => None,
@@ -68,6 +72,7 @@ async fn collect(context: Arc<Context>, asked: Asked, name: String) -> Result<Re
     if let Some(cause) = cause {
         context.events.warning(claim, "InstanceGone", format!("{cause}, so the claim is released"));
         context.delete_claim(claim).await?;
+        crate::metrics::claim_disrupted(claim, "GarbageCollected");
     }
     asked.lock().insert(name, Instant::now());
     Ok(Some(interval))
@@ -79,7 +84,7 @@ async fn sweep(context: &Context) {
             tokio::time::sleep(PAUSE_POLL).await;
         }
         let claimed = context.index().claimed();
-        match context.cloud.sweep(&claimed).await {
+        match context.metered("garbage", "Sweep", context.cloud.sweep(&claimed)).await {
             Ok(deleted) => deleted.iter().for_each(|resource| tracing::info!(resource, "swept an orphan")),
             Err(CloudError::Blocked(_)) => {}
             Err(error) => tracing::warn!(%error, "cannot sweep orphans"),

@@ -16,6 +16,7 @@ pub mod index;
 mod leader;
 mod lifecycle;
 mod manager;
+mod metrics;
 mod observe;
 mod pause;
 mod pool;

@@ -1,13 +1,6 @@
 //! Starts everything, and stops everything when any part of it stops.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use futures::future::OptionFuture;
 use prometheus_client::registry::Registry;
@@ -50,12 +43,11 @@ pub async fn run(
     let observer = context.settings.observe.then(|| Observer::new(&mut registry));
     background.spawn(context.cloud.clone().run());
 
-    let (is_synced, mut has_led) = (Arc::new(AtomicBool::new(false)), false);
-    let serving = server.serve(registry, is_synced.clone());
+    let mut has_led = false;
+    let serving = server.serve(context.clone(), registry);
     let leading = async {
         futures::future::join_all(listings).await;
         context.update(Index::track_changes);
-        is_synced.store(true, Ordering::Relaxed);
         capacity::templates::start(&context, &mut controllers).await;
         if let Some(observer) = observer {
             controllers.spawn(observer.run(context.clone()));
@@ -93,6 +85,7 @@ async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopp
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     tracing::info!("leading");
+    crate::metrics::began_leading(context);
     let sender = context.clone();
     controllers.spawn(async move { sender.events.run(&sender.client).await });
     controllers.spawn(pool::run(context.clone()));

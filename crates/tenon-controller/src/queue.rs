@@ -119,6 +119,7 @@ impl Queue {
     where
         F: Future<Output = Result<Requeue>> + Send + 'static,
     {
+        crate::metrics::controller_started(controller);
         let mut tasks = JoinSet::new();
         loop {
             let mut next = None;
@@ -141,7 +142,7 @@ impl Queue {
                     let outcome = outcome.unwrap_or_else(|_| Err(CloudError::retry("the reconcile panicked").into()));
                     match &outcome {
                         Ok(_) | Err(Error::Blocked(_)) => {}
-                        Err(error) => tracing::error!(controller, name, %error, "reconcile failed"),
+                        Err(error) => error.report(controller, Some(&name)),
                     }
                     self.state.lock().finish(&name, &outcome);
                 }

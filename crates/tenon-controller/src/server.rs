@@ -1,20 +1,23 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::{
-    io,
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{Router, body::Body, routing::get};
+use futures::{StreamExt, stream};
+use http::{StatusCode, header::CONTENT_TYPE};
+use prometheus_client::registry::Registry;
+use tokio::{
+    net::TcpListener,
+    runtime::Handle,
+    sync::{Semaphore, mpsc},
 };
 
-use axum::{Router, routing::get};
-use http::{StatusCode, header::CONTENT_TYPE};
-use prometheus_client::{encoding::text::encode, registry::Registry};
-use tokio::net::TcpListener;
+use crate::{Context, Settings, metrics};
 
-use crate::Settings;
+const CHUNK: usize = 32 * 1024;
+const SCRAPES_AT_ONCE: usize = 2;
+/// A reader that takes nothing for this long is given up on.
+const STALL: Duration = Duration::from_secs(10);
 
 pub struct Server {
     metrics: TcpListener,
@@ -39,17 +42,13 @@ impl Server {
     }
 
     /// A standby is ready too, once its index is filled.
-    pub async fn serve(self, registry: Registry, is_synced: Arc<AtomicBool>) -> io::Result<()> {
-        let registry = Arc::new(registry);
+    pub async fn serve(self, context: Arc<Context>, registry: Registry) -> io::Result<()> {
+        let turns = Arc::new(Semaphore::new(SCRAPES_AT_ONCE));
+        let scraper = Arc::new(Scraper { context: context.clone(), registry, turns });
         let scrape = async move || {
-            let mut text = String::new();
-            encode(&mut text, &registry).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-            Ok::<_, StatusCode>((
-                [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-                text,
-            ))
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraper.scrape().await)
         };
-        let readiness = async move || match is_synced.load(Ordering::Relaxed) {
+        let readiness = async move || match context.index().is_synced() {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "still reading the cluster"),
         };
@@ -59,6 +58,51 @@ impl Server {
             axum::serve(self.metrics, metrics).into_future(),
             axum::serve(self.health, health).into_future()
         )?;
+        Ok(())
+    }
+}
+
+struct Scraper {
+    context: Arc<Context>,
+    registry: Registry,
+    turns: Arc<Semaphore>,
+}
+
+impl Scraper {
+    /// A large cluster's metrics run to tens of megabytes, so they are sent as they are written.
+    async fn scrape(self: Arc<Self>) -> Body {
+        let turn = self.turns.clone().acquire_owned().await;
+        let (sender, mut receiver) = mpsc::channel(2);
+        let writer = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            let mut chunks = Chunks { text: String::new(), sender };
+            metrics::write(&mut chunks, &self.context, &self.registry).and_then(|()| chunks.send())
+        });
+        let text = stream::poll_fn(move |waker| receiver.poll_recv(waker)).map(Ok);
+        // An error breaks the connection, so that half a reply is not taken for a whole one.
+        let end = stream::once(async { writer.await.unwrap_or(Err(fmt::Error)).map(|()| String::new()) });
+        Body::from_stream(text.chain(end))
+    }
+}
+
+struct Chunks {
+    text: String,
+    sender: mpsc::Sender<String>,
+}
+
+impl Chunks {
+    fn send(&mut self) -> fmt::Result {
+        let text = std::mem::replace(&mut self.text, String::with_capacity(CHUNK));
+        Handle::current().block_on(self.sender.send_timeout(text, STALL)).map_err(|_| fmt::Error)
+    }
+}
+
+impl fmt::Write for Chunks {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.text.len() + text.len() > CHUNK {
+            self.send()?;
+        }
+        self.text.push_str(text);
         Ok(())
     }
 }

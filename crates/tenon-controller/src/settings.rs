@@ -2,7 +2,10 @@
 
 use std::{net::IpAddr, path::PathBuf, str::FromStr, time::Duration};
 
-use clap::{ArgAction::Set, builder::BoolishValueParser};
+use clap::{
+    ArgAction::Set,
+    builder::{BoolishValueParser, OsStringValueParser, TypedValueParser},
+};
 use tenon_api::{Labels, Operator, Requirement, parse_duration, validation::is_label_key};
 use tenon_planner::{MinValuesPolicy, PreferencePolicy};
 
@@ -18,6 +21,9 @@ pub struct Settings {
     /// The port of /healthz and /readyz
     #[arg(long, env, default_value_t = 8081)]
     pub health_probe_port: u16,
+    /// Serve no metric that has a series for each pod, node, claim or condition
+    #[arg(long, env, action = Set, value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    pub disable_cluster_state_observability: bool,
     /// Writes a second to the API server, sustained
     #[arg(long, env, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..))]
     pub kube_client_qps: u32,
@@ -57,7 +63,7 @@ pub struct Settings {
     #[arg(long, env, default_value = "Strict", value_parser = min_values_policy)]
     pub min_values_policy: MinValuesPolicy,
     /// A kube-scheduler configuration whose podTopologySpread.defaultConstraints apply to plans
-    #[arg(long, env)]
+    #[arg(long, env, value_parser = OsStringValueParser::new().map(PathBuf::from))]
     pub scheduler_config: Option<PathBuf>,
     /// Buy nodes only for pods with these labels, as in kubectl's --selector
     #[arg(long, env, default_value = "")]

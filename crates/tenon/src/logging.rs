@@ -13,9 +13,9 @@ use tracing_subscriber::{
 #[derive(clap::Args)]
 #[group(id = "logging")]
 pub struct Args {
-    /// The least important lines to log
-    #[arg(long, env, default_value = "info", value_parser = ["debug", "info", "warn", "error"])]
-    log_level: String,
+    /// The least important lines to log: debug, info, warn or error
+    #[arg(long, env, default_value = "info", value_parser = level)]
+    log_level: Level,
     /// Where logs go, separated by commas: stdout, stderr or files
     #[arg(long, env, default_value = "stdout", value_delimiter = ',')]
     log_output_paths: Vec<String>,
@@ -28,7 +28,7 @@ impl Args {
             writer = BoxMakeWriter::new(writer.and(open(path)?));
         }
         // Libraries log request bodies at debug level, and those can hold secrets.
-        let filter = Targets::new().with_target("tenon", self.log_level.parse::<Level>()?);
+        let filter = Targets::new().with_target("tenon", self.log_level);
         let format = tracing_subscriber::fmt::layer()
             .json()
             .flatten_event(true)
@@ -38,9 +38,20 @@ impl Args {
     }
 }
 
+/// An empty level is Karpenter's way to ask for the default.
+fn level(text: &str) -> Result<Level, &'static str> {
+    match text {
+        "debug" => Ok(Level::DEBUG),
+        "info" | "" => Ok(Level::INFO),
+        "warn" => Ok(Level::WARN),
+        "error" => Ok(Level::ERROR),
+        _ => Err("must be debug, info, warn or error"),
+    }
+}
+
 fn open(path: &str) -> anyhow::Result<BoxMakeWriter> {
     Ok(match path {
-        "stdout" => BoxMakeWriter::new(io::stdout),
+        "stdout" | "" => BoxMakeWriter::new(io::stdout),
         "stderr" => BoxMakeWriter::new(io::stderr),
         _ => {
             let file = OpenOptions::new().create(true).append(true).open(path);

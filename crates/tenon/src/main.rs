@@ -3,12 +3,14 @@
 mod cluster;
 mod commands;
 mod connection;
+mod inert_flags;
 mod input;
 mod logging;
 #[cfg(feature = "sandbox")]
 mod manifests;
 mod migration;
 mod output;
+mod reference;
 mod reports;
 mod signals;
 

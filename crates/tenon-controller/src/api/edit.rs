@@ -20,6 +20,7 @@ use crate::{
     Context, Error, Result,
     events::Subject,
     index::{Index, Indexed, NodeInfo},
+    metrics,
 };
 
 const ATTEMPTS: usize = 8;
@@ -182,6 +183,7 @@ impl Context {
         });
         let Some((old, new)) = edited.await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
+        metrics::claim_changed(old.conditions(), new.conditions());
         Ok(true)
     }
 
@@ -201,6 +203,7 @@ impl Context {
             self.edit(name, Part::Status, |pool: &mut NodePool| change(pool.status.get_or_insert_default()));
         let Some((old, new)) = edited.await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
+        metrics::pool_changed(old.conditions(), new.conditions());
         Ok(true)
     }
 
@@ -246,6 +249,7 @@ impl Context {
         let api = Api::<NodeClaim>::all(self.client.kube());
         let params = PostParams { field_manager: Some(names::MANAGER.to_owned()), dry_run: false };
         let created = self.client.write(Write::Launch, api.create(&params, claim)).await?;
+        metrics::claim_created(self, &created);
         // A claim has no quantity that was not read on the way here.
         let _ = self.update(|index| index.apply(created.clone()));
         Ok(created)

@@ -57,7 +57,7 @@ impl Passes {
     fn note(&self, name: &str, outcome: Result<()>) {
         match outcome {
             Ok(()) | Err(Error::Blocked(_)) => {}
-            Err(error) => tracing::error!(controller = self.controller, name, %error, "reconcile failed"),
+            Err(error) => error.report(self.controller, Some(name)),
         }
     }
 

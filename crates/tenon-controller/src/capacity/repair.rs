@@ -61,6 +61,7 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     // Deletion goes first: a deadline left on a claim that then recovers would cut a later drain short.
     if claim.deleted_at().is_none() {
         context.delete_claim(&claim).await?;
+        crate::metrics::claim_disrupted(&claim, "Unhealthy");
     }
     context.end_drain_at(&name, Timestamp::now()).await?;
     let RepairPolicy { condition, status, toleration } = policy;

@@ -55,6 +55,7 @@ async fn hold(context: &Arc<Context>, pool: &NodePool) -> Result<()> {
     context.edit_pool_status(pool.name(), report).await?;
     for claim in scaling.remove.iter().filter_map(|node| node.claim.as_ref()) {
         context.delete_claim(claim).await?;
+        crate::metrics::claim_disrupted(claim, "ScaledDown");
         let message = format!("Removing the node, because NodePool {} has replicas: {replicas}", pool.name());
         context.events.normal(claim, "ScaledDown", message);
     }

@@ -239,6 +239,7 @@ async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count:
         rollouts::edit(context, pool, |rollout, pool| rollout.begin_drain(snapshot, pool, node, reason, now))
             .await?;
         context.delete_claim(claim).await?;
+        crate::metrics::claim_disrupted(claim, &reason.to_string());
         report::tell(
             context,
             node,
@@ -282,6 +283,7 @@ async fn call_off(context: &Context, started: &Started, stop: &Stop, began: Time
             &format!("The node stays: {cause}"),
         );
     }
+    crate::metrics::disruption_called_off(started);
     Ok(())
 }
 

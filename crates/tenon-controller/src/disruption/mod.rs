@@ -59,7 +59,7 @@ fn log_failure<T>(outcome: Result<T>) -> Option<T> {
     match outcome {
         Ok(value) => return Some(value),
         Err(Error::Blocked(_)) => {}
-        Err(error) => tracing::error!(controller = "disruption", %error, "reconcile failed"),
+        Err(error) => error.report("disruption", None),
     }
     None
 }

@@ -33,9 +33,11 @@ impl Searcher {
         let found = compute(move || {
             let (snapshot, rules) = (context.snapshot(), rules(&context));
             let survey = Survey::new(&snapshot, &rules, Timestamp::now());
+            let started = std::time::Instant::now();
             let question = (survey.fingerprint(), reasons);
             let decision =
                 (exhausted.as_ref() != Some(&question)).then(|| survey.decide(&question.1, round))?;
+            crate::metrics::searched(started, &decision);
             Some((question, snapshot, decision))
         });
         let Some((question, snapshot, decision)) = found.await? else { return Ok(None) };

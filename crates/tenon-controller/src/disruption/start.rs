@@ -112,6 +112,7 @@ async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: T
     }
     mark_all(Some(replacements)).await?;
     report::started(context, command);
+    crate::metrics::disruption_began(command);
     Ok(())
 }
 

@@ -110,6 +110,7 @@ impl Indexed for NodePool {
         if pool.as_ref().map(|pool| &pool.spec) != index.pool(key).map(|pool| &pool.spec) {
             index.note(Change::PoolSpec(key.to_owned()));
         }
+        index.pool(key).filter(|_| pool.is_none()).inspect(|old| crate::metrics::pool_removed(old));
         if put(&mut index.pools, key, pool.map(Arc::new)) {
             index.note(Change::Pool(key.to_owned()));
         }
@@ -172,6 +173,7 @@ impl Indexed for Node {
         if let Some(id) = &new.provider_id {
             index.nodes_by_id.entry(id.to_lowercase()).or_default().insert(key.to_owned());
         }
+        old.iter().for_each(|old| crate::metrics::node_changed(old, &new));
         let changed = old.is_none_or(|old| old.differs_from(&new));
         index.nodes.insert(key.to_owned(), Arc::new(new));
         if changed {

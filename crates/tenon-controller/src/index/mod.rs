@@ -93,6 +93,11 @@ impl Index {
         self.changes.get_or_insert_default();
     }
 
+    /// Whether the first listing of every kind is in.
+    pub fn is_synced(&self) -> bool {
+        self.changes.is_some()
+    }
+
     pub fn take_changes(&mut self) -> Vec<Change> {
         self.changes.as_mut().map(std::mem::take).unwrap_or_default()
     }

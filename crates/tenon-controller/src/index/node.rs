@@ -32,6 +32,7 @@ pub struct NodeInfo {
 pub struct NodeCondition {
     pub kind: String,
     pub status: String,
+    pub reason: String,
     pub since: Option<Timestamp>,
 }
 
@@ -45,6 +46,7 @@ impl TryFrom<Node> for NodeInfo {
         let conditions = status.conditions.into_iter().flatten().map(|condition| NodeCondition {
             kind: condition.type_,
             status: condition.status,
+            reason: condition.reason.unwrap_or_default(),
             since: condition.last_transition_time.map(|time| time.0),
         });
         Ok(Self {

@@ -62,6 +62,7 @@ impl Index {
         let old = self.pods.remove(id);
         if let Some(new) = &new {
             self.pods.insert(id.into(), new.clone());
+            old.iter().for_each(|old| crate::metrics::pod_changed(old, new));
         }
 
         let (before, after) = (occupancy(old.as_ref()), occupancy(new.as_ref()));

@@ -28,7 +28,7 @@ async fn until_over(context: &Context, name: &str) {
 pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     let Some(claim) = joining(&context, &name) else { return Ok(None) };
     let outcome = tokio::select! {
-        outcome = context.cloud.bootstrap(&claim) => outcome,
+        outcome = context.metered("lifecycle", "Bootstrap", context.cloud.bootstrap(&claim)) => outcome,
         () = until_over(&context, &name) => return Ok(None),
     };
     match outcome {

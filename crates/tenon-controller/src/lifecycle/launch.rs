@@ -65,7 +65,10 @@ async fn launch(context: &Context, name: &str) -> Result<Requeue> {
         let choice = match next_choice(context, &claim, &catalog, &tried).await? {
             Some(choice) => choice,
             // The machine of an earlier attempt may be what has used up the quota.
-            None => match context.cloud.get(name).await?.filter(|instance| !tried.contains(&instance.choice))
+            None => match context
+                .metered("lifecycle", "Get", context.cloud.get(name))
+                .await?
+                .filter(|instance| !tried.contains(&instance.choice))
             {
                 Some(instance) => instance.choice,
                 None => {
@@ -79,7 +82,7 @@ async fn launch(context: &Context, name: &str) -> Result<Requeue> {
                 }
             },
         };
-        match context.cloud.create(&claim, &choice).await {
+        match context.metered("lifecycle", "Create", context.cloud.create(&claim, &choice)).await {
             Ok(instance) => return record(context, &claim, &catalog, instance).await,
             Err(error @ CloudError::Unavailable { .. }) => {
                 last_failure = format!("{choice} is unavailable: {error}");

@@ -63,6 +63,7 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     let expiry = claim.expires_at().map(clock::until);
     if expiry == Some(None) {
         context.delete_claim(&claim).await?;
+        crate::metrics::claim_disrupted(&claim, "Expired");
         let message = format!("The node has reached its expireAfter of {}", claim.spec.node.expire_after);
         context.events.normal(&claim, "Expired", message);
         return Ok(None);
@@ -86,6 +87,7 @@ async fn give_up(context: &Context, claim: &NodeClaim, reason: &str, message: &s
     context.gate.check(Write::Removal)?;
     history::record_failure(context, claim, reason, message).await?;
     context.delete_claim(claim).await?;
+    crate::metrics::claim_disrupted(claim, reason.trim_end_matches("Error"));
     Ok(None)
 }
 

@@ -14,7 +14,9 @@ pub async fn decide(context: &Arc<Context>, mut snapshot: Snapshot) -> Option<(S
     }
     let context = context.clone();
     let planning = tokio::task::spawn_blocking(move || {
+        let started = std::time::Instant::now();
         let plan = checked_plan(&mut snapshot, &context.planner);
+        crate::metrics::planned(started);
         (snapshot, plan)
     });
     planning.await.inspect_err(|error| tracing::error!(%error, "the planner failed")).ok()

@@ -72,7 +72,7 @@ async fn provision(context: &Arc<Context>, brake: &mut Brake) {
     let errors =
         bought.iter().filter_map(|r| r.as_ref().err()).chain(placed.iter().filter_map(|r| r.as_ref().err()));
     if let Some(error) = errors.into_iter().find(|error| !matches!(error, Error::Blocked(_))) {
-        tracing::error!(controller = "provisioning", %error, "reconcile failed");
+        error.report("provisioning", None);
     }
     for unplaced in &plan.unplaced {
         for pod in &unplaced.pods {

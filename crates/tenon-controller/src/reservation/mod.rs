@@ -74,7 +74,7 @@ async fn take(context: Arc<Context>, claim: String, step: Step, done: Arc<Notify
     };
     if let Err(error) = outcome {
         if !matches!(error, Error::Blocked(_)) {
-            tracing::error!(controller = "reservation", name = claim, %error, "reconcile failed");
+            error.report("reservation", Some(&claim));
         }
         sleep(RETRY).await;
     }

@@ -71,7 +71,7 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
         }
     }
     context.set_claim_condition(&claim, Condition::met(INSTANCE_TERMINATING, "Deleting the VM")).await?;
-    if context.cloud.delete(&name).await? == Deletion::InProgress {
+    if context.metered("termination", "Delete", context.cloud.delete(&name)).await? == Deletion::InProgress {
         let since = claim.conditions().true_since(INSTANCE_TERMINATING).unwrap_or_else(Timestamp::now);
         let waited = Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
         return Ok(Some((waited / 2).max(RECHECK).min(context.settings.deletion_poll_interval)));
@@ -83,6 +83,7 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
     }
     let remove = |claim: &mut NodeClaim| claim.metadata.finalizers.iter_mut().for_each(remove_finalizer);
     context.edit_claim(&name, remove).await?;
+    crate::metrics::claim_terminated(&claim);
     context.events.normal(&claim, "Finalized", "The VM and the Node are gone");
     Ok(None)
 }
@@ -103,7 +104,10 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
     }
     close(context, node).await?;
     if !node.is_ready() && drainer.is_due(&node.uid) {
-        let state = context.cloud.get(claim.name()).await?.map(|instance| instance.state);
+        let state = context
+            .metered("termination", "Get", context.cloud.get(claim.name()))
+            .await?
+            .map(|instance| instance.state);
         // No kubelet is left to end the pods or unmount their volumes.
         if state != Some(InstanceState::Alive) {
             return Ok(None);
@@ -186,6 +190,7 @@ async fn release(context: &Context, node: &NodeInfo) -> Result<()> {
     }
     if node.has_finalizer() {
         context.edit_node(&node.name, |node| remove_finalizer(&mut node.finalizers)).await?;
+        crate::metrics::node_terminated(node);
         context.events.normal(node, "Finalized", "The Node is released");
     }
     Ok(())

@@ -36,6 +36,9 @@ pub enum Command {
     Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions, or write them to a folder
     Crds(crds::Args),
+    /// Print a page of docs/reference
+    #[command(hide = true)]
+    Reference { page: crate::reference::Page },
     /// Run a local cluster with an emulated Azure
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -54,6 +57,7 @@ impl Command {
             Self::Completions(args) => completions::run(args),
             Self::Run(args) => run::run(*args),
             Self::Crds(args) => crds::run(args),
+            Self::Reference { page } => page.print(&crds::definitions()),
             #[cfg(feature = "sandbox")]
             Self::Sandbox(args) => sandbox::run(args),
         }

@@ -11,7 +11,7 @@ use tenon_cloud::WriteGate;
 use tenon_controller::{Context, Settings};
 use tenon_planner::pod::Spread;
 
-use crate::logging;
+use crate::{inert_flags::InertFlags, logging};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,10 +21,13 @@ pub struct Args {
     azure: tenon_azure::Options,
     #[command(flatten, next_help_heading = "Logging")]
     logging: logging::Args,
+    #[command(flatten, next_help_heading = "Accepted from Karpenter, without effect")]
+    inert: InertFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.logging.install()?;
+    args.inert.warn();
     // More threads would buy only memory: planning runs on a blocking thread of its own.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let outcome = runtime.block_on(control(args.settings, args.azure));
@@ -41,6 +44,7 @@ async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Res
         default_spreads: settings
             .scheduler_config
             .as_deref()
+            .filter(|path| !path.as_os_str().is_empty())
             .map(default_spreads)
             .transpose()?
             .unwrap_or_default(),

@@ -1,6 +1,7 @@
 //! End-to-end tests of the `tenon` binary.
 #![cfg(test)]
 
+mod availability;
 mod cli;
 mod cli_catalog;
 mod cli_migrate;
@@ -9,5 +10,7 @@ mod consolidation;
 mod disruption;
 mod drift;
 mod harness;
+mod install;
+mod metrics;
 mod pools;
 mod provisioning;

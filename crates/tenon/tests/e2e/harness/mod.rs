@@ -2,6 +2,7 @@
 
 pub mod objects;
 mod reads;
+pub mod tools;
 pub mod witness;
 
 use std::{
