@@ -14,3 +14,5 @@ mod install;
 mod metrics;
 mod pools;
 mod provisioning;
+mod reservation;
+mod termination;
