@@ -53,6 +53,16 @@ fn value_problem(value: &str) -> Option<String> {
     (!is_label_value(value)).then(|| format!("{value:?} is not a valid label value"))
 }
 
+/// The values of the labels that have only a few. Sizes and zones come and go, so they are not judged.
+fn known_values(key: &str) -> Option<&'static [&'static str]> {
+    match label::canonical(key) {
+        label::ARCH => Some(&["amd64", "arm64"]),
+        label::OS => Some(&["linux", "windows"]),
+        label::CAPACITY_TYPE => Some(&["on-demand", "spot", "reserved"]),
+        _ => None,
+    }
+}
+
 pub(crate) fn requirement_problem(requirement: &Requirement) -> Option<String> {
     let Requirement { key, operator, values, min_values } = requirement;
     let is_bound = |value: &String| value.parse::<i64>().is_ok_and(|bound| bound >= 0);
@@ -61,6 +71,12 @@ pub(crate) fn requirement_problem(requirement: &Requirement) -> Option<String> {
         (_, None) => "minValues must be from 1 to 50".to_owned(),
         (Operator::In, _) if values.is_empty() => "operator In needs a value".to_owned(),
         (Operator::In, Some(least)) if values.len() < least => format!("minValues needs {least} values"),
+        (Operator::In, Some(least))
+            if let Some(known) = known_values(key)
+                && values.iter().filter(|value| known.contains(&value.as_str())).count() < least =>
+        {
+            format!("{key} needs at least {least} of the values {}", known.join(", "))
+        }
         _ if operator.is_comparison() && !(values.len() == 1 && values.iter().all(is_bound)) => {
             format!("operator {operator:?} needs exactly one integer, 0 or more")
         }

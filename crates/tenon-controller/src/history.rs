@@ -100,7 +100,7 @@ pub async fn record_failure(context: &Context, claim: &NodeClaim, reason: &str, 
         .await
 }
 
-async fn record(context: &Context, claim: &NodeClaim, change: impl Fn(&mut History)) -> Result<()> {
+async fn record(context: &Context, claim: &NodeClaim, change: impl Fn(&mut History) + Sync) -> Result<()> {
     let Some(pool) = claim.pool().and_then(|name| context.pool(name)) else { return Ok(()) };
     let edit = |pool: &mut NodePool| {
         let mut history = History::of(context, pool);

@@ -5,8 +5,7 @@ use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
 use kube::{
-    Api, Resource,
-    core::DeserializeGuard,
+    Resource,
     runtime::watcher::{self, Event},
 };
 use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
@@ -14,6 +13,7 @@ use tokio::{sync::oneshot, task::JoinSet};
 
 use crate::{
     Context,
+    api::raw::Kind,
     index::{Indexed, key_of},
 };
 
@@ -67,12 +67,12 @@ enum Need {
 impl Watch {
     fn of<K: Indexed>(context: &Arc<Context>, need: Need) -> Self {
         let (sender, synced) = oneshot::channel();
-        Self { task: watch::<K>(context.clone(), need, sender).boxed(), synced }
+        Self { task: watch(context.clone(), Kind::of::<K>(), need, sender).boxed(), synced }
     }
 }
 
-async fn watch<K: Indexed>(context: Arc<Context>, need: Need, synced: oneshot::Sender<()>) {
-    let api = Api::<DeserializeGuard<K>>::all(context.client.kube());
+async fn watch(context: Arc<Context>, kind: Kind, need: Need, synced: oneshot::Sender<()>) {
+    let api = kind.api(&context);
     let mut events = pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE_SIZE)));
     let (mut synced, mut failures) = (Some(synced), 0_u32);
     // What the watch has shown, and the part of it that a new listing has not shown again yet.
@@ -81,23 +81,23 @@ async fn watch<K: Indexed>(context: Arc<Context>, need: Need, synced: oneshot::S
         match event {
             Ok(Event::Init) => {
                 unseen.extend(known.drain());
-                unseen.extend(K::own_writes(&context.index()));
+                unseen.extend((kind.own_writes)(&context.index()));
             }
             Ok(Event::Apply(object) | Event::InitApply(object)) => {
                 let key = key_of(object.meta());
-                apply(&context, &key, object);
+                kind.store(&context, &object, &|_| true);
                 unseen.remove(key.as_str());
                 known.insert(key.into());
                 failures = 0;
             }
             Ok(Event::Delete(object)) => {
                 let key = key_of(object.meta());
-                context.update(|index| index.remove::<K>(&key));
+                context.update(|index| (kind.remove)(index, &key));
                 known.remove(key.as_str());
             }
             Ok(Event::InitDone) => {
                 context.update(|index| {
-                    std::mem::take(&mut unseen).iter().for_each(|key| index.remove::<K>(key))
+                    std::mem::take(&mut unseen).iter().for_each(|key| (kind.remove)(index, key))
                 });
                 synced.take().map(|synced| synced.send(()));
             }
@@ -112,7 +112,7 @@ async fn watch<K: Indexed>(context: Arc<Context>, need: Need, synced: oneshot::S
                     } else {
                         ""
                     };
-                    tracing::warn!(kind = %K::kind(&()), %error, "cannot watch{hint}");
+                    tracing::warn!(kind = kind.resource.kind, %error, "cannot watch{hint}");
                 }
                 failures = failures.wrapping_add(1);
                 tokio::time::sleep((Duration::from_millis(250) * failures.min(100)).min(LONGEST_RETRY)).await;
@@ -121,27 +121,16 @@ async fn watch<K: Indexed>(context: Arc<Context>, need: Need, synced: oneshot::S
     }
 }
 
-fn apply<K: Indexed>(context: &Context, key: &str, object: DeserializeGuard<K>) {
-    let reference = object.object_ref(&());
-    let outcome = match object.0 {
-        Ok(object) => context.update(|index| index.apply(object)).map_err(|error| error.to_string()),
-        Err(invalid) => Err(invalid.error),
-    };
-    if let Err(cause) = outcome {
-        context.events.warning(&reference, "Unreadable", format!("Tenon cannot read this object: {cause}"));
-        context.update(|index| index.set_unreadable::<K>(key, cause));
-    }
-}
-
 /// Reads every claim again. A standby's watch may lag behind the last leader's final writes.
 pub async fn catch_up(context: &Context) -> crate::Result<()> {
-    let api = Api::<DeserializeGuard<NodeClaim>>::all(context.client.kube());
+    let kind = Kind::of::<NodeClaim>();
+    let api = kind.api(context);
     let mut params = kube::api::ListParams::default().limit(PAGE_SIZE);
     loop {
         let page = context.client.read(api.list(&params)).await?;
         // One that is being deleted could be gone by now, and must not come back.
         for claim in page.items.into_iter().filter(|claim| claim.meta().deletion_timestamp.is_none()) {
-            apply(context, &key_of(claim.meta()), claim);
+            kind.store(context, &claim, &|_| true);
         }
         match page.metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) => params = params.continue_token(&token),

@@ -16,6 +16,7 @@ use tenon_api::{
 };
 use tenon_cloud::Write;
 
+use super::raw::{Kind, RawObject};
 use crate::{
     Context, Error, Result,
     events::Subject,
@@ -99,10 +100,9 @@ impl Context {
         &self,
         name: &str,
         part: Part<'_>,
-        change: impl Fn(&mut K),
+        change: &(dyn Fn(&mut K) + Sync),
     ) -> Result<Option<(Arc<K>, K)>> {
-        let api = Api::<K::Object>::all(self.client.kube());
-        let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
+        let kind = Kind::of::<K::Object>();
         for _ in 0..ATTEMPTS {
             let Some(old) = K::cached(&self.index(), name).cloned() else { return Ok(None) };
             let mut new = K::clone(&old);
@@ -110,32 +110,11 @@ impl Context {
             if new == *old {
                 return Ok(Some((old, new)));
             }
-            let before = old.fields();
-            let mut patch = merge_patch(&before, &new.fields());
-            patch["metadata"]["resourceVersion"] = before["metadata"]["resourceVersion"].clone();
-            let reply = match part {
-                Part::Status => {
-                    self.client
-                        .write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch)))
-                        .await
-                }
-                Part::Main(annotations) => {
-                    for (key, value) in annotations {
-                        patch["metadata"]["annotations"][key] = value.as_str().into();
-                    }
-                    self.client.write(Write::Upkeep, api.patch(name, &params, &Patch::Merge(patch))).await
-                }
+            let Some((latest, is_done)) = self.patch(&kind, name, &part, old.fields(), new.fields()).await?
+            else {
+                return Ok(None);
             };
-            let (latest, is_done) = match reply {
-                Ok(object) => (Some(object), true),
-                Err(error) if error.code() == Some(409) => {
-                    (self.client.read(api.get_opt(name)).await?, false)
-                }
-                Err(error) if error.code() == Some(404) => (None, false),
-                Err(error) => return Err(error),
-            };
-            let Some(latest) = latest else { return Ok(None) };
-            self.show::<K>(name, latest);
+            self.show::<K>(name, &latest);
             if is_done {
                 return Ok(Some((old, new)));
             }
@@ -143,22 +122,51 @@ impl Context {
         Err(Error::Contended)
     }
 
-    /// Puts a reply in the index, unless the watch has seen the object go meanwhile.
-    fn show<K: Editable>(&self, name: &str, latest: K::Object) {
-        self.update(|index| {
-            if K::cached(index, name).is_some() {
-                // The watch reports an object that cannot be read.
-                let _ = index.apply(latest);
+    /// The latest object, unless it is gone, and whether the patch went in or met a conflict.
+    async fn patch(
+        &self,
+        kind: &Kind,
+        name: &str,
+        part: &Part<'_>,
+        old: Value,
+        new: Value,
+    ) -> Result<Option<(RawObject, bool)>> {
+        let api = kind.api(self);
+        let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
+        let mut patch = merge_patch(&old, &new);
+        patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        let reply = match part {
+            Part::Status => {
+                self.client.write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch))).await
             }
-        });
+            Part::Main(annotations) => {
+                for (key, value) in *annotations {
+                    patch["metadata"]["annotations"][key] = value.as_str().into();
+                }
+                self.client.write(Write::Upkeep, api.patch(name, &params, &Patch::Merge(patch))).await
+            }
+        };
+        match reply {
+            Ok(object) => Ok(Some((object, true))),
+            Err(error) if error.code() == Some(409) => {
+                Ok(self.client.read(api.get_opt(name)).await?.map(|latest| (latest, false)))
+            }
+            Err(error) if error.code() == Some(404) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Puts a reply in the index, unless the watch has seen the object go meanwhile.
+    fn show<K: Editable>(&self, name: &str, latest: &RawObject) {
+        Kind::of::<K::Object>().store(self, latest, &|index| K::cached(index, name).is_some());
     }
 
     /// Edits a claim's metadata. Here and below, the result says whether the object still exists.
-    pub async fn edit_claim(&self, name: &str, change: impl Fn(&mut NodeClaim)) -> Result<bool> {
-        Ok(self.edit(name, MAIN, change).await?.is_some())
+    pub async fn edit_claim(&self, name: &str, change: impl Fn(&mut NodeClaim) + Sync) -> Result<bool> {
+        Ok(self.edit(name, MAIN, &change).await?.is_some())
     }
 
-    pub async fn edit_plan(&self, claim: &str, change: impl Fn(&mut PlanRecord)) -> Result<bool> {
+    pub async fn edit_plan(&self, claim: &str, change: impl Fn(&mut PlanRecord) + Sync) -> Result<bool> {
         self.edit_claim(claim, |claim| {
             let mut plan = claim.plan();
             change(&mut plan);
@@ -174,14 +182,18 @@ impl Context {
     }
 
     /// Edits a claim's status, brings `Ready` up to date, and publishes each transition as an event.
-    pub async fn edit_claim_status(&self, name: &str, change: impl Fn(&mut NodeClaimStatus)) -> Result<bool> {
-        let edited = self.edit(name, Part::Status, |claim: &mut NodeClaim| {
+    pub async fn edit_claim_status(
+        &self,
+        name: &str,
+        change: impl Fn(&mut NodeClaimStatus) + Sync,
+    ) -> Result<bool> {
+        let change = |claim: &mut NodeClaim| {
             let status = claim.status.get_or_insert_default();
             change(status);
             let steps = [condition::LAUNCHED, condition::REGISTERED, condition::INITIALIZED];
             status.conditions.summarize(&steps, claim.metadata.generation, Timestamp::now());
-        });
-        let Some((old, new)) = edited.await? else { return Ok(false) };
+        };
+        let Some((old, new)) = self.edit(name, Part::Status, &change).await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
         metrics::claim_changed(old.conditions(), new.conditions());
         Ok(true)
@@ -193,23 +205,26 @@ impl Context {
     }
 
     /// Edits a pool's metadata.
-    pub async fn edit_pool(&self, name: &str, change: impl Fn(&mut NodePool)) -> Result<bool> {
-        Ok(self.edit(name, MAIN, change).await?.is_some())
+    pub async fn edit_pool(&self, name: &str, change: impl Fn(&mut NodePool) + Sync) -> Result<bool> {
+        Ok(self.edit(name, MAIN, &change).await?.is_some())
     }
 
     /// Edits a pool's status, and publishes each transition as an event.
-    pub async fn edit_pool_status(&self, name: &str, change: impl Fn(&mut NodePoolStatus)) -> Result<bool> {
-        let edited =
-            self.edit(name, Part::Status, |pool: &mut NodePool| change(pool.status.get_or_insert_default()));
-        let Some((old, new)) = edited.await? else { return Ok(false) };
+    pub async fn edit_pool_status(
+        &self,
+        name: &str,
+        change: impl Fn(&mut NodePoolStatus) + Sync,
+    ) -> Result<bool> {
+        let change = |pool: &mut NodePool| change(pool.status.get_or_insert_default());
+        let Some((old, new)) = self.edit(name, Part::Status, &change).await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
         metrics::pool_changed(old.conditions(), new.conditions());
         Ok(true)
     }
 
     /// Edits a node's labels, taints, finalizers and owners. Call it only on a node that is Tenon's.
-    pub async fn edit_node(&self, name: &str, change: impl Fn(&mut NodeInfo)) -> Result<bool> {
-        Ok(self.edit(name, MAIN, change).await?.is_some())
+    pub async fn edit_node(&self, name: &str, change: impl Fn(&mut NodeInfo) + Sync) -> Result<bool> {
+        Ok(self.edit(name, MAIN, &change).await?.is_some())
     }
 
     /// As [`Context::edit_node`]. The annotations go with the change, if there is one.
@@ -217,9 +232,9 @@ impl Context {
         &self,
         name: &str,
         annotations: &Labels,
-        change: impl Fn(&mut NodeInfo),
+        change: impl Fn(&mut NodeInfo) + Sync,
     ) -> Result<bool> {
-        Ok(self.edit(name, Part::Main(annotations), change).await?.is_some())
+        Ok(self.edit(name, Part::Main(annotations), &change).await?.is_some())
     }
 
     /// Changes the status of an object that the index does not edit. Returns whether that was written.
@@ -257,14 +272,14 @@ impl Context {
 
     /// Deletes a claim, which drains its node and removes its machine.
     pub async fn delete_claim(&self, claim: &NodeClaim) -> Result<()> {
-        let latest = self.delete_object::<NodeClaim>(claim.name(), claim.uid()).await?;
-        latest.into_iter().for_each(|latest| self.show::<NodeClaim>(claim.name(), latest));
+        let latest = self.delete_object(&Kind::of::<NodeClaim>(), claim.name(), claim.uid()).await?;
+        latest.iter().for_each(|latest| self.show::<NodeClaim>(claim.name(), latest));
         Ok(())
     }
 
     pub async fn delete_node(&self, node: &NodeInfo) -> Result<()> {
-        let latest = self.delete_object::<Node>(&node.name, &node.uid).await?;
-        latest.into_iter().for_each(|latest| self.show::<NodeInfo>(&node.name, latest));
+        let latest = self.delete_object(&Kind::of::<Node>(), &node.name, &node.uid).await?;
+        latest.iter().for_each(|latest| self.show::<NodeInfo>(&node.name, latest));
         Ok(())
     }
 }

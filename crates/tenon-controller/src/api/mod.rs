@@ -1,6 +1,7 @@
 //! Every write to the API server: gated, rate-limited, timed out, and shown in the index at once.
 
 mod edit;
+pub(crate) mod raw;
 mod removal;
 
 use std::time::Duration;

@@ -5,12 +5,13 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api,
-    api::{DeleteParams, EvictParams, Preconditions},
+    api::{ApiResource, DeleteParams, EvictParams, Preconditions},
 };
 use tenon_cloud::Write;
 use tenon_planner::Pod;
 
-use crate::{Context, Result, index::Indexed};
+use super::raw::{Kind, RawObject};
+use crate::{Context, Result};
 
 fn exactly(uid: &str) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid: Some(uid.to_owned()), resource_version: None })
@@ -26,21 +27,26 @@ fn unless_gone<T>(reply: Result<T>) -> Result<Option<T>> {
 
 impl Context {
     /// Returns the object if finalizers keep it.
-    pub(super) async fn delete_object<K: Indexed>(&self, name: &str, uid: &str) -> Result<Option<K>> {
-        let api = Api::<K>::all(self.client.kube());
+    pub(super) async fn delete_object(
+        &self,
+        kind: &Kind,
+        name: &str,
+        uid: &str,
+    ) -> Result<Option<RawObject>> {
+        let api = kind.api(self);
         let reply = unless_gone(self.client.write(Write::Removal, api.delete(name, &exactly(uid))).await)?;
         Ok(reply.and_then(|reply| reply.left()))
     }
 
-    pub(crate) fn pods_api(&self, pod: &Pod) -> Api<core::Pod> {
-        Api::namespaced(self.client.kube(), &pod.shape.namespace)
+    pub(crate) fn pods_api(&self, pod: &Pod) -> Api<RawObject> {
+        Api::namespaced_with(self.client.kube(), &pod.shape.namespace, &ApiResource::erase::<core::Pod>(&()))
     }
 
     /// Evicts a pod under its PodDisruptionBudget, whose refusal is an error with code 429.
     pub async fn evict(&self, pod: &Pod) -> Result<()> {
+        let api = Api::<core::Pod>::namespaced(self.client.kube(), &pod.shape.namespace);
         let params = EvictParams { delete_options: Some(exactly(&pod.uid)), ..EvictParams::default() };
-        unless_gone(self.client.write(Write::Removal, self.pods_api(pod).evict(&pod.name, &params)).await)
-            .map(drop)
+        unless_gone(self.client.write(Write::Removal, api.evict(&pod.name, &params)).await).map(drop)
     }
 
     /// Deletes a pod whatever protects it.

@@ -21,7 +21,7 @@ pub(super) fn revision(context: &Context, pool: &NodePool) -> Option<String> {
 pub(super) async fn edit(
     context: &Context,
     name: &str,
-    change: impl Fn(&mut Rollout, &NodePool),
+    change: impl Fn(&mut Rollout, &NodePool) + Sync,
 ) -> Result<()> {
     let store = |pool: &mut NodePool| {
         let before = Rollout::of(pool);

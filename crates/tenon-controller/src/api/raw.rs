@@ -1,0 +1,122 @@
+//! Objects as they come from the API server, read as their kind only when they enter the index.
+//! One that cannot be read then fails alone, and all kinds share one copy of the client's code.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{
+    Api, Resource,
+    core::{ApiResource, DynamicResourceScope},
+};
+use serde::{Deserialize, Deserializer, de};
+use serde_json::value::RawValue;
+
+use crate::{
+    Context,
+    index::{Index, Indexed, key_of},
+};
+
+#[derive(Clone, Debug)]
+pub struct RawObject {
+    /// Only the fields that identify the object.
+    pub metadata: ObjectMeta,
+    json: Box<RawValue>,
+}
+
+impl<'de> Deserialize<'de> for RawObject {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            metadata: Identity,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Identity {
+            name: Option<String>,
+            namespace: Option<String>,
+            uid: Option<String>,
+            resource_version: Option<String>,
+            deletion_timestamp: Option<k8s_openapi::apimachinery::pkg::apis::meta::v1::Time>,
+        }
+        let json = Box::<RawValue>::deserialize(deserializer)?;
+        let Envelope { metadata } = serde_json::from_str(json.get()).map_err(de::Error::custom)?;
+        let Identity { name, namespace, uid, resource_version, deletion_timestamp } = metadata;
+        let metadata = ObjectMeta {
+            name,
+            namespace,
+            uid,
+            resource_version,
+            deletion_timestamp,
+            ..ObjectMeta::default()
+        };
+        Ok(Self { metadata, json })
+    }
+}
+
+impl Resource for RawObject {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+/// One kind of the index, with its type erased.
+pub struct Kind {
+    pub resource: ApiResource,
+    pub remove: fn(&mut Index, &str),
+    pub own_writes: fn(&Index) -> Vec<Box<str>>,
+    read: fn(&mut Index, &str) -> Result<(), String>,
+    set_unreadable: fn(&mut Index, &str, String),
+}
+
+impl Kind {
+    pub fn of<K: Indexed>() -> Self {
+        Self {
+            resource: ApiResource::erase::<K>(&()),
+            remove: Index::remove::<K>,
+            own_writes: K::own_writes,
+            read: |index, json| {
+                let object: K = serde_json::from_str(json).map_err(|error| error.to_string())?;
+                index.apply(object).map_err(|error| error.to_string())
+            },
+            set_unreadable: Index::set_unreadable::<K>,
+        }
+    }
+
+    pub fn api(&self, context: &Context) -> Api<RawObject> {
+        Api::all_with(context.client.kube(), &self.resource)
+    }
+
+    /// Puts an object in the index, if `is_wanted` says so at that moment.
+    pub fn store(&self, context: &Context, object: &RawObject, is_wanted: &dyn Fn(&Index) -> bool) {
+        let outcome = context
+            .update(|index| if is_wanted(index) { (self.read)(index, object.json.get()) } else { Ok(()) });
+        if let Err(cause) = outcome {
+            let message = format!("Tenon cannot read this object: {cause}");
+            context.events.warning(&object.object_ref(&self.resource), "Unreadable", message);
+            context.update(|index| (self.set_unreadable)(index, &key_of(&object.metadata), cause));
+        }
+    }
+}
