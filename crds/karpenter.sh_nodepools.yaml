@@ -49,7 +49,10 @@ spec:
             properties:
               disruption:
                 default:
+                  budgets:
+                  - nodes: 10%
                   consolidateAfter: 0s
+                  consolidationPolicy: WhenEmptyOrUnderutilized
                 description: When nodes may be removed.
                 properties:
                   budgets:
@@ -342,7 +345,6 @@ spec:
                 nullable: true
                 type: integer
             required:
-            - disruption
             - template
             type: object
             x-kubernetes-validations:

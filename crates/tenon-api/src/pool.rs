@@ -38,7 +38,6 @@ pub struct NodePoolSpec {
     pub template: Template,
     /// When nodes may be removed.
     #[serde(default)]
-    #[schemars(!default, extend("default" = {"consolidateAfter": "0s"}))]
     pub disruption: Disruption,
     /// The most capacity that the pool's nodes may add up to. `nodes` limits their number.
     #[serde(default, skip_serializing_if = "ResourceList::is_empty")]
