@@ -3,6 +3,7 @@
 mod cluster;
 mod commands;
 mod connection;
+mod explanation;
 mod inert_flags;
 mod input;
 mod logging;

@@ -1,6 +1,7 @@
 //! What commands print: JSON, or text that is safe for a terminal.
 
 use std::{
+    collections::HashMap,
     env,
     fmt::Display,
     io::{self, IsTerminal, Write},
@@ -127,6 +128,22 @@ impl Page {
 /// A line of progress. A closed standard output is no reason to leave work half done.
 pub fn say(message: impl Display) {
     let _ = writeln!(io::stdout(), "{}", printable(&message.to_string()));
+}
+
+/// `a, b and 3 more: text`, once for each text, in the order of first appearance.
+pub fn grouped<'a>(entries: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    let mut groups = HashMap::<String, (usize, Vec<&str>)>::new();
+    for (position, (name, text)) in entries.into_iter().enumerate() {
+        groups.entry(text).or_insert((position, Vec::new())).1.push(name);
+    }
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, (position, _))| *position);
+    groups.into_iter().map(|(text, (_, names))| format!("{}: {text}", text::list(names, 3))).collect()
+}
+
+pub fn before_and_after(page: &mut Page, before: f64, after: f64) {
+    page.gap().line(PLAIN, format_args!("Before  {}", cost(before)));
+    page.line(PLAIN, format_args!("After   {}", cost(after)));
 }
 
 pub fn warn(message: impl Display) {

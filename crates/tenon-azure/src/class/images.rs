@@ -176,7 +176,7 @@ async fn version(
     })
 }
 
-fn split_version(id: &str) -> (&str, Option<&str>) {
+pub(super) fn split_version(id: &str) -> (&str, Option<&str>) {
     let mut parts = id.rsplitn(3, '/');
     match (parts.next(), parts.next(), parts.next()) {
         (Some(version), Some(key), Some(rest)) if key.eq_ignore_ascii_case("versions") => {

@@ -3,6 +3,7 @@
 mod bootstrap;
 mod controller;
 mod drift;
+mod foresight;
 mod hash;
 mod images;
 mod kubelet;
@@ -11,7 +12,9 @@ mod spec;
 mod status;
 mod version;
 
-pub use self::{bootstrap::*, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*};
+pub use self::{
+    bootstrap::*, foresight::foreseen_drift, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*,
+};
 pub(crate) use self::{
     controller::{Classes, Controller},
     drift::{annotations, drift},

@@ -12,7 +12,7 @@ use tenon_api::{
     Condition, DisruptionPolicy, NodeClaim, NodeClaimSpec, NodeClassRef, NodePool, NodeSpec, Quantity,
     names::{condition, label},
 };
-use tenon_azure::{class::AzureNodeClass, labels::pool_problems, offline::Settings};
+use tenon_azure::labels::pool_problems;
 use tenon_controller::index::{Indexed, key_of};
 
 use super::{
@@ -92,20 +92,9 @@ impl Cluster {
     }
 
     fn add_class(&mut self, api: &Api, object: Value, unknown: &mut Vec<Fault>) -> Result<(), Fault> {
-        for (field, range) in [("maxPods", 10..=250), ("osDiskSizeGB", 30..=2048)] {
-            if let Some(value) = object["spec"][field].as_i64().filter(|value| !range.contains(value)) {
-                let cause = format!("{value} is not from {} to {}", range.start(), range.end());
-                return Err(Fault::new(field, cause).under("spec"));
-            }
-        }
-        let settings = match api.kind {
-            Kind::AksNodeClass => Settings::from_aks_class(&object["spec"]),
-            _ => Settings::from_class(&parse::<AzureNodeClass>(object.clone(), unknown)?.spec),
-        };
-        let settings = settings.map_err(|error| Fault::new("spec", error.to_string()))?;
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let class = NodeClassRef::new(super::kinds::group(api.version), api.name, name);
-        self.classes.insert(class, Class { object, settings });
+        self.classes.insert(class, Class::read(api.kind, object, unknown)?);
         Ok(())
     }
 

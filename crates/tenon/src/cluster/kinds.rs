@@ -84,11 +84,16 @@ pub fn group(api_version: &str) -> &str {
 pub fn identify(object: &Value) -> Result<Option<&'static Api>, Fault> {
     let kind =
         object["kind"].as_str().ok_or_else(|| Fault::new("kind", "must name a kind, such as Deployment"))?;
-    let Some(api) = STATE.iter().chain(WORKLOADS).find(|api| api.name.eq_ignore_ascii_case(kind.trim()))
-    else {
+    let version = object["apiVersion"].as_str().unwrap_or_default().trim();
+    let known = || STATE.iter().chain(WORKLOADS);
+    let Some(api) = known().find(|api| api.name.eq_ignore_ascii_case(kind.trim())) else {
+        // Every kind of these versions is known, so another is a slip, and must not be skipped.
+        if matches!(version, "karpenter.sh/v1" | "apps/v1" | "batch/v1") && kind != "ControllerRevision" {
+            let kinds: Vec<_> = known().filter(|api| api.version == version).map(|api| api.name).collect();
+            return Err(Fault::new("kind", format!("is not one of {version}: {}", kinds.join(", "))));
+        }
         return Ok(None);
     };
-    let version = object["apiVersion"].as_str().unwrap_or_default().trim();
     if group(version) != group(api.version) && group(version).contains('.') {
         return Ok(None);
     }

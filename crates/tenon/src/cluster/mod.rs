@@ -2,6 +2,7 @@
 //! preview is what the controller would do.
 
 mod add;
+mod class;
 pub mod kinds;
 mod sizes;
 pub mod sources;
@@ -18,17 +19,16 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, api::ObjectMeta};
-use serde_json::Value;
 use tenon_api::{
     NodeClaim, NodeClassRef, Status,
     names::{condition, label},
     text,
 };
-use tenon_azure::offline::Settings;
 use tenon_controller::index::{Index, View};
 use tenon_planner::{Pod, Snapshot};
 
 use crate::connection::Connection;
+pub use class::Class;
 pub use sizes::{SizeArgs, Sizes};
 
 /// A live cluster, or a dump of one.
@@ -62,11 +62,6 @@ pub struct Cluster {
     stand_in_claims: Vec<NodeClaim>,
 }
 
-pub struct Class {
-    pub object: Value,
-    settings: Settings,
-}
-
 impl Cluster {
     pub async fn live(client: &Client) -> anyhow::Result<Self> {
         let mut cluster = Self::default();
@@ -82,6 +77,9 @@ impl Cluster {
     pub fn from_files(paths: &[PathBuf], namespace: &str) -> anyhow::Result<Self> {
         let mut cluster = Self::default();
         cluster.apply_files(paths, namespace)?;
+        if cluster.index.nodes().next().is_some() && cluster.index.pods().next().is_none() {
+            cluster.note("The input has no Pods, so its nodes count as empty.");
+        }
         Ok(cluster)
     }
 
@@ -120,6 +118,7 @@ impl Cluster {
 
     /// Every pool and claim counts, whoever manages it. The notes say where the sizes came from.
     pub fn snapshot(&mut self, sizes: &SizeArgs, now: Timestamp) -> anyhow::Result<Snapshot> {
+        self.note_absent_daemon_sets();
         let region = self.index.nodes().find_map(|node| node.label(label::REGION));
         let sizes = RefCell::new(Sizes::new(sizes, region)?);
         let catalog = |class: &NodeClassRef| Some(sizes.borrow_mut().of_class(class, &self.classes));
@@ -132,6 +131,11 @@ impl Cluster {
                 pool.blocked.take().or(unready.map(|ready| format!("it is not ready: {}", ready.message)));
         }
         sizes.into_inner().notes().into_iter().for_each(|note| self.note(note));
+        let unpriced = snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.price.is_none());
+        let names = text::list(unpriced.map(|node| &node.name), 3);
+        if !names.is_empty() {
+            self.note(format!("No price is known for {names}, so the costs leave them out."));
+        }
         Ok(snapshot)
     }
 
@@ -141,6 +145,10 @@ impl Cluster {
         if !demand.is_empty() {
             self.note("Manifests lack what admission adds to pods, such as injected sidecars.");
         }
+        let pinned = text::list(self.workloads.pinned(), 3);
+        if !pinned.is_empty() {
+            self.note(format!("Left out workloads that set nodeName, and so are never scheduled: {pinned}."));
+        }
         self.notes.extend(self.volumes.apply_to(&mut self.index)?);
         let assigned = self.index.assignments().pods;
         let untried =
@@ -148,7 +156,6 @@ impl Cluster {
         demand.extend(untried.filter(|pod| pod.is_reschedulable() && pod.deleted_at.is_none()).cloned());
         demand.extend(self.pods_of_absent_nodes());
         self.add_namespaces(&demand)?;
-        self.note_absent_daemon_sets();
 
         let mut snapshot = self.snapshot(sizes, now)?;
         snapshot.pending.append(&mut demand);

@@ -6,7 +6,7 @@ use tenon_api::{NodeClassRef, text, validation::is_label_value};
 use tenon_azure::offline::{self, Settings};
 use tenon_planner::Catalog;
 
-use super::Class;
+use super::{Class, kinds::Kind};
 use crate::input::{catalog_file, display_name};
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -60,8 +60,8 @@ impl Sizes {
             if !self.absent_classes.contains(&name) {
                 self.absent_classes.push(name);
             }
-            let on_aks = Settings::from_aks_class(&serde_json::Value::Null).ok();
-            on_aks.filter(|_| class.kind == "AKSNodeClass").unwrap_or_default()
+            let on_aks = Class::read(Kind::AksNodeClass, serde_json::Value::Null, &mut Vec::new()).ok();
+            on_aks.filter(|_| class.kind == "AKSNodeClass").map(|class| class.settings).unwrap_or_default()
         });
         if let Some((_, catalog)) = self.built.iter().find(|(built, _)| *built == settings) {
             return Arc::clone(catalog);

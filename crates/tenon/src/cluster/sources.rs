@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use kube::{Client, api::ListParams, core::Request};
 use serde::Deserialize;
 use serde_json::Value;
@@ -33,7 +33,10 @@ pub fn read_files(paths: &[PathBuf], namespace: &str, reader: &mut Reader) -> an
         };
         // Helm leaves its chatter in the output, and Chart.yaml and values.yaml in folders.
         if ["kind", "metadata", "spec"].iter().all(|key| object.get(key).is_none()) {
-            ensure!(object.is_object(), "{}: not a Kubernetes object", origin.locate(&[]));
+            if !object.is_object() {
+                let found = object.as_str().map_or_else(|| object.to_string(), |text| format!("{text:?}"));
+                bail!("{}: not a Kubernetes object: {}", origin.locate(&[]), text::shorten(&found, 60));
+            }
             first_stray.get_or_insert_with(|| origin.locate(&[]));
             warn(&[], "skipped a document that has no kind");
             return Ok(());
@@ -72,7 +75,7 @@ pub fn read_files(paths: &[PathBuf], namespace: &str, reader: &mut Reader) -> an
 /// `Deployment web`.
 fn title(object: &Value) -> String {
     let words = [object["kind"].as_str().or(Some("object")), object["metadata"]["name"].as_str()];
-    text::shorten(&words.into_iter().flatten().collect::<Vec<_>>().join(" "), 300)
+    text::shorten(&text::printable(&words.into_iter().flatten().collect::<Vec<_>>().join(" ")), 300)
 }
 
 /// Gives an object the name and namespace that creating it would.

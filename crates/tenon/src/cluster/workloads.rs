@@ -164,6 +164,10 @@ impl Workloads {
         pods
     }
 
+    pub fn pinned(&self) -> impl Iterator<Item = &String> {
+        self.all.iter().filter(|(_, workload)| workload.pod.node.is_some()).map(|((id, _), _)| id)
+    }
+
     /// How many live pods each owner has. A ReplicaSet's count for its Deployment too.
     fn present<'a>(&self, index: &'a Index) -> HashMap<(String, &'a str), usize> {
         let mut present = HashMap::new();

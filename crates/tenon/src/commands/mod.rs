@@ -3,9 +3,13 @@
 mod catalog;
 mod completions;
 mod crds;
+#[cfg(feature = "sandbox")]
+mod demo;
+mod diff;
+mod explain;
 mod migrate;
 mod pause;
-mod plan;
+pub mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -16,12 +20,19 @@ use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Take a one-minute tour in a local sandbox
+    #[cfg(feature = "sandbox")]
+    Demo(demo::Args),
     /// Show the cheapest nodes for a set of workloads, with no cluster and no cloud
     Plan(plan::Args),
     /// List VM sizes and prices, or export them for --catalog
     Catalog(catalog::Args),
     /// Show pools and nodes with their fill, price and drift
     Status(status::Args),
+    /// Say why a pod is pending, or why a node has its size, drifted, stays or is still draining
+    Explain(explain::Args),
+    /// Show which nodes a change to pools or classes would replace, before applying it
+    Diff(diff::Args),
     /// Convert Karpenter's NodePools and AKSNodeClasses, and list what does not carry over
     Migrate(migrate::Args),
     /// Stop every eviction and deletion at once
@@ -50,6 +61,10 @@ impl Command {
             Self::Plan(args) => plan::run(args),
             Self::Catalog(args) => catalog::run(args),
             Self::Status(args) => status::run(args),
+            Self::Explain(args) => explain::run(args),
+            Self::Diff(args) => diff::run(args),
+            #[cfg(feature = "sandbox")]
+            Self::Demo(args) => demo::run(args),
             Self::Migrate(args) => migrate::run(args),
             Self::Pause(args) => pause::pause(args),
             Self::Resume(connection) => pause::resume(connection),

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use jiff::Timestamp;
 use tenon_api::{
     NodeClassRef, NodePool, NodeSpec, Operator, Requirement,
@@ -10,12 +10,16 @@ use tenon_api::{
     text,
 };
 use tenon_azure::{CLASS_KIND, labels};
-use tenon_planner::{Options, Plan, PreferencePolicy, Snapshot};
+use tenon_planner::{
+    Options, Plan, PreferencePolicy, Snapshot,
+    disruption::{self, Rules},
+};
 
 use crate::{
     cluster::{Cluster, SizeArgs},
+    connection::{Connection, block_on},
     output::{Format, Report},
-    reports::plan::PlanReport,
+    reports::{plan::PlanReport, savings::SavingsReport},
 };
 
 const SOME_PODS_UNPLACED: u8 = 3;
@@ -26,8 +30,14 @@ const SOME_PODS_UNPLACED: u8 = 3;
 )]
 pub struct Args {
     /// Manifests or a dump: YAML or JSON files, folders, or - for standard input
-    #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., required = true)]
+    #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., required_unless_present = "consolidate", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
+    /// Report what consolidating the nodes of a dump would save; without -f, of the live cluster
+    #[arg(long)]
+    consolidate: bool,
+    /// Let cheaper spot nodes replace spot nodes, as the feature gate SpotToSpotConsolidation does
+    #[arg(long, requires = "consolidate")]
+    spot_to_spot: bool,
     /// The namespace of objects that name none
     #[arg(short, long, default_value = "default")]
     namespace: String,
@@ -39,12 +49,17 @@ pub struct Args {
     output: Format,
     #[command(flatten)]
     sizes: SizeArgs,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let preference_policy =
         if args.ignore_preferences { PreferencePolicy::Ignore } else { PreferencePolicy::Respect };
     let options = Options { preference_policy, ..Options::default() };
+    if args.consolidate {
+        return consolidate(&args, options);
+    }
     let mut cluster = Cluster::from_files(&args.files, &args.namespace)?;
     if cluster.index.pools().next().is_none() {
         cluster.index.apply(general_purpose_pool(&cluster))?;
@@ -63,6 +78,24 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let plan = checked_plan(&snapshot, &options)?;
     PlanReport::new(&snapshot, &plan, cluster.notes).print(args.output)?;
     Ok(if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) })
+}
+
+fn consolidate(args: &Args, options: Options) -> anyhow::Result<ExitCode> {
+    let mut cluster = match args.files.as_slice() {
+        [] => block_on(async { Cluster::live(&args.connection.client().await?).await })?,
+        files => Cluster::from_files(files, &args.namespace)?,
+    };
+    let has_pods = cluster.index.pods().next().is_some();
+    ensure!(has_pods || args.files.is_empty(), "the dump has no Pods, so every node would seem empty");
+    let now = Timestamp::now();
+    let snapshot = cluster.snapshot(&args.sizes, now)?;
+    let foreign = snapshot.nodes.iter().filter(|node| node.claim.is_none()).count();
+    if foreign > 0 {
+        cluster.note(format!("The costs leave out {} that no NodePool made.", text::count(foreign, "node")));
+    }
+    let rules = Rules { options, spot_to_spot: args.spot_to_spot, ..Rules::default() };
+    SavingsReport::new(&disruption::savings(&snapshot, &rules, now), cluster.notes).print(args.output)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn checked_plan(snapshot: &Snapshot, options: &Options) -> anyhow::Result<Plan> {

@@ -23,6 +23,9 @@ pub struct Args {
     /// Keep printing the status as it changes
     #[arg(short, long, conflicts_with = "dump")]
     watch: bool,
+    /// Count only this namespace's pending pods [default: all namespaces]
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// How to print the result
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
@@ -59,7 +62,7 @@ async fn report(args: &Args) -> anyhow::Result<StatusReport> {
         "Bars show requests. A price is the one that Tenon bought at, else the list price in {}.",
         args.sizes.origin()
     );
-    Ok(StatusReport::new(&cluster.index, &snapshot, now, vec![note]))
+    Ok(StatusReport::new(&cluster.index, &snapshot, args.namespace.as_deref(), now, vec![note]))
 }
 
 /// A terminal is redrawn. A pipe gets the status again only when it has changed.

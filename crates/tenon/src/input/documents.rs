@@ -29,7 +29,10 @@ pub fn read(file: &str, text: &str, sink: &mut Sink) -> anyhow::Result<()> {
                 });
             reader.finish(parsed.map_err(|error| {
                 let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
-                (line.unwrap_or(1), yaml_cause(&error))
+                (
+                    line.unwrap_or(1),
+                    syntax_cause("YAML", &error.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
+                )
             }))?;
         }
     }
@@ -79,11 +82,10 @@ fn read_json(file: &str, stream: &Document, sink: &mut Sink) -> anyhow::Result<(
         let mut json = serde_json::Deserializer::from_str(document.text);
         let parsed = Root(&mut reader).deserialize(&mut json).and_then(|()| json.end());
         reader.finish(parsed.map_err(|error| {
-            let cause = match without_position(&error.to_string()) {
-                "recursion limit exceeded" => too_deep(),
-                cause => format!("invalid JSON: {cause}"),
-            };
-            (error.line(), cause)
+            // Compact JSON has one long line.
+            let column =
+                if error.column() > 200 { format!(" at column {}", error.column()) } else { String::new() };
+            (error.line(), syntax_cause("JSON", &error.to_string()) + &column)
         }))?;
         let first_line = rest.first_line + document.text.bytes().filter(|byte| *byte == b'\n').count();
         rest = Document { text: &rest.text[end..], first_line };
@@ -100,6 +102,7 @@ fn yaml_options(length: usize) -> serde_saphyr::Options {
     budget.max_events = nodes.saturating_mul(2);
     budget.max_aliases = nodes;
     budget.max_anchors = nodes;
+    budget.max_recorded_anchor_events = 100_000;
     budget.max_merge_keys = nodes;
     budget.max_total_scalar_bytes = length.saturating_add(64 << 20);
     budget.enforce_alias_anchor_ratio = false;
@@ -111,25 +114,17 @@ fn yaml_options(length: usize) -> serde_saphyr::Options {
     options
 }
 
-fn yaml_cause(error: &serde_saphyr::Error) -> String {
-    use serde_saphyr::{Error, budget::BudgetBreach};
-    match error.without_snippet() {
-        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => too_deep(),
-        Error::Budget { .. } => "its aliases expand past the limit of 1,000,000 values or 64 MiB".to_owned(),
-        other => {
-            let message = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            format!("invalid YAML: {}", without_position(&message))
+fn syntax_cause(language: &str, message: &str) -> String {
+    // A parser counts lines from the start of the document, not of the file.
+    match message.split(" at line ").next().unwrap_or(message) {
+        cause if cause == "recursion limit exceeded" || cause.contains("breached: Depth") => {
+            format!("nested deeper than the limit of {DEEPEST_NESTING} levels")
         }
+        cause if cause.starts_with("YAML document too large") => {
+            "its anchors and aliases expand past the limit; write some of them out".to_owned()
+        }
+        cause => format!("invalid {language}: {cause}"),
     }
-}
-
-fn too_deep() -> String {
-    format!("nested deeper than the limit of {DEEPEST_NESTING} levels")
-}
-
-/// A parser counts lines from the start of the document, not of the file.
-fn without_position(message: &str) -> &str {
-    message.split(" at line ").next().unwrap_or(message)
 }
 
 struct Reader<'a, 's> {
@@ -151,7 +146,11 @@ impl<'a, 's> Reader<'a, 's> {
         }
         parsed.map_err(|(line, cause)| {
             let text = self.document.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-            let hint = if text.contains("{{") { "; is this a template? Render it first" } else { "" };
+            let hint = match text {
+                _ if text.contains("{{") => "; is this a template? Render it first",
+                _ if text.contains('\u{a0}') => "; the line has a no-break space",
+                _ => "",
+            };
             anyhow!("{}:{}: {cause}{hint}", self.file, self.document.first_line + line.saturating_sub(1))
         })
     }

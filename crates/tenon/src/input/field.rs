@@ -70,7 +70,7 @@ impl fmt::Display for Fault {
 
 /// Adds to `unknown` each field that `T` has no place for, even if the rest then fails.
 pub fn parse<T: DeserializeOwned>(mut value: Value, unknown: &mut Vec<Fault>) -> Result<T, Fault> {
-    drop_nulls(&mut value);
+    normalize(&mut value);
     let mut note = |path: serde_ignored::Path| {
         let field = ignored_steps(&path);
         if !matches!(field.as_slice(), [Step::Key(key)] if key == "apiVersion" || key == "kind") {
@@ -83,21 +83,26 @@ pub fn parse<T: DeserializeOwned>(mut value: Value, unknown: &mut Vec<Fault>) ->
             serde_path_to_error::Segment::Map { key } => Some(key.as_str().into()),
             _ => None,
         });
-        let cause = error.inner().to_string();
+        let cause = error.inner().to_string().replace("expected i32", "expected a 32-bit whole number");
         let is_scalar = ["boolean", "integer", "floating point"].iter().any(|kind| cause.contains(kind));
         let hint = if is_scalar && cause.ends_with("expected a string") { "; put it in quotes" } else { "" };
         Fault { field: steps.collect(), cause: format!("{cause}{hint}") }
     })
 }
 
-/// The API server treats a null as an absent field, and templates leave many.
-pub fn drop_nulls(value: &mut Value) {
+/// Reads values as kubectl and the API server do: a null is an absent field, and `3.0` is 3.
+pub fn normalize(value: &mut Value) {
     match value {
         Value::Object(fields) => fields.retain(|_, field| {
-            drop_nulls(field);
+            normalize(field);
             !field.is_null()
         }),
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(normalize),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                *number = (whole as i64).into();
+            }
+        }
         _ => {}
     }
 }

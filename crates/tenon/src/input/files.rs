@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 const LARGEST_FILE_GIB: u64 = 4;
@@ -34,10 +34,8 @@ pub fn display_name(path: &Path) -> String {
 pub fn expand(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
     let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
     for path in paths {
-        let found = files.len();
         if is_new(path, &mut seen) {
             add(path, &mut files, &mut seen)?;
-            ensure!(!files.is_empty() || found > 0, "{}: holds no .yaml, .yml or .json file", path.display());
         }
     }
     Ok(files)

@@ -14,7 +14,7 @@ use anyhow::anyhow;
 use serde_json::Value;
 
 use documents::Document;
-pub use field::{Fault, Step, drop_nulls, parse};
+pub use field::{Fault, Step, normalize, parse};
 pub use files::display_name;
 
 /// Where an object came from.

@@ -5,7 +5,7 @@ use tenon_api::{NodePool, validation::is_label_value};
 use tenon_azure::{CLASS_KIND, labels};
 
 use super::{Converted, metadata, selectors::OLD_CLASS_LABEL};
-use crate::input::{Fault, drop_nulls, parse};
+use crate::input::{Fault, normalize, parse};
 
 pub fn is_tenons(pool: &Value) -> bool {
     let class = &pool["spec"]["template"]["spec"]["nodeClassRef"];
@@ -13,7 +13,7 @@ pub fn is_tenons(pool: &Value) -> bool {
 }
 
 pub fn convert(mut old: Value, suffix: &str, unknown: &mut Vec<Fault>) -> Result<Converted, Fault> {
-    drop_nulls(&mut old);
+    normalize(&mut old);
     let pool: NodePool = parse(old.clone(), unknown)?;
     let name = format!("{}{suffix}", pool.name());
     let refusal = if pool.class().kind != "AKSNodeClass" {

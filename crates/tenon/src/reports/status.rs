@@ -110,7 +110,13 @@ pub fn paid_price(node: &Node) -> Option<f64> {
 }
 
 impl StatusReport {
-    pub fn new(index: &Index, snapshot: &Snapshot, now: Timestamp, notes: Vec<String>) -> Self {
+    pub fn new(
+        index: &Index,
+        snapshot: &Snapshot,
+        namespace: Option<&str>,
+        now: Timestamp,
+        notes: Vec<String>,
+    ) -> Self {
         let mut nodes: Vec<_> = snapshot.nodes.iter().map(|node| NodeStatus::new(index, node, now)).collect();
         nodes.sort_by(|a, b| {
             (a.node_claim.is_none().cmp(&b.node_claim.is_none()))
@@ -119,12 +125,15 @@ impl StatusReport {
         let mut node_pools: Vec<_> =
             snapshot.pools.iter().map(|pool| PoolStatus::new(pool, &nodes)).collect();
         node_pools.sort_by(|a, b| text::natural_order(&a.name, &b.name));
+        let pending = index.unbound_pods().filter(|pod| pod.deleted_at.is_none());
         let hourly_cost = output::rounded(nodes.iter().filter_map(|node| node.price).sum());
         Self {
             pause: pause_name(index.pause()),
             node_pools,
             nodes,
-            pending_pods: index.unbound_pods().filter(|pod| pod.deleted_at.is_none()).count(),
+            pending_pods: pending
+                .filter(|pod| namespace.is_none_or(|name| name == pod.shape.namespace))
+                .count(),
             hourly_cost,
             monthly_cost: output::monthly(hourly_cost),
             notes,

@@ -41,7 +41,12 @@ fn pools_and_classes_convert_and_each_loss_is_listed() {
     let folder = Folder::with(&[("old.yaml", KARPENTER), ("apps.yaml", &workloads)]);
     let found = folder.tenon("migrate -f old.yaml apps.yaml -o json").json(0);
 
-    let spec = json!({"bootstrap": {"mode": "AKS"}, "maxPods": 50, "tags": {"team": "yes"}, "kubelet": {"podPidsLimit": 99}});
+    let kubelet = json!({
+        "podPidsLimit": 99, "containerLogMaxSize": "50Mi", "containerLogMaxFiles": 5, "cpuCFSQuota": true,
+        "cpuCFSQuotaPeriod": "100ms", "cpuManagerPolicy": "none", "topologyManagerPolicy": "none",
+    });
+    let spec =
+        json!({"bootstrap": {"mode": "AKS"}, "maxPods": 50, "tags": {"team": "yes"}, "kubelet": kubelet});
     assert_eq!(
         (&found["manifests"][0]["kind"], &found["manifests"][0]["spec"]),
         (&json!("AzureNodeClass"), &spec)

@@ -71,7 +71,7 @@ fn each_kind_of_workload_has_its_own_count() {
         workload("Deployment", "one", "", "0.1"),
         workload("Deployment", "none", "replicas: 0", "1e-1"),
         workload("ReplicaSet", "set", "replicas: 9", "100m"),
-        workload("ReplicaSet", "set", "replicas: 2", "'.1'"),
+        workload("ReplicaSet", "set", "replicas: 2.0", "'.1'"),
         workload("StatefulSet", "db", "replicas: 3", "100000u"),
         workload("Job", "batch", "parallelism: 9\n  completions: 4", "100m"),
         workload("Job", "held", "suspend: true", "100m"),
@@ -200,6 +200,10 @@ fn bad_input_gets_its_file_line_and_cause() {
             "in.yaml:9: Deployment web: spec.template.spec.containers: needs at least one container",
         ),
         (web("", "1").replace("kind: Deployment\n", ""), "in.yaml:2: object web: kind: must name a kind"),
+        (
+            POOL.replace("NodePool", "NodePol"),
+            "in.yaml:3: NodePol main: kind: is not one of karpenter.sh/v1: NodePool, NodeClaim",
+        ),
         ("just words".to_owned(), "in.yaml:1: not a Kubernetes object"),
         ("# nothing\n".to_owned(), "in.yaml: found no Kubernetes object"),
     ];

@@ -4,6 +4,9 @@
 mod availability;
 mod cli;
 mod cli_catalog;
+mod cli_demo;
+mod cli_dump;
+mod cli_live;
 mod cli_migrate;
 mod cli_plan;
 mod consolidation;
