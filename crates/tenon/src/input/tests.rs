@@ -82,11 +82,6 @@ fn input_past_a_limit_is_refused() {
         files::decode(std::io::empty(), 5 << 30).unwrap_err().to_string(),
         ": larger than the limit of 4 GiB"
     );
-    for (start, level) in [("{\"a\": ", "["), ("a: ", "["), ("a:\n", "- ")] {
-        assert!(
-            error(&(start.to_owned() + &level.repeat(1000))).ends_with("deeper than the limit of 128 levels")
-        );
-    }
     let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(10));
     let bomb = "a0: &a0 x\n".to_owned() + &(1..12).map(level).collect::<String>();
     assert!(error(&bomb).contains("aliases expand past the limit"), "{}", error(&bomb));

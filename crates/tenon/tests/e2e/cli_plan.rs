@@ -204,6 +204,9 @@ fn bad_input_gets_its_file_line_and_cause() {
             POOL.replace("NodePool", "NodePol"),
             "in.yaml:3: NodePol main: kind: is not one of karpenter.sh/v1: NodePool, NodeClaim",
         ),
+        ("{\"a\": ".repeat(1000), "in.yaml:1: nested deeper than the limit of 128 levels"),
+        ("{a: ".repeat(1000), "in.yaml:1: nested deeper than the limit of 128 levels"),
+        ("- ".repeat(1000), "in.yaml:1: nested deeper than the limit of 128 levels"),
         ("just words".to_owned(), "in.yaml:1: not a Kubernetes object"),
         ("# nothing\n".to_owned(), "in.yaml: found no Kubernetes object"),
     ];
