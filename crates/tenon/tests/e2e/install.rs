@@ -241,8 +241,7 @@ fn examples_and_documented_manifests_are_accepted(cluster: &Cluster) {
     const FOREIGN: [&str; 3] = ["kustomize.config.k8s.io", "kubeadm.k8s.io", "karpenter.azure.com"];
     let copies = cluster.dir().join("documented");
     fs::create_dir(&copies).unwrap();
-    let readme = Some(root().join("README.md")).filter(|path| path.exists());
-    for page in files(&root().join("docs")).into_iter().chain(readme) {
+    for page in files(&root().join("docs")).into_iter().chain([root().join("README.md")]) {
         let Ok(text) = fs::read_to_string(&page) else { continue };
         let manifests = manifests_in(&text);
         let objects = manifests.iter().flat_map(|yaml| {
