@@ -71,7 +71,7 @@ async fn prometheus_finds_all_that_the_rules_and_the_dashboard_name() {
         (r#"sum(karpenter_nodes_total_pod_requests{resource_type="cpu"})"#, 2.2),
         (r#"sum(karpenter_nodes_total_daemon_requests{resource_type="cpu"})"#, 0.2),
         (r#"karpenter_nodepools_limit{resource_type="cpu"}"#, 100.0),
-        (r#"count(karpenter_pods_state{owner="Deployment/web", phase="Running", managed="true"})"#, 2.0),
+        (r#"count(karpenter_pods_state{owner=~"ReplicaSet/web-.+", phase="Running", managed="true"})"#, 2.0),
         ("karpenter_pods_startup_duration_seconds_count", 6.0),
         (r#"tenon_drifted_nodeclaims{reason="NodePoolDrifted"}"#, 2.0),
         ("sum(tenon_instances)", 2.0),
