@@ -7,7 +7,6 @@ mod explanation;
 mod inert_flags;
 mod input;
 mod logging;
-#[cfg(feature = "sandbox")]
 mod manifests;
 mod migration;
 mod output;

@@ -1,5 +1,6 @@
 //! The shipped manifests, embedded so that the sandbox works outside a checkout.
 
+#[cfg(feature = "sandbox")]
 pub const CRDS: &[&str] = &[
     include_str!("../../../crds/karpenter.sh_nodepools.yaml"),
     include_str!("../../../crds/karpenter.sh_nodeclaims.yaml"),

@@ -73,7 +73,7 @@ impl Arm {
                 "must use https, unless it is on loopback".into(),
             ));
         }
-        let http = http_client(&options)?;
+        let http = http_client(&options, loopback)?;
         let credential = Credential::new(&options, Arc::new(SharedHttp(http.clone())))?;
         Ok(Self {
             scope,
@@ -272,7 +272,7 @@ pub(crate) fn follow(from: &Url, link: &str) -> Result<Url, ArmError> {
     url.ok_or_else(|| ArmError::Unanswered("the reply links to another host".into()))
 }
 
-fn http_client(options: &Options) -> Result<reqwest::Client, SetupError> {
+fn http_client(options: &Options, loopback: bool) -> Result<reqwest::Client, SetupError> {
     // Fails only if a provider is installed already.
     #[expect(deprecated, reason = "kube uses ring too")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -281,6 +281,9 @@ fn http_client(options: &Options) -> Result<reqwest::Client, SetupError> {
         .timeout(options.request_timeout)
         .pool_max_idle_per_host(8)
         .redirect(reqwest::redirect::Policy::none());
+    if loopback {
+        builder = builder.no_proxy();
+    }
     if let Some(path) = &options.ca_bundle {
         let pem = std::fs::read(path).map_err(|error| SetupError::File(path.clone(), error))?;
         let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());

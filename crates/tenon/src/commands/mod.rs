@@ -7,6 +7,7 @@ mod crds;
 mod demo;
 mod diff;
 mod explain;
+mod doctor;
 mod migrate;
 mod pause;
 pub mod plan;
@@ -33,6 +34,8 @@ pub enum Command {
     Explain(explain::Args),
     /// Show which nodes a change to pools or classes would replace, before applying it
     Diff(diff::Args),
+    /// Check CRDs, roles, credentials, classes and quota, and change nothing
+    Doctor(Box<doctor::Args>),
     /// Convert Karpenter's NodePools and AKSNodeClasses, and list what does not carry over
     Migrate(migrate::Args),
     /// Stop every eviction and deletion at once
@@ -65,6 +68,7 @@ impl Command {
             Self::Diff(args) => diff::run(args),
             #[cfg(feature = "sandbox")]
             Self::Demo(args) => demo::run(args),
+            Self::Doctor(args) => doctor::run(*args),
             Self::Migrate(args) => migrate::run(args),
             Self::Pause(args) => pause::pause(args),
             Self::Resume(connection) => pause::resume(connection),

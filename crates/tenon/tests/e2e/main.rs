@@ -2,6 +2,10 @@
 #![cfg(test)]
 
 mod availability;
+mod azure_capacity;
+mod azure_class;
+mod azure_provider;
+mod azure_rig;
 mod cli;
 mod cli_catalog;
 mod cli_demo;
