@@ -68,7 +68,9 @@ async fn conditions_name_what_is_wrong(rig: &Rig) {
         .await;
         assert!(matches!(rig.cloud.class_state("broken"), ClassState::NotReady { .. }));
     }
-    rig.run("delete azurenodeclass broken");
+    // The provider shares this thread, so kubectl must not wait for its finalizer.
+    rig.run("delete azurenodeclass broken --wait=false");
+    wait_until("the class to go", async || rig.cloud.class_state("broken") == ClassState::NotFound).await;
 }
 
 async fn change(rig: &Rig, spec: Value) {
