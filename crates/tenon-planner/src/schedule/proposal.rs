@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::{
     allowance::Allowance,
     demand::{Amounts, fits, plus},
-    market::OfferSet,
+    market::{Market, OfferSet},
     placer::Placer,
     stance::Stance,
 };
@@ -21,6 +21,8 @@ const WORK_PER_POD: u64 = 2_000;
 const QUICK_DIVISOR: u64 = 64;
 /// Once the allowance has cut this many searches short, the rest is packed in single passes.
 const SEARCHES: u32 = 3;
+/// Beyond this many offers worth buying, near duplicates are left out of the search.
+const MANY_OFFERS: usize = 384;
 
 /// Pods of one group that are to go in one of its cells.
 pub(super) struct Lot<'q, 'a> {
@@ -108,7 +110,7 @@ impl Job {
         }
         let candidates =
             tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && allowance.admits(*at));
-        let kept = worth_buying(placer, candidates, &sets, &total);
+        let kept = thin_out(worth_buying(placer, candidates, &sets, &total), market);
         let bins: Vec<_> = kept
             .iter()
             .map(|kept| Bin { room: kept.room.clone(), price: market.offers[kept.offer].cost })
@@ -156,6 +158,27 @@ fn worth_buying(
         let is_diverse = |set: usize| placer.keeps_min_values(sets[set], offer, &room);
         if !within.is_clear() && !is_outdone() && within.ones().any(is_diverse) {
             kept.push(Kept { offer, room: room.clone(), sets: within.clone() });
+        }
+    }
+    kept
+}
+
+/// Drops each offer that is a little larger than an earlier one, and hardly better value on any axis.
+/// A node can still end up with it, when it shrinks to the cheapest offer that holds its pods.
+fn thin_out(offers: Vec<Kept>, market: &Market) -> Vec<Kept> {
+    if offers.len() <= MANY_OFFERS {
+        return offers;
+    }
+    let mut kept = Vec::<Kept>::new();
+    for offer in offers {
+        let is_alike = |other: &Kept| {
+            let scale = (1.005 * market.offers[offer.offer].cost / market.offers[other.offer].cost).min(1.3);
+            let mut rooms = offer.room.iter().zip(&other.room);
+            rooms.all(|(own, other)| *own as f64 <= *other as f64 * scale)
+                && offer.sets.is_subset(&other.sets)
+        };
+        if !kept.iter().any(is_alike) {
+            kept.push(offer);
         }
     }
     kept
