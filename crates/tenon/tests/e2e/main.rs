@@ -14,6 +14,7 @@ mod cli_live;
 mod cli_migrate;
 mod cli_plan;
 mod consolidation;
+mod differential;
 mod disruption;
 mod drift;
 mod harness;
