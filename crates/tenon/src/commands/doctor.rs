@@ -18,7 +18,7 @@ use tenon_azure::{
     doctor::{Finding, Outcome},
 };
 
-use super::crds;
+use super::{crds, smoke};
 use crate::{
     connection::{Connection, block_on},
     manifests,
@@ -37,8 +37,10 @@ pub struct Args {
     #[arg(long, default_value = "tenon", value_name = "NAME")]
     service_account: String,
     /// How to print the result
-    #[arg(short, long, value_enum, default_value_t)]
+    #[arg(short, long, value_enum, default_value_t, conflicts_with = "launch")]
     output: Format,
+    #[command(flatten)]
+    smoke: smoke::Args,
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
@@ -82,10 +84,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             checked("daemonsets", daemon_sets(&client).await),
         ];
         let classes = classes(&client, &mut findings).await;
-        findings.extend(tenon_azure::doctor::examine(client, args.azure, &classes).await);
+        findings.extend(tenon_azure::doctor::examine(client.clone(), args.azure, &classes).await);
 
         let failed = findings.iter().any(|finding| finding.outcome == Outcome::Failed);
         Diagnosis { findings }.print(args.output)?;
+        // The checks used the caller's credential, so their failure says nothing about the controller's.
+        if args.smoke.launch {
+            smoke::run(&client, &args.smoke).await?;
+        }
         Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     })
 }

@@ -6,14 +6,15 @@ mod crds;
 #[cfg(feature = "sandbox")]
 mod demo;
 mod diff;
-mod explain;
 mod doctor;
+mod explain;
 mod migrate;
 mod pause;
 pub mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod smoke;
 mod status;
 mod uninstall;
 

@@ -12,9 +12,7 @@ use tenon_sandbox::{CatalogMode, Fault};
 
 use crate::harness::{Cluster, objects::*, wait_for, wait_until, witness::Witness};
 
-const SMALL: &str = "Standard_D2as_v5";
 const OTHER: &str = "Standard_D2s_v5";
-const LARGE: &str = "Standard_D4as_v5";
 
 /// Nodes leave it only through drift, or when they are empty.
 fn pool_with_budget(name: &str, sizes: &[&str], nodes: &str) -> Value {
@@ -22,11 +20,7 @@ fn pool_with_budget(name: &str, sizes: &[&str], nodes: &str) -> Value {
         .with("spec.disruption", json!({"consolidationPolicy": "WhenEmpty", "budgets": [{"nodes": nodes}]}))
 }
 
-fn in_pool(workload: Value, pool: &str) -> Value {
-    workload.with_pod("nodeSelector", json!({label::NODE_POOL: pool}))
-}
-
-fn set_team(cluster: &Cluster, pool: &str, team: &str) {
+pub fn set_team(cluster: &Cluster, pool: &str, team: &str) {
     cluster.patch(
         &format!("nodepool/{pool}"),
         &json!({}).with("spec.template.metadata.labels.team", json!(team)),

@@ -13,8 +13,6 @@ use tenon_sandbox::Fault;
 
 use crate::harness::{Cluster, node_name, objects::*, wait_for, wait_until};
 
-const SMALL: &str = "Standard_D2as_v5";
-
 #[tokio::test]
 async fn pods_get_nodes_step_by_step_and_nothing_is_left_after_them() {
     let cluster = Cluster::start().await;

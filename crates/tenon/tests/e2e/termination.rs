@@ -10,15 +10,9 @@ use tenon_sandbox::{DetachMode, Fault, Switch};
 
 use crate::harness::{Cluster, is_ready, node_name, objects::*, wait_for, wait_until};
 
-const SMALL: &str = "Standard_D2as_v5";
-
 /// Only what the test deletes is removed.
 fn calm_pool(name: &str, size: &str) -> Value {
     pool(name, &[size]).with("spec.disruption.budgets", json!([{"nodes": "0"}]))
-}
-
-fn in_pool(workload: Value, pool: &str) -> Value {
-    workload.with_pod("nodeSelector", json!({label::NODE_POOL: pool}))
 }
 
 fn protected(workload: Value) -> Value {

@@ -2,6 +2,9 @@
 
 use serde_json::{Value, json};
 
+pub const SMALL: &str = "Standard_D2as_v5";
+pub const LARGE: &str = "Standard_D4as_v5";
+
 pub trait With {
     /// Sets the field at a dotted path, such as `spec.disruption.budgets`.
     fn with(self, path: &str, value: Value) -> Value;
@@ -57,6 +60,10 @@ fn workload(kind: &str, name: &str, cpu: &str, memory: &str) -> Value {
 /// Its pods have the label `app=<name>`.
 pub fn deployment(name: &str, replicas: usize, cpu: &str, memory: &str) -> Value {
     workload("Deployment", name, cpu, memory).with("spec.replicas", json!(replicas))
+}
+
+pub fn in_pool(workload: Value, pool: &str) -> Value {
+    workload.with_pod("nodeSelector", json!({"karpenter.sh/nodepool": pool}))
 }
 
 /// It has no tolerations.
