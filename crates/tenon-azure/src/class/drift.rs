@@ -66,7 +66,7 @@ fn image(claim: &NodeClaim, class: &Resolved) -> Option<String> {
         images.iter().find(|image| claim.label(label::ARCH) == Some(image.architecture.as_str()))
     });
     let is = successor.map_or("none for this architecture", |image| &image.id);
-    let short = |id: &str| id.split_once("/images/").map_or(id, |(_, rest)| rest).replace("/versions/", " ");
+    let short = |id: &str| id.rsplit_once("/images/").map_or(id, |(_, rest)| rest).replace("/versions/", " ");
     Some(if short(was) == short(is) {
         format!("image: {was} → {is}")
     } else {
