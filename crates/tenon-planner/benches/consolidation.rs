@@ -6,8 +6,10 @@ mod simulation;
 use std::{f64::consts::TAU, sync::Arc, time::Instant};
 
 use jiff::Timestamp;
+use serde_json::{Value, json};
 use simulation::Simulation;
 use tenon_api::{
+    DisruptionPolicy,
     DisruptionReason::{Drifted, Empty, Underutilized},
     Requirement,
     names::label,
@@ -31,7 +33,7 @@ fn main() {
 /// fifth have a PodDisruptionBudget. Each node is the cheapest that holds its 30 pods or, unless
 /// `is_tight`, twice their CPU.
 fn large_cluster(is_tight: bool) -> Snapshot {
-    let mut model = Simulation::new(7, 2000, "10%", 96);
+    let mut model = Simulation::new(7, 2000, "10%");
     for (number, (shape, _)) in model.services.iter_mut().enumerate() {
         let selector = Selector(Some(vec![Requirement::equals("app", &shape.labels["app"])]));
         if number % 5 == 0 {
@@ -79,6 +81,7 @@ fn large_cluster(is_tight: bool) -> Snapshot {
         let purchase = disruption::Command {
             reason: Empty,
             nodes: Vec::new(),
+            queued: 0,
             replacements: vec![new],
             moves: Vec::new(),
         };
@@ -87,10 +90,13 @@ fn large_cluster(is_tight: bool) -> Snapshot {
     model.snapshot
 }
 
+fn min_savings(least: Value) -> Option<Arc<DisruptionPolicy>> {
+    serde_json::from_value(json!({"metadata": {}, "spec": {"minSavings": least}})).map(Arc::new).ok()
+}
+
 fn decision() {
     let mut stuck = large_cluster(true);
-    let policy = serde_json::json!({"metadata": {}, "spec": {"minSavings": {"perHour": 1000}}});
-    stuck.policies.extend(serde_json::from_value(policy).map(Arc::new));
+    stuck.policies.extend(min_savings(json!({"perHour": 1000})));
     for (name, snapshot) in
         [("half empty", large_cluster(false)), ("tight", large_cluster(true)), ("no saving is enough", stuck)]
     {
@@ -115,7 +121,7 @@ fn settle() {
     for budget in ["10%", "100%"] {
         let (mut ratios, mut evicted, mut pods) = (Vec::new(), 0, 0);
         for seed in 1..=20 {
-            let mut cluster = Simulation::new(seed, 40, budget, 96);
+            let mut cluster = Simulation::new(seed, 40, budget);
             cluster.scale(|_, full| full);
             cluster.thin_out();
             pods += cluster.snapshot.nodes.iter().map(|node| node.pods.len()).sum::<usize>();
@@ -138,8 +144,9 @@ fn settle() {
 /// Each service swings between 30% and 100% of its replicas once a day, peaking within three hours
 /// of noon. Replicas change each 15 minutes, and consolidation decides each 5.
 fn day() {
-    for budget in ["10%", "100%", "0"] {
-        let mut cluster = Simulation::new(1, 80, budget, 96);
+    for (budget, percent) in [("10%", 5), ("10%", 15), ("100%", 5), ("0", 5)] {
+        let mut cluster = Simulation::new(1, 80, budget);
+        cluster.snapshot.policies.extend(min_savings(json!({"percent": percent})));
         let peaks: Vec<_> =
             cluster.services.clone().iter().map(|_| 0.375 + cluster.rng.f64() / 4.0).collect();
         let (mut spent, mut ideal) = (0.0, 0.0);
@@ -155,7 +162,7 @@ fn day() {
             }
         }
         println!(
-            "day, budget {budget}: ${spent:.2} against ${ideal:.2} for fresh plans ({:.3} ×); {} pods, {:.2} evictions a pod",
+            "day, budget {budget}, least saving {percent}%: ${spent:.2} against ${ideal:.2} for fresh plans ({:.3} ×); {} pods, {:.2} evictions a pod",
             spent / ideal,
             cluster.created,
             cluster.evicted as f64 / cluster.created as f64

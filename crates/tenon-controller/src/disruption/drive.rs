@@ -35,7 +35,7 @@ const AT_ONCE: usize = 16;
 #[derive(Default)]
 struct Memory {
     outline: Outline,
-    /// When each command's nodes were first all seen tainted.
+    /// When each command's admitted nodes were first all seen tainted, by [`turn_of`].
     tainted_at: HashMap<String, Instant>,
     /// Time spent paused does not count against a command.
     paused_at: Option<Timestamp>,
@@ -124,7 +124,7 @@ impl Disruption {
         let snapshot = Arc::new(context.snapshot());
         let advanced = rollouts::advance(context, &snapshot).await;
         let commands = Started::all(&snapshot);
-        memory.tainted_at.retain(|id, _| commands.iter().any(|started| started.mark.command == *id));
+        memory.tainted_at.retain(|id, _| commands.iter().any(|started| turn_of(started) == *id));
         let passes: Vec<_> =
             commands.into_iter().map(|started| self.carry_on(&snapshot, started, memory)).collect();
         let tainted: Vec<_> = stream::iter(passes).buffer_unordered(AT_ONCE).collect().await;
@@ -139,14 +139,14 @@ impl Disruption {
         Ok(())
     }
 
-    /// Returns the command's ID if it goes on with all its nodes tainted.
+    /// Returns the command's turn if it goes on with its admitted nodes tainted.
     async fn carry_on(
         &self,
         snapshot: &Arc<Snapshot>,
         mut started: Started,
         memory: &Memory,
     ) -> Result<Option<String>> {
-        let (context, id) = (&self.context, started.mark.command.clone());
+        let (context, id) = (&self.context, turn_of(&started));
         let began = started.mark.since;
         started.mark.since = began.max(memory.paused_at.unwrap_or(began));
         let settle = context.settings.disruption.disruption_settle;
@@ -170,7 +170,11 @@ impl Disruption {
         if let Step::CallOff(stop) = step {
             return call_off(context, &started, &stop, began).await.map(|()| None);
         }
-        for node in &started.waiting {
+        if step == Step::Admit {
+            let mark = Mark { queued: false, since: Timestamp::now(), ..started.mark };
+            return write_mark(context, started.waiting[0].claim_name(), Some(&mark)).await.map(|()| None);
+        }
+        for node in started.admitted() {
             hold(context, node, &started.mark).await?;
         }
         for name in started.mark.replacements.iter().flatten() {
@@ -189,6 +193,11 @@ impl Disruption {
         let timeout = self.context.settings.disruption.disruption_timeout;
         compute(move || progress(&snapshot, &rules, &started, timeout, Timestamp::now())).await
     }
+}
+
+/// Changes when another node is admitted, which then has to settle in its turn.
+fn turn_of(started: &Started) -> String {
+    format!("{}/{}", started.mark.command, started.admitted().last().map_or("", |node| &node.name))
 }
 
 /// Keeps new pods off a marked node, and says on its claim why.

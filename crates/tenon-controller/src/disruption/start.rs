@@ -88,8 +88,9 @@ async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: T
             let pool = node.pool().and_then(|name| snapshot.pool(name));
             let revision =
                 pool.and_then(|pool| rollouts::revision(context, &pool.object)).unwrap_or_default();
+            let queued = place + command.queued >= command.nodes.len();
             let (command, reason, replacements) = (id.clone(), command.reason, replacements.clone());
-            let mark = Mark { command, reason, since: now, place, replacements, revision };
+            let mark = Mark { command, reason, since: now, place, queued, replacements, revision };
             write_mark(context, node.claim_name(), Some(&mark)).await?;
         }
         Ok(())

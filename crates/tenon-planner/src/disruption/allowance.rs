@@ -17,6 +17,9 @@ use crate::{Node, Snapshot, Stage};
 /// A machine that takes longer than this to be deleted stops holding up the others.
 const LONGEST_DELETION: SignedDuration = SignedDuration::from_mins(5);
 
+/// The most nodes that are repacked together under a budget too small to disrupt them all at once.
+pub(super) const LONGEST_QUEUE: usize = 4;
+
 #[derive(Clone, Debug, PartialEq)]
 struct Cap {
     /// `None` is the whole cluster.
@@ -202,6 +205,11 @@ impl Allowances {
 
     pub fn take(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
         self.admits(node, reason)?;
+        self.spend(node, reason);
+        Ok(())
+    }
+
+    pub fn spend(&mut self, node: &Node, reason: DisruptionReason) {
         for cap in self.0.iter_mut().filter(|cap| cap.pool.as_deref().is_none_or(|p| node.pool() == Some(p)))
         {
             // A leaving node counts against each budget, whichever reasons that budget is about.
@@ -222,6 +230,32 @@ impl Allowances {
                 self.0.push(cap);
             }
         }
-        Ok(())
+    }
+
+    /// Takes a command's nodes, and returns how many of them must queue for a pool's budget.
+    pub fn take_all<'a>(
+        &mut self,
+        nodes: impl ExactSizeIterator<Item = &'a Arc<Node>>,
+        reason: DisruptionReason,
+    ) -> Result<usize, Kept> {
+        let may_queue = reason == Underutilized && nodes.len() <= LONGEST_QUEUE;
+        let (mut left, mut queued) = (self.clone(), 0);
+        let mut unbudgeted = self.without(|limit| matches!(limit, Limit::Budget { .. }));
+        for node in nodes {
+            self.admits(node, reason)?;
+            unbudgeted.take(node, reason)?;
+            match left.admits(node, reason) {
+                Err(kept) if !may_queue => return Err(kept),
+                Ok(()) if queued == 0 => {}
+                _ => queued += 1,
+            }
+            left.spend(node, reason);
+        }
+        *self = left;
+        Ok(queued)
+    }
+
+    pub fn without(&self, is_dropped: impl Fn(&Limit) -> bool) -> Self {
+        Self(self.0.iter().filter(|cap| !is_dropped(&cap.limit)).cloned().collect())
     }
 }

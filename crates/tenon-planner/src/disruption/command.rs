@@ -13,6 +13,8 @@ pub struct Command {
     pub reason: DisruptionReason,
     /// In the order in which they are drained.
     pub nodes: Vec<Arc<Node>>,
+    /// How many of the last nodes the budget has no room for yet. Each is left alone until its turn.
+    pub queued: usize,
     pub replacements: Vec<NewNode>,
     /// The pods that have room on nodes that stay, by the name of that node.
     pub moves: Vec<(String, Vec<Arc<Pod>>)>,

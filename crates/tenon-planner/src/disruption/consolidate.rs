@@ -9,6 +9,7 @@ use tenon_api::{DisruptionReason::Underutilized, Resources, text};
 
 use super::{
     Kept,
+    allowance::LONGEST_QUEUE,
     decide::Search,
     floor::Floor,
     price::{self, is_spot},
@@ -19,8 +20,10 @@ use crate::Node;
 
 /// Nodes with replacements drain one at a time, while all the replacements are already paid for.
 const LARGEST_SET: usize = 32;
-/// Pairs and triples are drawn from this many of the most wasteful nodes.
+/// Pairs are drawn from this many of the most wasteful nodes.
 const MIXED_AMONG: usize = 6;
+/// A queued node still takes pods, which then move twice, so such a set must save this much more than the least.
+const QUEUE_PREMIUM: f64 = 0.5;
 
 struct Ranked<'a> {
     candidate: &'a Candidate<'a>,
@@ -78,6 +81,7 @@ impl<'a> Search<'a> {
             }
         }
 
+        let all: Vec<_> = ranked.iter().map(|entry| entry.candidate).collect();
         let floor = Floor::new(&self.world.snapshot.pools, true);
         let rooms = self.rooms();
         ranked.retain(|entry| {
@@ -87,6 +91,42 @@ impl<'a> Search<'a> {
             }
         });
         self.one_by_one(ranked.iter().map(|entry| entry.candidate).collect(), Underutilized);
+        if self.decision.commands.is_empty() {
+            self.queue_up(&all);
+        }
+    }
+
+    /// The last resort under a small budget: a few nodes are repacked together and disrupted in turn.
+    fn queue_up(&mut self, ranked: &[&Candidate]) {
+        let mut by_pool = BTreeMap::<_, Vec<&Candidate>>::new();
+        for candidate in ranked {
+            by_pool.entry((candidate.pool.name(), is_spot(candidate.node))).or_default().push(candidate);
+        }
+        let mut found = Vec::new();
+        for few in by_pool.values().map(|group| &group[..group.len().min(LONGEST_QUEUE + 1)]) {
+            // Each bit of a mask picks one of the few.
+            for mask in 3_usize..1 << few.len() {
+                let set: Vec<_> =
+                    (0..few.len()).filter(|bit| (mask >> bit) & 1 == 1).map(|bit| few[bit]).collect();
+                let queued = self
+                    .allowances
+                    .clone()
+                    .take_all(set.iter().map(|candidate| candidate.node), Underutilized);
+                if let Ok(queued @ 1..) = queued
+                    && self.work.spend_on_sets()
+                {
+                    let indices: Vec<_> = set.iter().map(|candidate| candidate.index).collect();
+                    if let Ok((surplus, mut trial)) = evaluate(&self.world, &indices) {
+                        trial.command.queued = queued;
+                        let least = trial.command.savings() - surplus;
+                        found.push((surplus - QUEUE_PREMIUM * least, trial));
+                    }
+                }
+            }
+        }
+        if let Some((_, best)) = found.into_iter().filter(|(surplus, _)| *surplus >= 0.0).reduce(better) {
+            self.accept(best);
+        }
     }
 
     /// The emptiest, least disruptive node comes first. Names only break ties.
@@ -114,7 +154,7 @@ impl<'a> Search<'a> {
         ranked
     }
 
-    /// Sets of two or more nodes that the budgets allow together, smallest first.
+    /// Sets of two or more nodes that the budgets allow together, the most promising first.
     fn sets(&self, ranked: &[Ranked]) -> Vec<Vec<usize>> {
         // One pool's nodes repack well together, and spot nodes may not be replaceable at all.
         let mut groups = BTreeMap::<_, Vec<&Candidate>>::new();

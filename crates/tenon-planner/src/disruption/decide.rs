@@ -18,7 +18,7 @@ use super::{
 use crate::{Effort, Snapshot};
 
 /// A plan costs about as much as the cluster is large, so a decision gets this many pods' worth.
-const WORK: usize = 3_000_000;
+const WORK: usize = 8_000_000;
 const FEWEST_PLANS: usize = 12;
 const MOST_PLANS: usize = 48;
 
@@ -55,7 +55,7 @@ pub(super) struct Search<'a> {
     pub allowances: Allowances,
     pub work: Work,
     pub round: usize,
-    decision: Decision,
+    pub decision: Decision,
 }
 
 impl Survey<'_> {
@@ -173,10 +173,7 @@ impl<'a> Search<'a> {
     }
 
     fn record(&mut self, command: Command) {
-        for node in &command.nodes {
-            // Each node was admitted just before, and each set as a whole.
-            let _ = self.allowances.take(node, command.reason);
-        }
+        command.nodes.iter().for_each(|node| self.allowances.spend(node, command.reason));
         self.decision.commands.push(command);
     }
 
@@ -212,19 +209,19 @@ impl<'a> Search<'a> {
     }
 
     fn examine(&mut self, set: &[&Candidate], reason: DisruptionReason) -> Result<Command, Kept> {
-        let mut left = self.allowances.clone();
         for candidate in set {
             candidate.qualifies(reason)?;
             self.world.is_free(candidate.index)?;
-            left.take(candidate.node, reason)?;
             self.spares(candidate, reason)?;
         }
+        let mut left = self.allowances.clone();
+        let queued = left.take_all(set.iter().map(|candidate| candidate.node), reason)?;
         let command = match set {
             [only] if only.is_bare() && reason != Underutilized => self.world.drop_empty(only.index, reason),
             _ => self.world.commit(self.try_set(set, reason)?)?,
         };
         self.allowances = left;
-        Ok(command)
+        Ok(Command { queued, ..command })
     }
 
     /// Tries this round's share of the candidates, each alone.

@@ -13,7 +13,7 @@ use tenon_api::{
 
 use super::{
     Fault, Kept, Limit, Rollout, Rules,
-    allowance::{name_of, policies},
+    allowance::{Allowances, name_of, policies},
     obstacle,
     survey::{disruption_cost, drifted_since},
 };
@@ -32,6 +32,9 @@ pub struct Mark {
     pub since: Timestamp,
     /// The claim's place in the order of draining.
     pub place: usize,
+    /// The budget has no room for the node yet, so it is neither tainted nor drained.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queued: bool,
     /// Unset until every replacement is created, so a command that was cut short is undone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacements: Option<Vec<String>>,
@@ -65,6 +68,12 @@ pub struct Started {
 }
 
 impl Started {
+    /// The waiting nodes that are not queued.
+    pub fn admitted(&self) -> &[Arc<Node>] {
+        let is_admitted = |node: &&Arc<Node>| Mark::of(node).is_some_and(|mark| !mark.queued);
+        &self.waiting[..self.waiting.iter().take_while(is_admitted).count()]
+    }
+
     pub fn all(snapshot: &Snapshot) -> Vec<Self> {
         let mut commands = BTreeMap::<String, Vec<(Mark, &Arc<Node>)>>::new();
         for node in snapshot.nodes.iter().filter(|node| node.stage == Stage::Leaving) {
@@ -96,6 +105,8 @@ fn is_deleted(node: &Node) -> bool {
 pub enum Step {
     /// For what the text names.
     Wait(String),
+    /// The first waiting node is queued no longer.
+    Admit,
     /// Delete the claims of this many of the waiting nodes.
     Drain(usize),
     /// Give the waiting nodes back. The replacements stay.
@@ -157,7 +168,7 @@ fn next(
     let reason = started.mark.reason;
     let replacements = started.mark.replacements.as_ref().ok_or(Stop::Interrupted)?;
     // The pods of a replaced node were planned together, and go one node at a time to be steered.
-    let going = if replacements.is_empty() { &started.waiting[..] } else { &started.waiting[..1] };
+    let going = if replacements.is_empty() { started.admitted() } else { &started.waiting[..1] };
 
     let mut awaited = None;
     for name in replacements {
@@ -191,9 +202,30 @@ fn next(
     if let Some(node) = started.draining.iter().find(|node| node.movable_pods().next().is_some()) {
         awaited.get_or_insert(format!("{} to be drained", node.name));
     }
+    if started.mark.queued {
+        return Ok(turn(snapshot, rules, started, now)
+            .map_or_else(|kept| Step::Wait(format!("its turn: {kept}")), |()| Step::Admit));
+    }
     Ok(awaited
         .or_else(|| homeless(snapshot, rules, going, reason))
         .map_or(Step::Drain(going.len()), Step::Wait))
+}
+
+/// Whether the budgets now have room for the first of a command's queued nodes.
+fn turn(snapshot: &Snapshot, rules: &Rules, started: &Started, now: Timestamp) -> Result<(), Kept> {
+    let mut unqueued = snapshot.clone();
+    for node in
+        unqueued.nodes.iter_mut().filter(|node| started.waiting.iter().any(|own| own.name == node.name))
+    {
+        Arc::make_mut(node).stage = Stage::Running;
+    }
+    // The brakes on new commands, and the rate that this one has been counted against already.
+    let is_settled = |limit: &Limit| {
+        matches!(limit, Limit::Consolidating | Limit::Hourly { .. } | Limit::RollingOut | Limit::Setback(_))
+    };
+    Allowances::new(&unqueued, rules, now)
+        .without(is_settled)
+        .admits(&started.waiting[0], started.mark.reason)
 }
 
 fn still_wanted(

@@ -147,6 +147,7 @@ impl<'a> World<'a> {
         let command = Command {
             reason,
             nodes: removed.iter().map(|index| self.snapshot.nodes[*index].clone()).collect(),
+            queued: 0,
             replacements: plan.new_nodes.clone(),
             moves: moves.collect(),
         };
@@ -169,7 +170,7 @@ impl<'a> World<'a> {
     pub fn drop_empty(&mut self, index: usize, reason: DisruptionReason) -> Command {
         let nodes = vec![self.snapshot.nodes[index].clone()];
         self.edit(index).stage = Stage::Leaving;
-        Command { reason, nodes, replacements: Vec::new(), moves: Vec::new() }
+        Command { reason, nodes, queued: 0, replacements: Vec::new(), moves: Vec::new() }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::harness::{Cluster, TENON, is_ready, objects::*, wait_for, witness::Wi
 
 /// Twenty services of mixed shapes, with 200 pods in all or about 40% of them.
 fn manifests(is_thinned: bool) -> Vec<Value> {
-    let mut general = pool("default", &[]).with("spec.disruption.budgets", json!([{"nodes": "2"}]));
+    let mut general = pool("default", &[]).with("spec.disruption.budgets", json!([{"nodes": "1"}]));
     general["spec"]["template"]["spec"]["requirements"].as_array_mut().unwrap().extend([
         requirement("karpenter.azure.com/sku-family", &["D", "E", "F"]),
         requirement("karpenter.azure.com/sku-cpu", &["2", "4", "8", "16", "32"]),
@@ -77,7 +77,7 @@ async fn a_thinned_out_workload_settles_near_the_cost_of_a_fresh_plan_and_stays_
         "{cost} against {fresh}: {:#?}",
         cluster.events("ConsolidationApproved").await
     );
-    assert!((1..=2).contains(&witness.seen().most_disrupted), "{:?}", witness.seen());
+    assert_eq!(witness.seen().most_disrupted, 1);
     let pool = cluster.pool("default").await;
     assert_eq!(
         pool.annotation(tenon_api::names::annotation::ROLLOUT),

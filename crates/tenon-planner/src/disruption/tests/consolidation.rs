@@ -31,6 +31,9 @@ fn nodes_that_gain_nothing_alone_are_repacked_together_within_the_budget() {
     cluster.disruption(json!({"budgets": [{"nodes": "4"}]}));
     assert_eq!(cluster.commands(), ["Underutilized: n1 n2 n3 → d9"]);
     cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
+    assert_eq!(cluster.commands(), ["Underutilized: n1 n2 n3 → d9"]);
+    assert_eq!(cluster.survey().validate(&cluster.decide().commands)[0].as_ref().unwrap().queued, 2);
+    cluster.rules.max_disrupted_nodes = Some(2);
     assert_eq!(
         cluster.kept("n1").to_string(),
         "it costs $0.2000/h, and the cheapest replacement, d4, costs $0.2000/h"

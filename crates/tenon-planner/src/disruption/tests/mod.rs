@@ -199,7 +199,15 @@ impl Cluster {
         for (place, name) in nodes.iter().enumerate() {
             let replacements = Some(replacements.iter().map(|name| (*name).to_owned()).collect());
             let (command, since) = (nodes[0].to_owned(), self.now);
-            let mark = super::Mark { command, reason, since, place, replacements, revision: String::new() };
+            let mark = super::Mark {
+                command,
+                reason,
+                since,
+                place,
+                queued: false,
+                replacements,
+                revision: String::new(),
+            };
             self.annotate(name, annotation::DISRUPTION, mark.to_json());
             self.node(name).stage = crate::Stage::Leaving;
         }

@@ -1,9 +1,11 @@
 //! Drift commands, their progress, and the brakes on them.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
 use super::*;
 use crate::{
     Stage,
-    disruption::{Fault, Limit, Pace, Rollout, Started, Step, Stop, progress},
+    disruption::{Fault, Limit, Mark, Pace, Rollout, Started, Step, Stop, progress},
     pod::Protection,
 };
 
@@ -213,8 +215,7 @@ fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     cluster.node("new").stage = Stage::Running;
     assert_eq!(cluster.step(), Step::Drain(1));
 
-    cluster.claim("a").metadata.deletion_timestamp =
-        Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at(0)));
+    cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
     assert_eq!(cluster.step(), Step::Wait("a to be drained".into()));
     cluster.node("a").pods.clear();
     cluster.snapshot.pod_budgets = vec![guards::pod_budget("web", "web", 0)];
@@ -226,6 +227,24 @@ fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     assert_eq!(cluster.step(), Step::Wait("room for pod default/web-b-0".into()));
     cluster.wait(601);
     assert!(matches!(cluster.step(), Step::CallOff(Stop::Stuck { .. })));
+}
+
+#[test]
+fn a_queued_node_waits_until_the_budget_has_room_for_it() {
+    let mut cluster = Cluster::new();
+    cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
+    ["a", "b", "new"].into_iter().for_each(|name| cluster.add(name, "d4", []));
+    cluster.mark(Underutilized, &["a", "b"], &["new"]);
+    let mark = Mark { queued: true, ..Mark::of(cluster.node("b")).unwrap() };
+    cluster.annotate("b", annotation::DISRUPTION, mark.to_json());
+    assert_eq!(Started::all(&cluster.snapshot)[0].admitted().len(), 1);
+
+    cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
+    assert!(matches!(cluster.step(), Step::Wait(what) if what.contains("(nodes: 1) is used up")));
+    cluster.remove("a");
+    assert_eq!(cluster.step(), Step::Admit);
+    cluster.disruption(json!({"budgets": [{"nodes": "0"}]}));
+    assert!(matches!(cluster.step(), Step::Wait(_)));
 }
 
 #[test]

@@ -32,11 +32,11 @@ pub struct Simulation {
 
 /// 400 sizes in three zones: 2, 4 or 8 GiB for each CPU, in generations of differing price. What
 /// the kubelet and DaemonSets take is already off the allocatable.
-fn catalog(largest: i64) -> Catalog {
+fn catalog() -> Catalog {
     let mut sizes = Vec::new();
     for (family, gib, rate) in [("F", 2, 0.0385), ("D", 4, 0.043), ("E", 8, 0.0565)] {
         for generation in 0..17 {
-            for cpus in [2, 4, 8, 16, 32, 48, 64, 96].into_iter().filter(|cpus| *cpus <= largest) {
+            for cpus in [2, 4, 8, 16, 32, 48, 64, 96] {
                 let name = format!("{family}{cpus}_v{generation}");
                 let price = rate * cpus as f64 * (1.0 + 0.04 * f64::from(generation));
                 let memory = cpus * gib * 1024 * MIB;
@@ -63,14 +63,13 @@ fn free(node: &Node) -> Resources {
 }
 
 impl Simulation {
-    /// No pods yet. `budget` is the pool's, and `largest` the most CPUs of any size.
-    pub fn new(seed: u64, services: usize, budget: &str, largest: i64) -> Self {
+    /// No pods yet. `budget` is the pool's.
+    pub fn new(seed: u64, services: usize, budget: &str) -> Self {
         let pool = json!({"metadata": {"name": "default"}, "spec": {
             "disruption": {"budgets": [{"nodes": budget}]},
             "template": {"spec": {"nodeClassRef": {"group": "g", "kind": "K", "name": "n"}, "requirements": []}},
         }});
-        let pools =
-            serde_json::from_value(pool).map(|pool| Pool::new(Arc::new(pool), Arc::new(catalog(largest))));
+        let pools = serde_json::from_value(pool).map(|pool| Pool::new(Arc::new(pool), Arc::new(catalog())));
         let mut rng = Rng::with_seed(seed);
         let service = |number| {
             let (name, cpu) =
@@ -136,7 +135,7 @@ impl Simulation {
             best.map(Arc::make_mut).map(bind).is_none()
         });
         let replacements = self.plan(pods).new_nodes;
-        self.run(&Command { reason: Empty, nodes: Vec::new(), replacements, moves: Vec::new() });
+        self.run(&Command { reason: Empty, nodes: Vec::new(), queued: 0, replacements, moves: Vec::new() });
     }
 
     fn plan(&self, pending: Vec<Arc<Pod>>) -> Plan {
