@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tenon_api::NodeClaim;
 use tenon_sandbox::CONTROLLER_USER;
 
-use crate::harness::{Cluster, TENON, is_ready, objects::*, wait_for, witness::Witness};
+use crate::harness::{Cluster, TENON, is_ready, objects::*, wait_for, wait_until, witness::Witness};
 
 /// Twenty services of mixed shapes, with 200 pods in all or about 40% of them.
 fn manifests(is_thinned: bool) -> Vec<Value> {
@@ -53,6 +53,8 @@ async fn a_thinned_out_workload_settles_near_the_cost_of_a_fresh_plan_and_stays_
     let cluster = Cluster::with(&["--audit-log"], &["--batch-max-duration", "5s"]).await;
     let (full, thinned) = (manifests(false), manifests(true));
     cluster.create(&full[1..]);
+    // Pods that trickle in get many small nodes, which take long to remove one at a time.
+    wait_until("every pod to exist", async || cluster.run("get pods -o name").lines().count() == 200).await;
     cluster.create(&[full[0].clone().with("spec.disruption.consolidateAfter", json!("Never"))]);
     wait_for("every pod to run", async || has_pods_of(&cluster, &full).await).await;
     cluster.create(&thinned[1..]);
