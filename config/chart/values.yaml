@@ -33,6 +33,8 @@ azure:
 observe: false
 # Keep each new node for the pods planned for it. Off, Tenon has no permission to patch pods.
 reserveNodes: true
+# Secrets in Tenon's namespace that it may read, for a node class's bootstrap.custom.secretName.
+bootstrapSecrets: []
 # NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer: true or false.
 featureGates: {}
 # debug, info, warn or error.

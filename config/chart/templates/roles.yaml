@@ -104,6 +104,12 @@ rules:
     resources: [leases]
     resourceNames: [tenon-leader-election]
     verbs: [get, update]
+  {{- with .Values.bootstrapSecrets }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: {{ toJson . }}
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

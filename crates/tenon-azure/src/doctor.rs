@@ -93,7 +93,8 @@ pub async fn examine(client: Client, options: Options, classes: &[AzureNodeClass
     let resolver = Resolver { arm, client, options };
     for class in classes {
         let check = format!("class {}", class.name_any());
-        let checks = resolver.check(class, &[]).await;
+        // Doctor's namespace and rights need not be the controller's, so it cannot judge the Secret.
+        let checks = resolver.check(class, &[], false).await;
         let problems = checks.outcomes.iter().filter_map(|(_, problem)| problem.as_ref());
         findings
             .extend(problems.map(|problem| Finding::failed(&check, &problem.message, fix(problem, class))));

@@ -170,7 +170,7 @@ impl CloudProvider for AzureProvider {
     }
 
     async fn get(&self, claim: &str) -> Result<Option<Instance>, CloudError> {
-        Ok(self.launcher.inventory.get(claim).await?)
+        self.launcher.inventory.get(claim).await
     }
 
     async fn list(&self) -> Result<Vec<Instance>, CloudError> {

@@ -107,6 +107,7 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
     let version = join.kubernetes_version;
     let arch = join.labels.get("kubernetes.io/arch").map_or("amd64", String::as_str);
     let downloads = "https://packages.aks.azure.com";
+    let provider = credential_provider(Version::parse(version));
     Ok(json!({
         "version": "v1",
         "kubernetes_version": version,
@@ -137,12 +138,19 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
                 "route_table": format!("{}-routetable", security_group.trim_end_matches("-nsg")),
             },
         },
-        "network_config": {"network_plugin": match (settings.network_plugin, settings.network_dataplane) {
-            (Some(NetworkPlugin::NodeSubnet), None | Some(NetworkDataplane::Azure)) => "NETWORK_PLUGIN_AZURE",
-            _ => "NETWORK_PLUGIN_NONE",
-        }},
+        "network_config": {
+            "network_plugin": match (settings.network_plugin, settings.network_dataplane) {
+                (Some(NetworkPlugin::NodeSubnet), None | Some(NetworkDataplane::Azure)) => "NETWORK_PLUGIN_AZURE",
+                _ => "NETWORK_PLUGIN_NONE",
+            },
+            "cni_plugins_url": format!("{downloads}/cni-plugins/v1.1.1/binaries/cni-plugins-linux-{arch}-v1.1.1.tgz"),
+            "vnet_cni_plugins_url": format!("{downloads}/azure-cni/v1.4.32/binaries/azure-vnet-cni-linux-{arch}-v1.4.32.tgz"),
+        },
         "kube_binary_config": {
             "kube_binary_url": format!("{downloads}/kubernetes/v{version}/binaries/kubernetes-node-linux-{arch}.tar.gz"),
+            "linux_credential_provider_url": format!(
+                "{downloads}/cloud-provider-azure/v{provider}/binaries/azure-acr-credential-provider-linux-{arch}-v{provider}.tar.gz"
+            ),
         },
         "gpu_config": {"enable_nvidia": join.nvidia_gpu, "config_gpu_driver": join.installs_gpu_driver()},
         "kubelet_config": {
@@ -150,6 +158,13 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
             "kubelet_flags": kubelet_flags(join, settings.cluster_dns.as_deref().unwrap_or(DEFAULT_CLUSTER_DNS))?,
         },
     }))
+}
+
+/// The release of the ACR credential provider. From Kubernetes 1.34, images install a package instead.
+fn credential_provider(kubernetes: Option<Version>) -> &'static str {
+    let releases = [(33, "1.33.0"), (32, "1.32.5"), (31, "1.31.6"), (30, "1.30.12")];
+    let suits = |(minor, _): &(u64, &str)| kubernetes.is_none_or(|version| version.is_at_least(1, *minor));
+    releases.into_iter().find(suits).map_or("1.29.15", |(_, release)| release)
 }
 
 fn kubelet_flags(join: &Join<'_>, cluster_dns: &str) -> Result<BTreeMap<String, String>, String> {
@@ -193,5 +208,12 @@ mod tests {
     fn a_resource_group_becomes_a_valid_label() {
         assert_eq!(cluster_label("MC_shop_(prod)"), "MC_shop_-prod-z");
         assert_eq!(cluster_label(&format!("{}_eastus", "a".repeat(62))), format!("{}z", "a".repeat(62)));
+    }
+
+    #[test]
+    fn the_credential_provider_follows_the_kubernetes_version() {
+        let releases =
+            ["1.29.9", "1.31.0", "1.35.2"].map(|version| credential_provider(Version::parse(version)));
+        assert_eq!(releases, ["1.29.15", "1.31.6", "1.33.0"]);
     }
 }

@@ -1,11 +1,12 @@
-//! What a VM is given so that it joins the cluster. Rendering is pure; `cluster` and `token` talk to
-//! the API server.
+//! What a VM is given so that it joins the cluster. Rendering is pure; `cluster`, `secret` and `token`
+//! talk to the API server.
 
 mod aks;
 mod cluster;
 mod custom;
 mod failure;
 mod kubeadm;
+mod secret;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -20,6 +21,7 @@ pub(crate) use self::{
     aks::{AksCluster, labels},
     cluster::ApiServer,
     failure::ScriptFailure,
+    secret::{secret_name, template_secrets},
     token::Tokens,
 };
 use crate::class::{AzureNodeClassSpec, BootstrapMode, Delivery};

@@ -106,6 +106,17 @@ fn aks_is_told_its_network() {
     assert_eq!(overlay["network_config"]["network_plugin"], "NETWORK_PLUGIN_NONE");
     assert_eq!(config("NodeSubnet")["network_config"]["network_plugin"], "NETWORK_PLUGIN_AZURE");
     assert_eq!(overlay["api_server_config"]["api_server_name"], "api.example");
+    for (section, key, file) in [
+        ("network_config", "cni_plugins_url", "/cni-plugins-linux-amd64-v"),
+        ("network_config", "vnet_cni_plugins_url", "/azure-vnet-cni-linux-amd64-v"),
+        (
+            "kube_binary_config",
+            "linux_credential_provider_url",
+            "/azure-acr-credential-provider-linux-amd64-v",
+        ),
+    ] {
+        assert!(overlay[section][key].as_str().unwrap().contains(file), "{key}");
+    }
     let network = json!({
         "vnet_name": "v", "vnet_resource_group": "net", "subnet": "n",
         "security_group_name": "aks-agentpool-1-nsg", "route_table": "aks-agentpool-1-routetable",

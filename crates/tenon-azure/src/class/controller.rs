@@ -23,7 +23,7 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use tracing::warn;
 
 use super::{AzureNodeClass, CLASS_KIND, Checks, FINALIZER, HASH_VERSION, Resolved, Resolver, annotation};
-use crate::{in_time, instance::Inventory};
+use crate::{bootstrap::secret_name, in_time, instance::Inventory};
 
 /// What is known of every class.
 #[derive(Default)]
@@ -62,6 +62,11 @@ pub(crate) struct Controller {
 
 /// How soon a standby notices that it may write. Looking costs no request.
 const GATE_POLL: Duration = Duration::from_secs(1);
+
+/// A write that met a conflict leaves `tags_due` in the past, and must not be repeated at once.
+fn next_look(due: Instant, tags_due: Instant, least: Duration) -> Instant {
+    due.min(tags_due).max(Instant::now() + least)
+}
 
 impl Controller {
     pub async fn run(self: Arc<Self>) {
@@ -126,6 +131,7 @@ impl Controller {
         let mut last: Option<(Option<i64>, Checks)> = None;
         let mut images = feed.borrow().status.clone().unwrap_or_default().images;
         let (mut due, mut tags_due, mut retry) = (Instant::now(), Instant::now(), options.poll_interval);
+        let mut secret_checked = false;
         loop {
             let class = feed.borrow_and_update().clone();
             let generation = class.metadata.generation;
@@ -133,8 +139,11 @@ impl Controller {
                 self.publish(&feed, &class, None);
                 tags_due = Instant::now();
             }
-            if last.is_none() || due <= Instant::now() {
-                let checks = self.resolver.check(&class, &images).await;
+            // An observer has no right to the Secret. A standby reads it as soon as it leads.
+            let with_secret = self.gate.is_leading() && secret_name(&class.spec).is_some();
+            if last.is_none() || due <= Instant::now() || (with_secret && !secret_checked) {
+                let checks = self.resolver.check(&class, &images, with_secret).await;
+                secret_checked = with_secret;
                 if let Some(resolved) = &checks.resolved {
                     images.clone_from(&resolved.settings.images);
                     (due, retry) = (Instant::now() + options.node_class_refresh, options.poll_interval);
@@ -156,7 +165,9 @@ impl Controller {
             self.publish(&feed, &class, Some(checks));
 
             let wake = match self.write(&class, checks, &mut tags_due).await {
-                Ok(()) if class.metadata.deletion_timestamp.is_none() => due.min(tags_due),
+                Ok(()) if class.metadata.deletion_timestamp.is_none() => {
+                    next_look(due, tags_due, options.poll_interval)
+                }
                 Ok(()) => Instant::now() + options.poll_interval,
                 Err(CloudError::Blocked(_)) => Instant::now() + GATE_POLL,
                 Err(error) => {
@@ -303,5 +314,18 @@ impl Controller {
                 return Ok(false);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overdue_tags_cause_no_hot_loop() {
+        let (now, least) = (Instant::now(), Duration::from_secs(5));
+        let later = now + least * 1000;
+        assert!((now + least..later).contains(&next_look(later, now, least)));
+        assert_eq!(next_look(later + least, later, least), later);
     }
 }

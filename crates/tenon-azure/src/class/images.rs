@@ -78,12 +78,18 @@ impl Entry<Publication> {
         self.properties.publishing_profile.as_deref().unwrap_or(&self.properties)
     }
 
-    fn may_be_latest(&self, location: &str) -> bool {
+    fn may_be_latest(&self, location: &str, current: Option<&str>) -> bool {
         let here = |region: &Entry<()>| region.name.replace(' ', "").eq_ignore_ascii_case(location);
+        let boots = match self.properties.provisioning_state.as_deref() {
+            // A version that is being updated, say with another region, still boots.
+            None | Some("Succeeded" | "Updating") => true,
+            Some("Deleting") => false,
+            // So does the one in use after a failed replication. Dropping it would downgrade every node.
+            Some(_) => current == Some(&self.name),
+        };
         self.profile().exclude_from_latest != Some(true)
             && self.profile().target_regions.as_ref().is_none_or(|regions| regions.iter().any(here))
-            // A version that is being updated, say with another region, still boots.
-            && matches!(self.properties.provisioning_state.as_deref(), None | Some("Succeeded" | "Updating"))
+            && boots
     }
 
     fn recency(&self) -> (Option<Timestamp>, Option<Version>) {
@@ -103,7 +109,9 @@ pub(super) async fn resolve(
     let mut wanted = Vec::new();
     for image in &spec.images {
         let (definition, pinned) = split_version(&image.id);
-        wanted.push((describe(arm, definition).await?, pinned));
+        let found: Entry<Definition> =
+            arm.get(&path(arm, definition)).await.map_err(Problem::reading("Image", definition))?;
+        wanted.push((describe(definition, found.properties, spec.trusted_launch().is_some())?, pinned));
     }
     if wanted.is_empty() {
         let family = ResolvedImage::of_family(spec.image_family.unwrap_or_default(), Some(kubernetes));
@@ -128,10 +136,17 @@ pub(super) async fn resolve(
     Ok(images)
 }
 
-async fn describe(arm: &Arm, id: &str) -> Result<ResolvedImage, Problem> {
-    let definition: Entry<Definition> =
-        arm.get(&path(arm, id)).await.map_err(Problem::reading("Image", id))?;
-    let Definition { architecture, hyper_v_generation, features } = definition.properties;
+fn describe(id: &str, definition: Definition, trusted_launch: bool) -> Result<ResolvedImage, Problem> {
+    let Definition { architecture, hyper_v_generation, features } = definition;
+    let demands_trusted_launch = |f: &Feature| {
+        f.name.eq_ignore_ascii_case("SecurityType") && f.value.eq_ignore_ascii_case("TrustedLaunch")
+    };
+    if !trusted_launch && features.iter().flatten().any(demands_trusted_launch) {
+        return Err(Problem::wrong(
+            "ImageUnsuitable",
+            format!("{id} boots only with Trusted Launch: set security.trustedLaunch.vtpm or secureBoot"),
+        ));
+    }
     let has = |name: &str, part: &str| {
         features
             .iter()
@@ -166,9 +181,10 @@ async fn version(
     }
     let chosen = match pinned {
         Some(name) => versions.into_iter().find(|version| version.name == name),
-        None => {
-            versions.into_iter().filter(|v| v.may_be_latest(&arm.scope.location)).max_by_key(Entry::recency)
-        }
+        None => versions
+            .into_iter()
+            .filter(|v| v.may_be_latest(&arm.scope.location, current))
+            .max_by_key(Entry::recency),
     };
     chosen.map(|version| version.name).ok_or_else(|| {
         let which = pinned.map_or(format!("in {}", arm.scope.location), str::to_owned);
@@ -219,12 +235,37 @@ mod tests {
         let may = |properties| {
             let version: Entry<Publication> =
                 serde_json::from_value(json!({"properties": properties})).unwrap();
-            version.may_be_latest("eastus")
+            version.may_be_latest("eastus", None)
         };
         assert!(may(json!({"publishingProfile": {"targetRegions": [{"name": "East US"}]}})));
         assert!(!may(json!({"publishingProfile": {"targetRegions": [{"name": "East US 2"}]}})));
         assert!(!may(json!({"publishingProfile": {"excludeFromLatest": true}})));
         assert!(!may(json!({"excludeFromLatest": true})));
         assert!(!may(json!({"provisioningState": "Creating"})));
+    }
+
+    #[test]
+    fn the_version_in_use_outlasts_a_failed_replication() {
+        let may = |state, current| {
+            let version = json!({"name": "1.1.0", "properties": {"provisioningState": state}});
+            serde_json::from_value::<Entry<Publication>>(version)
+                .unwrap()
+                .may_be_latest("eastus", Some(current))
+        };
+        assert!(may("Failed", "1.1.0"));
+        assert!(!may("Failed", "1.0.0"));
+        assert!(!may("Deleting", "1.1.0"));
+    }
+
+    #[test]
+    fn an_image_that_demands_trusted_launch_needs_the_field() {
+        let problem = |value, trusted_launch| {
+            let definition =
+                json!({"architecture": "x64", "features": [{"name": "SecurityType", "value": value}]});
+            describe("image", serde_json::from_value(definition).unwrap(), trusted_launch).err()
+        };
+        assert!(problem("TrustedLaunch", false).unwrap().message.contains("security.trustedLaunch"));
+        assert_eq!(problem("TrustedLaunch", true), None);
+        assert_eq!(problem("TrustedLaunchSupported", false), None);
     }
 }

@@ -3,6 +3,8 @@ use std::collections::BTreeMap;
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Version;
+
 /// Unset fields keep the kubelet's defaults.
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[x_kube(validation = Rule::new(
@@ -79,12 +81,16 @@ pub struct Kubelet {
 
 impl Kubelet {
     /// The flags for the fields that are set, other than reservations, which depend on the size.
-    pub(crate) fn flags(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub(crate) fn flags(&self, kubernetes: Version) -> impl Iterator<Item = (&'static str, String)> {
         fn text(value: Option<impl ToString>) -> Option<String> {
             value.map(|value| value.to_string())
         }
         let sysctls = Some(self.allowed_unsafe_sysctls.join(",")).filter(|list| !list.is_empty());
+        // Before 1.36, a kubelet refuses to start with another period unless the gate is on.
+        let gated = !kubernetes.is_at_least(1, 36)
+            && self.cpu_cfs_quota_period.as_ref().is_some_and(|period| period != "100ms");
         [
+            ("feature-gates", gated.then(|| "CustomCPUCFSQuotaPeriod=true".into())),
             ("cpu-manager-policy", self.cpu_manager_policy.clone()),
             ("cpu-cfs-quota", text(self.cpu_cfs_quota)),
             ("cpu-cfs-quota-period", self.cpu_cfs_quota_period.clone()),
@@ -104,3 +110,22 @@ impl Kubelet {
 
 const RESERVABLE: &str = "self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'])";
 const RESERVABLE_MESSAGE: &str = "only cpu, memory and ephemeral-storage can be reserved";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_quota_period_gets_its_feature_gate_where_there_is_one() {
+        let gates = |period: &str, version| {
+            let kubelet = Kubelet { cpu_cfs_quota_period: Some(period.into()), ..Kubelet::default() };
+            kubelet
+                .flags(Version::parse(version).unwrap())
+                .collect::<BTreeMap<_, _>>()
+                .remove("feature-gates")
+        };
+        assert_eq!(gates("10ms", "1.35.4").as_deref(), Some("CustomCPUCFSQuotaPeriod=true"));
+        assert_eq!(gates("100ms", "1.35.4"), None);
+        assert_eq!(gates("10ms", "1.36.0"), None);
+    }
+}

@@ -110,8 +110,14 @@ pub(crate) struct Resolver {
 }
 
 impl Resolver {
-    /// `previous` holds the images that the class last resolved to.
-    pub async fn check(&self, class: &AzureNodeClass, previous: &[ResolvedImage]) -> Checks {
+    /// `previous` holds the images that the class last resolved to. Only a process that launches
+    /// needs the template's Secret, and so asks for `with_secret`.
+    pub async fn check(
+        &self,
+        class: &AzureNodeClass,
+        previous: &[ResolvedImage],
+        with_secret: bool,
+    ) -> Checks {
         let mut spec = class.spec.clone();
         spec.vnet_subnet_id = spec.vnet_subnet_id.or_else(|| self.options.subnet_id.clone());
 
@@ -124,8 +130,14 @@ impl Resolver {
             };
             (version, images)
         };
-        let ((version, images), network, api_server) =
-            tokio::join!(software, self.network(&spec), ApiServer::discover(&self.client, &spec.bootstrap));
+        let joining = async {
+            let api_server = ApiServer::discover(&self.client, &spec.bootstrap).await?;
+            if with_secret {
+                bootstrap::template_secrets(&self.client, &spec).await?;
+            }
+            Ok::<_, Problem>(api_server)
+        };
+        let ((version, images), network, api_server) = tokio::join!(software, self.network(&spec), joining);
 
         let outcomes = [
             (VALIDATION_SUCCEEDED, valid.as_ref().err().cloned()),

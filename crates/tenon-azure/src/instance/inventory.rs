@@ -68,19 +68,22 @@ impl Inventory {
         Ok(kept)
     }
 
-    pub async fn get(&self, claim: &str) -> Result<Option<Instance>, ArmError> {
-        if let Some(vm) = self.find(Kind::Vm, claim).await? {
-            return Ok(
-                (self.claim_of(Kind::Vm, &vm) == Some(claim)).then(|| vm.instance(claim, &self.arm.scope))
-            );
-        }
-        // A read can miss a new VM, and a wrong "none" would cost a node. Its NIC is a second witness.
+    pub async fn get(&self, claim: &str) -> Result<Option<Instance>, CloudError> {
+        let Some(vm) = self.find(Kind::Vm, claim).await? else {
+            self.confirm_no_vm(claim).await?;
+            return Ok(None);
+        };
+        Ok(is_claims_vm(&self.owner, &vm, claim)?.then(|| vm.instance(claim, &self.arm.scope)))
+    }
+
+    /// A read can miss a new VM, and a wrong "none" would cost a node. Its NIC is a second witness.
+    pub(super) async fn confirm_no_vm(&self, claim: &str) -> Result<(), ArmError> {
         let id = self.arm.scope.id(Kind::Vm, &vm_name(claim));
         match self.find_ours(Kind::Nic, claim).await? {
             Some(nic) if nic.attached_to().is_some_and(|vm| vm.eq_ignore_ascii_case(&id)) => {
                 Err(ArmError::Unanswered("the VM was not found, yet its NIC is attached to it".into()))
             }
-            _ => Ok(None),
+            _ => Ok(()),
         }
     }
 
@@ -98,6 +101,11 @@ impl Inventory {
         let name = vm_name(claim);
         if let Some(vm) = self.find(Kind::Vm, claim).await? {
             if self.claim_of(Kind::Vm, &vm) != Some(claim) {
+                warn!(
+                    claim,
+                    vm = vm.name,
+                    "the VM lacks this cluster's tags for the claim, so it is left running and billing"
+                );
                 return Ok(Deletion::Gone);
             }
             if !vm.is("Deleting") {
@@ -220,6 +228,39 @@ impl Inventory {
     }
 }
 
+/// Judges the VM that has the claim's name. One that has lost its tags is neither ours nor absent.
+fn is_claims_vm(owner: &Owner, vm: &Resource, claim: &str) -> Result<bool, CloudError> {
+    let ours = owner.claim_of(vm) == Some(claim);
+    if ours || owner.is_another_clusters(vm) {
+        return Ok(ours);
+    }
+    Err(CloudError::retry(format!(
+        "the VM {} exists but has lost its tags: restore {}={} and {}={claim}, or delete the VM",
+        vm.name,
+        tags::CLUSTER,
+        owner.0,
+        tags::CLAIM
+    )))
+}
+
 fn is_loose(resource: &Resource) -> bool {
     resource.attached_to().is_none() && !resource.is("Deleting")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_that_has_lost_its_tags_is_not_absent() {
+        let judge = |tags| {
+            let vm = serde_json::from_value(json!({"name": "tenon-a", "tags": tags})).unwrap();
+            is_claims_vm(&Owner("us".into()), &vm, "a")
+        };
+        assert_eq!(judge(json!({tags::CLUSTER: "us", tags::CLAIM: "a"})), Ok(true));
+        assert_eq!(judge(json!({tags::CLUSTER: "them", tags::CLAIM: "a"})), Ok(false));
+        for left in [json!(null), json!({tags::CLUSTER: "us"}), json!({tags::CLAIM: "a"})] {
+            assert!(judge(left).unwrap_err().to_string().contains("tenon-a exists but has lost its tags"));
+        }
+    }
 }

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 
 use azure_core::auth::Secret;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::api::core::v1 as core;
-use kube::Api;
 use serde_json::json;
 use tenon_api::{Labels, NodeClaim, Taint};
 use tenon_cloud::{CloudError, InstanceState, Write};
@@ -19,7 +17,7 @@ use crate::{
     arm::{ArmError, Kind, Pace},
     bootstrap::{self, Join, Route, ScriptFailure},
     catalog::Sku,
-    class::{Resolved, annotation},
+    class::{Resolved, Version, annotation},
     labels::GPU_MANUFACTURER,
 };
 
@@ -98,8 +96,12 @@ impl Launcher {
                 taints.push(Taint { time_added: None, ..taint.clone() });
             }
         }
+        let version = claim
+            .annotation(annotation::KUBERNETES_VERSION)
+            .and_then(Version::parse)
+            .unwrap_or(class.version);
         let mut kubelet_flags = class.settings.kubelet_flags(sku);
-        kubelet_flags.extend(class.spec.kubelet.iter().flat_map(|kubelet| kubelet.flags()));
+        kubelet_flags.extend(class.spec.kubelet.iter().flat_map(|kubelet| kubelet.flags(version)));
         let secrets = self.template_secrets(class).await?;
         let token = self.tokens.issue(claim.name(), &class.spec).await?;
         let join = Join {
@@ -107,9 +109,7 @@ impl Launcher {
             node_name: &name,
             provider_id: &self.arm.scope.provider_id(&name),
             vm_size: &sku.name,
-            kubernetes_version: &claim
-                .annotation(annotation::KUBERNETES_VERSION)
-                .map_or(class.version.to_string(), str::to_owned),
+            kubernetes_version: &version.to_string(),
             nvidia_gpu: labels.get(GPU_MANUFACTURER).is_some_and(|vendor| vendor == "nvidia"),
             labels,
             taints: &taints,
@@ -122,25 +122,19 @@ impl Launcher {
         bootstrap::render(&join).map_err(CloudError::Invalid)
     }
 
-    async fn template_secrets(&self, class: &Resolved) -> Result<BTreeMap<String, String>, CloudError> {
-        let Some(name) = secret_name(class) else { return Ok(BTreeMap::new()) };
-        let secret =
-            crate::in_time(Api::<core::Secret>::default_namespaced(self.client.clone()).get(name)).await;
-        let secret = secret.map_err(|error| {
-            CloudError::retry(format!("cannot read bootstrap.custom.secretName: {error}"))
-        })?;
-        let entries = secret.data.into_iter().flatten();
-        Ok(entries.map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into_owned())).collect())
+    pub(super) async fn template_secrets(
+        &self,
+        class: &Resolved,
+    ) -> Result<BTreeMap<String, String>, CloudError> {
+        bootstrap::template_secrets(&self.client, &class.spec)
+            .await
+            .map_err(|problem| CloudError::retry(problem.message))
     }
-}
-
-fn secret_name(class: &Resolved) -> Option<&str> {
-    class.spec.bootstrap.custom.as_ref()?.secret_name.as_deref()
 }
 
 fn failure(message: &str, class: &Resolved) -> CloudError {
     let ScriptFailure { exit_code, output } = ScriptFailure::parse(message);
-    let message = if secret_name(class).is_some() {
+    let message = if bootstrap::secret_name(&class.spec).is_some() {
         "the output is withheld, as the script holds secrets".into()
     } else {
         output

@@ -88,7 +88,10 @@ impl Launcher {
             tags: self.inventory.owner.tags(claim.name(), class),
             custom_data: None,
         };
-        if Route::of(&class.spec) != Route::Script {
+        if Route::of(&class.spec) == Route::Script {
+            // The script is rendered later, when the VM is paid for.
+            self.template_secrets(class).await?;
+        } else {
             let mut labels = tenon_planner::launch::own_labels(claim, &catalog);
             labels.extend(instance.labels.clone());
             machine.custom_data = Some(self.payload(claim, &labels, class, &sku).await?);
@@ -129,13 +132,15 @@ impl Launcher {
                 self.react(&refusal, &vm.choice(&self.arm.scope));
                 self.discard(claim).await?;
                 self.market.vacated(claim);
-                break;
+                return Ok(None);
             }
             if !vm.is("Creating") && !vm.is("Deleting") {
                 return Ok(Some(vm));
             }
             pace.wait(None).await?;
         }
+        // Launching again would replace the token in the custom data of a VM that the read missed.
+        self.inventory.confirm_no_vm(claim).await?;
         Ok(None)
     }
 

@@ -8,8 +8,8 @@ use crate::class::Resolved;
 pub(super) type Tags = BTreeMap<String, String>;
 
 const PREFIX: &str = "tenon.dev_";
-const CLUSTER: &str = "tenon.dev_cluster";
-const CLAIM: &str = "tenon.dev_nodeclaim";
+pub(super) const CLUSTER: &str = "tenon.dev_cluster";
+pub(super) const CLAIM: &str = "tenon.dev_nodeclaim";
 pub(super) const CLASS: &str = "tenon.dev_nodeclass";
 pub(super) const CLASS_HASH: &str = "tenon.dev_nodeclass-hash";
 pub(super) const KUBERNETES_VERSION: &str = "tenon.dev_kubernetes-version";
@@ -35,6 +35,10 @@ impl Owner {
     pub(super) fn claim_of<'a>(&self, resource: &'a Resource) -> Option<&'a str> {
         let claim = resource.tag(CLAIM).filter(|_| resource.tag(CLUSTER) == Some(&self.0))?;
         resource.name.eq_ignore_ascii_case(&vm_name(claim)).then_some(claim)
+    }
+
+    pub(super) fn is_another_clusters(&self, resource: &Resource) -> bool {
+        resource.tag(CLUSTER).is_some_and(|cluster| cluster != self.0)
     }
 }
 
