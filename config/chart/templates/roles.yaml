@@ -13,7 +13,7 @@ rules:
     resources: [pods, nodes, namespaces, persistentvolumes, persistentvolumeclaims]
     verbs: [get, list, watch]
   - apiGroups: [apps]
-    resources: [daemonsets]
+    resources: [daemonsets, deployments]
     verbs: [list, watch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
@@ -77,7 +77,7 @@ rules:
     resources: [pods]
     verbs: [delete]
   {{- if .Values.reserveNodes }}
-  # The admission policy tenon-pod-patches limits this to the reservation toleration.
+  # The admission policy tenon-pod-patches limits this to the reservation toleration, and to surging.
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch]

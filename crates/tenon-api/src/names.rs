@@ -58,6 +58,12 @@ pub mod annotation {
     pub const DAEMON_OVERHEAD: &str = "tenon.dev/daemon-overhead";
     /// On a pool: the progress and brakes of its drift rollout and its consolidation.
     pub const ROLLOUT: &str = "tenon.dev/rollout";
+    /// On a claim that will never be a working node: why. It is deleted as soon as no pause forbids that.
+    pub const FAILED: &str = "tenon.dev/failed";
+    /// On a pod: `true` or `false`, whether a Deployment's only pod gets a Ready successor before its eviction.
+    pub const SURGE: &str = "tenon.dev/surge";
+    /// On a pod that has been taken from its ReplicaSet for that: the `namespace/name` of its Deployment.
+    pub const SURGING_FOR: &str = "tenon.dev/surging-for";
     /// On a pool: recent launch failures, so that its back-off survives a restart.
     pub const HISTORY: &str = "tenon.dev/history";
     /// On the `kube-system` Namespace: the emergency stop, `disruption` or `all`.

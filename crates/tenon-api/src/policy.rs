@@ -46,6 +46,10 @@ pub struct DisruptionPolicySpec {
     /// Whether consolidation may count on room on nodes that Tenon does not manage. Unset is true.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub use_foreign_nodes: Option<bool>,
+    /// A Deployment's only pod is evicted only once its successor is Ready. The pod annotation
+    /// `tenon.dev/surge` overrides this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub surge_single_replicas: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -4,9 +4,16 @@ use std::{collections::HashSet, sync::Arc};
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, RecursiveRwLock, RecursiveRwLockReadGuard, RwLock};
-use tenon_api::{NodeClaim, NodeClassRef, NodePool, Status, names::condition::READY, validation::Problem};
+use tenon_api::{
+    NodeClaim, NodeClassRef, NodePool, Status,
+    names::{
+        annotation,
+        condition::{INSTANCE_TERMINATING, READY},
+    },
+    validation::Problem,
+};
 use tenon_cloud::{ClassState, CloudProvider, WriteGate};
-use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage};
+use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
 
 use crate::{
     Settings,
@@ -137,16 +144,32 @@ impl Context {
         snapshot
     }
 
+    /// What one more node of a pool may take beside the snapshot's nodes.
+    pub(crate) fn headroom(&self, snapshot: &mut Snapshot, pool: Option<&str>) -> Headroom {
+        self.add_allowances(snapshot);
+        let pool = pool.and_then(|name| snapshot.pool(name));
+        let limits = pool.map(|pool| Headroom::under_limits(&pool.object, &snapshot.usage(pool.name())));
+        Headroom {
+            limits: limits.unwrap_or_default(),
+            quota: snapshot.quota.clone(),
+            spend: snapshot.spend_left,
+        }
+    }
+
     /// Sets the quota and spend that are left beside the snapshot's nodes.
     pub fn add_allowances(&self, snapshot: &mut Snapshot) {
-        let staying =
-            || snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.stage != Stage::Leaving);
-        let unlaunched = staying().filter(|node| node.stage == Stage::Planned);
+        let unlaunched = snapshot.nodes.iter().filter(|node| node.stage == Stage::Planned);
         let choices: Vec<_> =
             unlaunched.filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
         snapshot.quota =
             self.cloud.quota(&choices.iter().map(|(name, choice)| (*name, choice)).collect::<Vec<_>>());
-        let spent: f64 = staying().filter_map(|node| node.price).sum();
+        // A drain can last for ever, and is billed. Only a node that is being replaced lends its price.
+        let is_billed = |claim: &NodeClaim| {
+            claim.annotation(annotation::DISRUPTION).is_none()
+                && !claim.conditions().is_true(INSTANCE_TERMINATING)
+        };
+        let billed = snapshot.nodes.iter().filter(|node| node.claim.as_deref().is_some_and(is_billed));
+        let spent: f64 = billed.filter_map(|node| node.price).sum();
         snapshot.spend_left = self.settings.max_hourly_spend.map(|cap| (cap - spent).max(0.0));
     }
 

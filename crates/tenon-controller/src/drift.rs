@@ -39,7 +39,7 @@ pub async fn run(context: Arc<Context>) {
     let (everything, daemons) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
     let wakers = (everything.clone(), daemons.clone());
     context.subscribe(move |change| match change {
-        Change::Pool(_) | Change::DaemonSets => wakers.0.notify_one(),
+        Change::PoolSpec(_) | Change::DaemonSets => wakers.0.notify_one(),
         Change::Unbound | Change::NewPending => wakers.1.notify_one(),
         _ => {}
     });

@@ -11,7 +11,7 @@ use tenon_api::{
 };
 use tenon_cloud::ClassState;
 
-use crate::{Context, Result, clock};
+use crate::{Context, Error, Result, clock};
 
 const REMEMBERED_OUTCOMES: usize = 4;
 const LONGEST_DOUBLING: u32 = 6;
@@ -109,7 +109,18 @@ async fn record(context: &Context, claim: &NodeClaim, change: impl Fn(&mut Histo
         pool.metadata.annotations.get_or_insert_default().insert(annotation::HISTORY.to_owned(), json);
     };
     let _turn = context.recording.lock().await;
-    context.edit_pool(pool.name(), edit).await.map(drop)
+    match context.edit_pool(pool.name(), edit).await {
+        // A pool that an admission policy guards must not keep its nodes from starting or going.
+        Err(error @ Error::Refused(_)) => {
+            context.events.warning(
+                &pool,
+                "FailedUpdate",
+                format!("Cannot record how launches fare: {error}"),
+            );
+            Ok(())
+        }
+        outcome => outcome.map(drop),
+    }
 }
 
 #[cfg(test)]

@@ -50,6 +50,7 @@ fn always(context: &Arc<Context>) -> Vec<Watch> {
         Watch::of::<core::PersistentVolume>(context, Need::Required),
         Watch::of::<core::PersistentVolumeClaim>(context, Need::Required),
         Watch::of::<apps::DaemonSet>(context, Need::Required),
+        Watch::of::<apps::Deployment>(context, Need::Required),
         Watch::of::<policy::PodDisruptionBudget>(context, Need::Required),
         Watch::of::<storage::StorageClass>(context, Need::Required),
         Watch::of::<storage::CSINode>(context, Need::Required),

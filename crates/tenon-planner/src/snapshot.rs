@@ -108,6 +108,8 @@ pub struct PodBudget {
     pub selector: Selector,
     /// The evictions that it allows now.
     pub allowed: i32,
+    /// It has as many healthy pods as it asks for.
+    pub is_satisfied: bool,
     /// `maxUnavailable: 0` or `minAvailable: 100%`.
     pub never_allows: bool,
     /// `unhealthyPodEvictionPolicy: AlwaysAllow`.

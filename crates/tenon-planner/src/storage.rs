@@ -25,6 +25,8 @@ struct Claim {
     class: Option<String>,
     deleting: bool,
     lost: bool,
+    /// Only one node can mount it.
+    exclusive: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +85,10 @@ impl Storage {
         let claim = Claim {
             volume: named(spec.and_then(|spec| spec.volume_name.as_ref())),
             class: named(spec.and_then(|spec| spec.storage_class_name.as_ref())),
+            exclusive: !spec
+                .iter()
+                .flat_map(|spec| spec.access_modes.iter().flatten())
+                .any(|mode| mode.ends_with("Many")),
             deleting: claim.metadata.deletion_timestamp.is_some(),
             lost: claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Lost"),
         };
@@ -119,6 +125,14 @@ impl Storage {
     /// The PersistentVolumes that a pod's claims are bound to.
     pub fn volume_names<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a str> {
         pod.claim_ids().filter_map(|id| self.claims.get(&id)?.volume.as_deref())
+    }
+
+    /// The `namespace/name` of a claim that the pod's successor could not mount on another node meanwhile.
+    pub fn exclusive_claim(&self, pod: &Pod) -> Option<String> {
+        // An ephemeral volume is named after its pod, and the successor gets its own.
+        let own = format!("{}-", pod.id());
+        pod.claim_ids()
+            .find(|id| !id.starts_with(&own) && self.claims.get(id).is_none_or(|claim| claim.exclusive))
     }
 
     pub fn resolve(&self, pod: &Pod) -> Result<PodVolumes, VolumeProblem> {

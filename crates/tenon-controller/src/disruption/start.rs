@@ -1,14 +1,15 @@
 //! Starts commands: checks them again, marks their claims, and creates their replacements.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use tenon_api::{DisruptionReason, NodeClaim, names::annotation, text};
+use tenon_api::{DisruptionReason, NodeClaim, PlanRecord, names::annotation, text};
 use tenon_cloud::Write;
 use tenon_planner::{
-    Snapshot,
+    Node, Snapshot, Stage,
     disruption::{Command, Mark, Survey},
+    launch,
 };
 
 use super::{Disruption, compute, log_failure, report, rollouts, rules};
@@ -29,7 +30,8 @@ impl Disruption {
         {
             // A new revision starts slowly, and must not inherit the last one's pace.
             let _acting = self.acting.lock().await;
-            rollouts::advance(context, &context.snapshot()).await?;
+            // A pool that cannot be written drains nothing, and must not hold up the others.
+            log_failure(rollouts::advance(context, &context.snapshot()).await);
         }
         let shared = context.clone();
         let commands = compute(move || {
@@ -51,8 +53,9 @@ impl Disruption {
             let holds = |command: &&Command| {
                 survey.confirm(command).map_err(|kept| report::rejected(context, command, &kept)).is_ok()
             };
-            let batch: Vec<_> =
-                batch.iter().filter(|command| !has_recovered(context, command)).filter(holds).collect();
+            let mut ledger = snapshot.clone();
+            let batch = batch.iter().filter(|command| !has_recovered(context, command)).filter(holds);
+            let batch: Vec<_> = batch.filter(|command| book(context, &mut ledger, command)).collect();
             let consolidating =
                 batch.iter().filter(|command| command.reason == DisruptionReason::Underutilized);
             let pools: BTreeSet<_> =
@@ -68,6 +71,34 @@ impl Disruption {
         }
         Ok(())
     }
+}
+
+/// Enters a command in the ledger, unless provisioning has spent the room for its replacements since
+/// it was validated.
+fn book(context: &Context, ledger: &mut Snapshot, command: &Command) -> bool {
+    if command.replacements.is_empty() {
+        return true;
+    }
+    let mut after = ledger.clone();
+    after.nodes.retain(|node| command.nodes.iter().all(|leaving| leaving.name != node.name));
+    for new in &command.replacements {
+        let has_room =
+            context.headroom(&mut after, Some(&new.pool)).admits(&new.instance_type, &new.offering);
+        let Some(pool) = after.pool(&new.pool).filter(|_| has_room) else { return false };
+        let name = format!("planned-{}", fastrand::u64(..));
+        let claim = launch::claim(&name, &pool.object, new, &PlanRecord::default());
+        after.nodes.push(Arc::new(Node {
+            claim: Some(Arc::new(claim)),
+            name,
+            stage: Stage::Planned,
+            labels: Arc::new(new.instance_type.labels_with(&new.offering)),
+            capacity: new.instance_type.capacity.clone(),
+            price: new.offering.price,
+            ..Node::default()
+        }));
+    }
+    *ledger = after;
+    true
 }
 
 /// A condition lags behind its cause. A size that returns, for one, is for sale before its drift is cleared.

@@ -107,7 +107,13 @@ impl Indexed for NodePool {
         if is_older(pool.as_ref(), index.pool(key)) {
             return Ok(());
         }
-        if pool.as_ref().map(|pool| &pool.spec) != index.pool(key).map(|pool| &pool.spec) {
+        fn declared(pool: &NodePool) -> impl PartialEq {
+            (
+                &pool.spec,
+                [annotation::POOL_HASH, annotation::POOL_HASH_VERSION].map(|key| pool.annotation(key)),
+            )
+        }
+        if pool.as_ref().map(declared) != index.pool(key).map(|pool| declared(pool)) {
             index.note(Change::PoolSpec(key.to_owned()));
         }
         index.pool(key).filter(|_| pool.is_none()).inspect(|old| crate::metrics::pool_removed(old));
@@ -227,6 +233,10 @@ impl Indexed for PodDisruptionBudget {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 name: object.metadata.name.unwrap_or_default(),
                 selector: pod::selector(spec.selector.as_ref()),
+                is_satisfied: object
+                    .status
+                    .as_ref()
+                    .is_some_and(|it| it.current_healthy >= it.desired_healthy),
                 allowed: object.status.and_then(|status| status.disruptions_allowed.into()).unwrap_or(0),
                 never_allows: is(&spec.max_unavailable, "0")
                     || is(&spec.max_unavailable, "0%")

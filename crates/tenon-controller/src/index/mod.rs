@@ -9,6 +9,7 @@ mod node;
 mod overlays;
 mod pods;
 mod snapshot;
+mod surge;
 #[cfg(test)]
 mod tests;
 
@@ -37,7 +38,7 @@ pub enum Change {
     Node(String),
     /// The pool, or one of its claims.
     Pool(String),
-    /// The pool's spec. Comes with a `Pool`.
+    /// The pool's spec or hash version. Comes with a `Pool`.
     PoolSpec(String),
     /// A pod began to wait for a node.
     NewPending,
@@ -61,6 +62,7 @@ pub struct Index {
     pods: pods::Pods,
     shapes: Shapes,
     daemon_sets: BTreeMap<String, DaemonSet>,
+    deployments: BTreeMap<String, surge::Scale>,
     pod_budgets: BTreeMap<String, Arc<PodBudget>>,
     policies: BTreeMap<String, Arc<DisruptionPolicy>>,
     overlays: overlays::Overlays,
@@ -166,10 +168,11 @@ impl Index {
         self.claim(self.claim_by_id.get(&node.provider_id.as_ref()?.to_lowercase())?)
     }
 
-    /// Whether a claim's node is being deleted, or has been chosen for disruption.
+    /// Whether a claim's node is being deleted, has failed, or has been chosen for disruption.
     pub fn is_leaving(&self, claim: &NodeClaim) -> bool {
         claim.deleted_at().is_some()
             || claim.annotation(annotation::DISRUPTION).is_some()
+            || claim.annotation(annotation::FAILED).is_some()
             || self.node_of(claim).is_some_and(|node| node.deleted_at.is_some())
     }
 

@@ -54,7 +54,7 @@ impl Index {
             daemon_sets: self.sized_daemon_sets(),
             storage: self.storage.clone(),
             namespaces: self.namespaces.clone(),
-            pod_budgets: self.pod_budgets().cloned().collect(),
+            pod_budgets: self.budgets_after_surges(),
             policies: self.policies.values().cloned().collect(),
             ..Snapshot::default()
         };

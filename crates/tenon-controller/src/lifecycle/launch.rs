@@ -3,17 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{Choice, Condition, NodeClaim, Status, names::condition::LAUNCHED};
-use tenon_cloud::{ClassState, CloudError, Instance, Write};
+use tenon_cloud::{ClassState, CloudError, Instance, InstanceState, Write};
 use tenon_planner::{
     Catalog,
     launch::{self, Headroom},
 };
 
 use super::{Deadline, add_finalizer, give_up, live_claim};
-use crate::{Context, Result, api::set_condition, queue::Requeue};
+use crate::{Context, Result, api::set_condition, clock, queue::Requeue};
 
 const NO_CAPACITY: &str = "InsufficientCapacityError";
 const CLASS_NOT_READY: &str = "NodeClassNotReady";
+const CREATE_FAILED: &str = "CreateInstanceFailed";
 const CLASS_POLL: Duration = Duration::from_secs(1);
 
 pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
@@ -23,15 +24,17 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     else {
         return Ok(None);
     };
+    // The first conditions, all unknown.
+    context.edit_claim_status(&name, |_| {}).await?;
     context.gate.check(Write::Launch)?;
-    let deadline = Deadline {
-        since: claim.created_at(),
-        allowed: context.settings.launch_timeout,
-        reason: "LaunchFailed",
-    };
-    let last_error = claim.conditions().get(LAUNCHED).map(|c| c.message.as_str()).filter(|m| !m.is_empty());
-    if deadline.enforce(&context, &claim, last_error.unwrap_or("no VM was created")).await?.is_none() {
-        return Ok(None);
+    let allowed = context.settings.launch_timeout;
+    let is_overdue = claim.created_at().is_some_and(|created| clock::left(created, allowed).is_none());
+    // A machine that was bought just before a long outage is adopted, however late.
+    if is_overdue && !is_adoptable(&context, &claim).await? {
+        let last_error =
+            claim.conditions().get(LAUNCHED).map(|c| c.message.as_str()).filter(|m| !m.is_empty());
+        let deadline = Deadline { since: claim.created_at(), allowed, reason: "LaunchFailed" };
+        return deadline.enforce(&context, &claim, last_error.unwrap_or("no VM was created")).await;
     }
     let class = &claim.class().name;
     let problem = match context.cloud.class_state(class) {
@@ -45,6 +48,9 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     }
     let is_checked = context.cloud.class_state(class) != ClassState::Unknown;
     if !is_checked || context.catalog(claim.class()).is_none() {
+        let message = format!("the class {class} or its sizes are not known yet");
+        let waiting = Condition::new(LAUNCHED, Status::Unknown, "NodeClassReadinessUnknown", message);
+        context.set_claim_condition(&claim, waiting).await?;
         return Ok(Some(CLASS_POLL));
     }
     // A claim that was written by hand lacks these.
@@ -55,6 +61,15 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     };
     context.edit_claim(&name, prepare).await?;
     launch(&context, &name).await
+}
+
+/// A launch that has itself reported an error has had its time.
+async fn is_adoptable(context: &Context, claim: &NodeClaim) -> Result<bool> {
+    if claim.conditions().get(LAUNCHED).is_some_and(|launched| launched.reason == CREATE_FAILED) {
+        return Ok(false);
+    }
+    let instance = context.metered("lifecycle", "Get", context.cloud.get(claim.name())).await?;
+    Ok(instance.is_some_and(|instance| instance.state == InstanceState::Alive))
 }
 
 async fn launch(context: &Context, name: &str) -> Result<Requeue> {
@@ -93,9 +108,13 @@ async fn launch(context: &Context, name: &str) -> Result<Requeue> {
                 return give_up(context, &claim, NO_CAPACITY, &error.to_string()).await;
             }
             Err(CloudError::Invalid(cause)) => return give_up(context, &claim, "LaunchFailed", &cause).await,
+            Err(CloudError::Blocked(_)) if context.gate.check(Write::Launch).is_ok() => {
+                let message = format!("{choice} failed, and a pause forbids removing its VM for another try");
+                return give_up(context, &claim, NO_CAPACITY, &message).await;
+            }
             Err(CloudError::Blocked(blocked)) => return Err(blocked.into()),
             Err(error) => {
-                let condition = Condition::new(LAUNCHED, Status::Unknown, "LaunchFailed", error.to_string());
+                let condition = Condition::new(LAUNCHED, Status::Unknown, CREATE_FAILED, error.to_string());
                 context.set_claim_condition(&claim, condition).await?;
                 return Err(error.into());
             }
@@ -125,15 +144,12 @@ async fn next_choice(
     Ok(Some(choice))
 }
 
+/// The claim's own share, and that of the nodes it replaces, is free to spend again.
 fn headroom(context: &Context, claim: &NodeClaim) -> Headroom {
-    let mut snapshot = context.snapshot();
-    let is_own =
-        |node: &Arc<tenon_planner::Node>| node.claim.as_ref().is_some_and(|own| own.name() == claim.name());
-    snapshot.nodes.retain(|node| !is_own(node));
-    context.add_allowances(&mut snapshot);
-    let pool = claim.pool().and_then(|name| snapshot.pool(name));
-    let limits = pool.map(|pool| Headroom::under_limits(&pool.object, &snapshot.usage(pool.name())));
-    Headroom { limits: limits.unwrap_or_default(), quota: snapshot.quota, spend: snapshot.spend_left }
+    let (mut snapshot, replaced) = (context.snapshot(), claim.plan().replaces);
+    let is_freed = |name: &str| name == claim.name() || replaced.iter().any(|old| old == name);
+    snapshot.nodes.retain(|node| !node.claim.as_ref().is_some_and(|other| is_freed(other.name())));
+    context.headroom(&mut snapshot, claim.pool())
 }
 
 /// Labels go first, so that a claim that is `Launched` always has them.

@@ -11,10 +11,9 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tenon_api::{
     NodeClaim,
-    names::{self, condition},
+    names::{self, annotation, condition},
     text,
 };
-use tenon_cloud::Write;
 
 use crate::{
     Context, Result, clock, history,
@@ -53,13 +52,22 @@ pub async fn run(context: Arc<Context>) {
     );
 }
 
-/// The claim, if it is Tenon's and is not being deleted.
+/// The claim, if it is Tenon's, has not failed and is not being deleted.
 fn live_claim(context: &Context, name: &str) -> Option<Arc<NodeClaim>> {
-    context.claim(name).filter(|claim| claim.deleted_at().is_none())
+    context
+        .claim(name)
+        .filter(|claim| claim.deleted_at().is_none() && claim.annotation(annotation::FAILED).is_none())
 }
 
 async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
-    let Some(claim) = live_claim(&context, &name) else { return Ok(None) };
+    let Some(claim) = context.claim(&name).filter(|claim| claim.deleted_at().is_none()) else {
+        return Ok(None);
+    };
+    if let Some(reason) = claim.annotation(annotation::FAILED) {
+        context.delete_claim(&claim).await?;
+        crate::metrics::claim_disrupted(&claim, reason.trim_end_matches("Error"));
+        return Ok(None);
+    }
     let expiry = claim.expires_at().map(clock::until);
     if expiry == Some(None) {
         context.delete_claim(&claim).await?;
@@ -81,13 +89,19 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     Ok(next.into_iter().chain(expiry.flatten()).min())
 }
 
-/// Deletes a claim that will never be a working node, and counts that against its pool.
+/// Marks a claim that will never be a working node, and counts that against its pool. The mark frees
+/// its pods and ends all calls to the cloud for it, even while a pause puts off its deletion.
 async fn give_up(context: &Context, claim: &NodeClaim, reason: &str, message: &str) -> Result<Requeue> {
     context.events.warning(claim, reason, message);
-    context.gate.check(Write::Removal)?;
     history::record_failure(context, claim, reason, message).await?;
-    context.delete_claim(claim).await?;
-    crate::metrics::claim_disrupted(claim, reason.trim_end_matches("Error"));
+    let mark = |claim: &mut NodeClaim| {
+        claim
+            .metadata
+            .annotations
+            .get_or_insert_default()
+            .insert(annotation::FAILED.to_owned(), reason.to_owned());
+    };
+    context.edit_claim(claim.name(), mark).await?;
     Ok(None)
 }
 

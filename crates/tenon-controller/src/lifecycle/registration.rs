@@ -38,7 +38,7 @@ pub async fn register(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
 }
 
 async fn adopt(context: &Context, claim: &NodeClaim, node: &NodeInfo) -> Result<Requeue> {
-    if node.label(label::REGISTERED).is_none() {
+    if node.label(label::REGISTERED).is_none() || !node.has_finalizer() {
         if !node.has_taint(taint::UNREGISTERED) {
             let message = format!(
                 "Node {} joined without the taint {}, so pods may be on it early",

@@ -7,14 +7,18 @@ use tenon_api::{
     Condition, NodeClaim, Quantity, Resources, Status,
     names::condition::{CONSISTENT_STATE_FOUND, CONSOLIDATABLE, INITIALIZED},
 };
+use tenon_planner::pod::Protection;
 
-use crate::{Context, Result, api::set_condition, clock, index::NodeInfo, queue::Requeue};
+use crate::{Context, Result, api::set_condition, clock, events::Event, index::NodeInfo, queue::Requeue};
 
 /// A busy node's stamp is written this often at most.
 const STAMP_SPACING: Duration = Duration::from_secs(10);
+/// Events live for an hour.
+const ADVICE_REPEAT: Duration = Duration::from_secs(3600);
 
 pub async fn keep_up(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
     let Some(node) = context.index().node_of(claim).cloned() else { return Ok(None) };
+    advise_pods(context, &node.name);
     let stored = claim.status.as_ref().and_then(|status| status.last_pod_event_time);
     let seen =
         context.index().last_pod_event(&node.name).and_then(|at| Timestamp::from_second(at.as_second()).ok());
@@ -48,6 +52,35 @@ pub async fn keep_up(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
         })
         .await?;
     Ok(stamp_wait.into_iter().chain(calm_wait.flatten()).min())
+}
+
+/// Tells pods how their annotations will be read, long before a drain depends on it.
+fn advise_pods(context: &Context, node: &str) {
+    let index = context.index();
+    for pod in index.pods_on(node).filter(|pod| pod.deleted_at.is_none()) {
+        let protection = match &pod.shape.protection {
+            Protection::Invalid(value) => {
+                let message = format!(
+                    "karpenter.sh/do-not-disrupt is {value:?}, neither \"true\" nor a duration, and is ignored"
+                );
+                Some(Event::warning(pod, "InvalidDoNotDisruptAnnotation", message))
+            }
+            _ => pod.protected_until().filter(|end| Timestamp::now() < *end).map(|end| {
+                Event::normal(pod, "DoNotDisruptUntil", format!("The pod will not be evicted until {end}"))
+            }),
+        };
+        let surge = index.surge(pod).and_then(Result::err).map(|cause| {
+            Event::warning(
+                pod,
+                "SurgeUnsafe",
+                format!("The pod will be evicted before it has a successor, because {cause}"),
+            )
+        });
+        protection
+            .into_iter()
+            .chain(surge)
+            .for_each(|event| context.events.publish(event.every(ADVICE_REPEAT)));
+    }
 }
 
 /// Whether the node has at least nine tenths of what was predicted, of each resource that was asked for.

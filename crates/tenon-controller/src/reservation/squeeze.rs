@@ -4,7 +4,10 @@
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tenon_api::{NodeClaim, Taint, names::taint};
+use tenon_api::{
+    NodeClaim, Taint,
+    names::{condition, taint},
+};
 use tenon_planner::Pod;
 
 use crate::{
@@ -18,11 +21,23 @@ const RACE: Duration = Duration::from_secs(30);
 const SETTLE: Duration = Duration::from_secs(2);
 
 /// The fewest unplanned pods, largest first, whose room the DaemonSet's pod needs. Empty if they would not do.
-pub fn intruders(index: &Index, claim: &NodeClaim, node: &NodeInfo, daemon: &Pod) -> Vec<Arc<Pod>> {
+/// `window` is how long after initialization the reservation can have been lifted.
+pub fn intruders(
+    index: &Index,
+    claim: &NodeClaim,
+    node: &NodeInfo,
+    daemon: &Pod,
+    window: Duration,
+) -> Vec<Arc<Pod>> {
     let was_kept_out = !Taint::reserved(claim.uid()).is_tolerated_by(&daemon.shape.tolerations);
     let is_planned = |pod: &Pod| pod.reservations.iter().any(|uid| uid == claim.uid());
     let pods = || index.pods_on(&node.name).filter(|pod| pod.deleted_at.is_none());
+    // A DaemonSet that comes later, or grows, is for the drift controller.
+    let initialized = claim.conditions().true_since(condition::INITIALIZED);
+    let is_new = initialized.is_some_and(|since| daemon.created_at <= Some(clock::after(since, window)));
     if !was_kept_out
+        || !is_new
+        || node.do_not_disrupt
         || node.has_taint(taint::RESERVED)
         || index.is_leaving(claim)
         || !pods().any(|pod| is_planned(pod))
@@ -38,8 +53,10 @@ pub fn intruders(index: &Index, claim: &NodeClaim, node: &NodeInfo, daemon: &Pod
     let now = Timestamp::now();
     let movable =
         |pod: &&Arc<Pod>| pod.is_reschedulable() && pod.shape.owner.is_some() && !pod.is_protected(now);
-    let mut candidates: Vec<_> =
-        pods().filter(movable).filter(|pod| !is_planned(pod) && raced(pod)).collect();
+    let mut candidates: Vec<_> = pods()
+        .filter(movable)
+        .filter(|pod| !is_planned(pod) && raced(pod) && pod.shape.priority <= daemon.shape.priority)
+        .collect();
     candidates.sort_by_key(|pod| Reverse((pod.shape.requests.cpu, pod.shape.requests.memory)));
 
     let mut chosen = Vec::new();

@@ -60,7 +60,11 @@ pub fn next_steps(context: &Context, busy: &HashSet<&str>) -> (Vec<(String, Step
         else {
             continue;
         };
-        let intruders = squeeze::intruders(&index, claim, node, daemon);
+        let window = context
+            .settings
+            .reservation_timeout
+            .saturating_add(context.settings.disruption.disruption_timeout);
+        let intruders = squeeze::intruders(&index, claim, node, daemon, window);
         if !intruders.is_empty() {
             steps.push((claim, Step::MakeRoom { daemon: daemon.clone(), intruders }));
             is_waiting = true;

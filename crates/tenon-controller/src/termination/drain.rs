@@ -10,9 +10,15 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tenon_api::text;
-use tenon_planner::{Pod, pod::Protection};
+use tenon_planner::{
+    Pod,
+    pod::{Protection, Surge},
+};
 
-use super::tiers::{Action, actions};
+use super::{
+    surge,
+    tiers::{Action, actions},
+};
 use crate::{Context, Error, Result, index::NodeInfo};
 
 /// Budgets, deadlines and protections change without any change on the node. Looking costs no request.
@@ -80,16 +86,7 @@ impl Drainer {
         let events = &self.context.events;
         match action {
             Action::Wait => Ok(None),
-            Action::Protected => {
-                if let Some(end) = pod.protected_until() {
-                    events.normal(
-                        pod,
-                        "DoNotDisruptUntil",
-                        format!("The pod will not be evicted until {end}"),
-                    );
-                }
-                Ok(Some(format!("pod {} has karpenter.sh/do-not-disrupt", pod.id())))
-            }
+            Action::Protected => Ok(Some(format!("pod {} has karpenter.sh/do-not-disrupt", pod.id()))),
             Action::Delete(grace) => {
                 // Apart from the pace of evictions, which may have slowed by now.
                 if self.is_due(&format!("{}/delete", pod.uid)) {
@@ -102,7 +99,35 @@ impl Drainer {
                 }
                 Ok(None)
             }
-            Action::Evict => self.evict(pod).await,
+            Action::Evict => match self.await_successor(pod).await? {
+                Some(obstacle) => Ok(Some(obstacle)),
+                None => self.evict(pod).await,
+            },
+        }
+    }
+
+    /// Returns what the pod waits for, if it is to have a Ready successor before it goes.
+    async fn await_successor(&self, pod: &Arc<Pod>) -> Result<Option<String>> {
+        let waiting = || Some(format!("pod {} stays until its successor is Ready", pod.id()));
+        if let Surge::Begun(deployment) = &pod.shape.surge {
+            return Ok(waiting().filter(|_| pod.ready && self.context.index().lacks_ready_pod(deployment)));
+        }
+        let surge = self.context.index().surge(pod);
+        match surge {
+            Some(Ok(())) if self.is_due(&format!("{}/surge", pod.uid)) => {
+                match surge::begin(&self.context, pod).await {
+                    Err(error @ Error::Refused(_)) => {
+                        let message = format!(
+                            "The drain waits, because the pod cannot be taken from its ReplicaSet: {error}"
+                        );
+                        self.context.events.warning(pod, "SurgeFailed", message);
+                        Ok(waiting())
+                    }
+                    outcome => outcome.map(|()| waiting()),
+                }
+            }
+            Some(Ok(())) => Ok(waiting()),
+            Some(Err(_)) | None => Ok(None),
         }
     }
 
@@ -123,17 +148,8 @@ impl Drainer {
         if (held.is_some() && pod.ready) || !self.is_due(&pod.uid) {
             return Ok(held);
         }
-        match &pod.shape.protection {
-            Protection::For(_) => {
-                events.normal(pod, "DoNotDisruptGracePeriodElapsed", "The pod's protection has ended")
-            }
-            Protection::Invalid(value) => {
-                let message = format!(
-                    "karpenter.sh/do-not-disrupt is {value:?}, neither \"true\" nor a duration, and is ignored"
-                );
-                events.warning(pod, "InvalidDoNotDisruptAnnotation", message);
-            }
-            Protection::None | Protection::Always => {}
+        if let Protection::For(_) = pod.shape.protection {
+            events.normal(pod, "DoNotDisruptGracePeriodElapsed", "The pod's protection has ended");
         }
         match self.context.evict(pod).await {
             Ok(()) => events.normal(pod, "Evicted", "Evicted pod: its node is being removed"),

@@ -1,6 +1,7 @@
 //! Removes a deleted claim or Node: taint, drain, await volumes, delete the machine, release finalizers.
 
 mod drain;
+mod surge;
 mod tiers;
 
 use std::{sync::Arc, time::Duration};
@@ -10,7 +11,7 @@ use tenon_api::{
     Condition, NodeClaim, Status, Taint,
     names::{
         self, annotation,
-        condition::{DRAINED, INSTANCE_TERMINATING, VOLUMES_DETACHED},
+        condition::{DRAINED, INSTANCE_TERMINATING, REGISTERED, VOLUMES_DETACHED},
         label,
     },
     text,
@@ -61,9 +62,9 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
     }
     context.gate.check(Write::Removal)?;
 
-    // A Node without the finalizer never registered, so it has no pods to move.
-    let to_empty =
-        node.filter(|node| node.has_finalizer() && !claim.conditions().is_true(INSTANCE_TERMINATING));
+    // A Node that never registered has no pods to move.
+    let is_adopted = |node: &Arc<NodeInfo>| node.has_finalizer() || claim.conditions().is_true(REGISTERED);
+    let to_empty = node.filter(|node| is_adopted(node) && !claim.conditions().is_true(INSTANCE_TERMINATING));
     if let Some(node) = to_empty {
         let wait = empty(&drainer, &claim, &node).await?;
         if wait.is_some() {
@@ -133,6 +134,10 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
 /// Stops new pods and load balancer traffic, and marks the Node as deleted.
 async fn close(context: &Context, node: &NodeInfo) -> Result<()> {
     let close = |node: &mut NodeInfo| {
+        // If someone has removed it, the Node would vanish before its drain.
+        if node.deleted_at.is_none() && !node.has_finalizer() {
+            node.finalizers.push(names::FINALIZER.to_owned());
+        }
         if !node.taints.iter().any(|taint| taint.same_slot(&Taint::disrupted())) {
             node.taints.push(Taint::disrupted());
         }

@@ -14,8 +14,8 @@ use tenon_api::{
 };
 
 use super::{
-    AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread, Unsupported,
-    size,
+    AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread, Surge,
+    Unsupported, size,
 };
 use crate::DaemonSet;
 
@@ -135,6 +135,12 @@ fn shape(
             .and_then(|cost| cost.parse().ok())
             .unwrap_or_default(),
         protection: protection(annotated(annotation::DO_NOT_DISRUPT)),
+        surge: match (annotated(annotation::SURGING_FOR), annotated(annotation::SURGE)) {
+            (Some(deployment), _) => Surge::Begun(deployment.to_owned()),
+            (None, Some("true")) => Surge::Wanted,
+            (None, Some("false")) => Surge::Refused,
+            (None, _) => Surge::Unset,
+        },
         grace_period: Duration::from_secs(grace_seconds.try_into().unwrap_or_default()),
         ..PodShape::default()
     };

@@ -71,6 +71,7 @@ pub struct PodShape {
     pub critical: bool,
     pub deletion_cost: i32,
     pub protection: Protection,
+    pub surge: Surge,
     pub grace_period: Duration,
 }
 
@@ -101,6 +102,18 @@ pub enum Protection {
     For(Duration),
     /// A value that means nothing, and so does not protect.
     Invalid(String),
+}
+
+/// Whether a Deployment's only pod gets a Ready successor before its eviction.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Surge {
+    /// As the policies of its node's pool say.
+    #[default]
+    Unset,
+    Wanted,
+    Refused,
+    /// This Deployment, by `namespace/name`, has been made to start the successor.
+    Begun(String),
 }
 
 /// A label selector for pods or namespaces. The default matches nothing, as an absent one does.
@@ -242,7 +255,8 @@ impl Pod {
     pub fn is_reschedulable(&self) -> bool {
         // A StatefulSet makes the successor only after this pod is gone.
         let awaits_successor = self.deleted_at.is_none() || self.shape.is_owned_by("StatefulSet");
-        awaits_successor && !self.is_finished() && !self.shape.belongs_to_node()
+        let has_successor = matches!(self.shape.surge, Surge::Begun(_));
+        awaits_successor && !has_successor && !self.is_finished() && !self.shape.belongs_to_node()
     }
 
     /// Whether `karpenter.sh/do-not-disrupt` holds the pod on its node.

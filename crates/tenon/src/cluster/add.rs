@@ -1,7 +1,7 @@
 //! How each kind of object is checked and taken in.
 
 use k8s_openapi::api::{
-    apps::v1::DaemonSet,
+    apps::v1::{DaemonSet, Deployment},
     core::v1::{Namespace, Node, NodeCondition, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec},
     policy::v1::PodDisruptionBudget,
     storage::v1::{CSINode, StorageClass, VolumeAttachment},
@@ -68,7 +68,11 @@ impl Cluster {
             Kind::PersistentVolume => self.apply::<PersistentVolume>(parse(object, unknown)?),
             Kind::CsiNode => self.apply::<CSINode>(parse(object, unknown)?),
             Kind::VolumeAttachment => self.apply::<VolumeAttachment>(parse(object, unknown)?),
-            Kind::Deployment => self.workloads.add_deployment(parse(object, unknown)?),
+            Kind::Deployment => {
+                let deployment: Deployment = parse(object, unknown)?;
+                self.apply(deployment.clone())?;
+                self.workloads.add_deployment(deployment)
+            }
             Kind::StatefulSet => self.workloads.add_stateful_set(parse(object, unknown)?),
             Kind::ReplicaSet => self.workloads.add_replica_set(parse(object, unknown)?),
             Kind::Job => self.workloads.add_job(parse(object, unknown)?),

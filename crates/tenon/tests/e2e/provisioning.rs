@@ -159,3 +159,23 @@ async fn slow_boots_and_a_controller_kill_buy_no_extra_vm() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_claim_that_fails_under_a_pause_frees_its_pods_and_waits_for_the_resume() {
+    let cluster = Cluster::start().await;
+    cluster.run("annotate namespace kube-system tenon.dev/pause=disruption");
+    cluster.fault(Fault::FailCse { count: 1 }).await;
+    cluster.create(&[pool("default", &[SMALL]), deployment("web", 1, "1", "1Gi")]);
+    cluster.wait_for_pods("web", 1).await;
+    assert_eq!(cluster.resources().await.unwrap().vms.len(), 2);
+
+    cluster.run("annotate namespace kube-system tenon.dev/pause-");
+    let claim = cluster.wait_for_claims(1).await.remove(0);
+
+    // A Node whose finalizer someone removed is still drained, so its budget still holds.
+    cluster.create(&[disruption_budget("web", 0)]);
+    cluster
+        .patch(&format!("node/{}", claim.node_name().unwrap()), &json!({"metadata": {"finalizers": null}}));
+    cluster.run(&format!("delete nodeclaim {} --wait=false", claim.name()));
+    cluster.wait_for_event("FailedDraining", "PodDisruptionBudget web").await;
+}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tenon_api::names::{annotation, condition, label, taint};
 use tenon_sandbox::{DetachMode, Fault, Switch};
 
-use crate::harness::{Cluster, is_ready, node_name, objects::*, wait_for, wait_until};
+use crate::harness::{Cluster, is_ready, node_name, objects::*, wait_for, wait_until, witness::Witness};
 
 /// Only what the test deletes is removed.
 fn calm_pool(name: &str, size: &str) -> Value {
@@ -153,4 +153,33 @@ async fn a_node_that_never_advertises_its_gpu_is_replaced_at_a_slowing_pace() {
     })
     .await;
     assert!(cluster.vms_bought().await <= 5);
+}
+
+#[tokio::test]
+async fn a_single_replica_has_a_ready_pod_throughout_its_move() {
+    let cluster = Cluster::start().await;
+    let slow = json!({"sandbox.tenon.dev/ready-after": "3s"});
+    let solo = deployment("solo", 1, "100m", "64Mi").with("spec.template.metadata.annotations", slow);
+    let recreated = deployment("recreated", 1, "100m", "64Mi")
+        .with("spec.strategy", json!({"type": "Recreate"}))
+        .with("spec.template.metadata.annotations", json!({annotation::SURGE: "true"}));
+    let budget = json!({"selector": {"matchLabels": {"app": "solo"}}, "minAvailable": 1});
+    let pool = pool("default", &[SMALL]);
+    cluster.create(&[solo, recreated, disruption_budget("solo", 0).with("spec", budget), pool.clone()]);
+    let before = cluster.wait_for_pods("solo", 1).await.remove(0);
+    cluster.wait_for_event("SurgeUnsafe", "the Recreate strategy").await;
+    let witness = Witness::of(&cluster, "solo").await;
+
+    cluster.create(&[pool.with("spec.template.metadata.labels", json!({"team": "b"}))]);
+    cluster.wait_for_event("DisruptionBlocked", "solo").await;
+    let spec = json!({"surgeSingleReplicas": true});
+    cluster.create(&[json!({"apiVersion": "tenon.dev/v1alpha1", "kind": "DisruptionPolicy", "metadata": {"name": "all"}, "spec": spec})]);
+    cluster.wait_for_event("Surging", &before.name_any()).await;
+    cluster.fault(Fault::KillController).await;
+    wait_until_gone(&cluster, node_name(&before).unwrap()).await;
+
+    assert_ne!(cluster.wait_for_pods("solo", 1).await[0].uid(), before.uid());
+    assert_eq!(witness.seen().fewest_ready, Some(1));
+    assert_eq!(cluster.run("get deployment solo -o jsonpath={.metadata.generation}"), "1");
+    assert_eq!(cluster.vms_bought().await, 2);
 }
