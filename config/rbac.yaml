@@ -24,7 +24,7 @@ rules:
     resources: [pods, nodes, namespaces, persistentvolumes, persistentvolumeclaims]
     verbs: [get, list, watch]
   - apiGroups: [apps]
-    resources: [daemonsets]
+    resources: [daemonsets, deployments]
     verbs: [list, watch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
@@ -86,7 +86,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [delete]
-  # The admission policy tenon-pod-patches limits this to the reservation toleration.
+  # The admission policy tenon-pod-patches limits this to the reservation toleration, and to surging.
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch]
@@ -182,8 +182,24 @@ spec:
     - {name: old, expression: dyn(oldObject)}
     - {name: tolerations, expression: "variables.new.spec.?tolerations.orValue([])"}
     - {name: oldTolerations, expression: "variables.old.spec.?tolerations.orValue([])"}
-    # The API server itself changes all but the first.
-    - {name: open, expression: "['tolerations', 'generation', 'managedFields', 'resourceVersion']"}
+    - {name: labels, expression: "variables.new.metadata.?labels.orValue({})"}
+    - {name: oldLabels, expression: "variables.old.metadata.?labels.orValue({})"}
+    - {name: notes, expression: "variables.new.metadata.?annotations.orValue({})"}
+    - {name: oldNotes, expression: "variables.old.metadata.?annotations.orValue({})"}
+    # A surge takes a pod from its ReplicaSet: it drops one label and adds one annotation.
+    - name: surges
+      expression: >-
+        'pod-template-hash' in variables.oldLabels && !('pod-template-hash' in variables.labels) &&
+        size(variables.labels) == size(variables.oldLabels) - 1 &&
+        variables.labels.all(key, key in variables.oldLabels && variables.labels[key] == variables.oldLabels[key]) &&
+        'tenon.dev/surging-for' in variables.notes && !('tenon.dev/surging-for' in variables.oldNotes) &&
+        size(variables.notes) == size(variables.oldNotes) + 1 &&
+        variables.oldNotes.all(key, key in variables.notes && variables.notes[key] == variables.oldNotes[key])
+    # The API server itself changes the first three.
+    - name: open
+      expression: >-
+        ['generation', 'managedFields', 'resourceVersion', 'tolerations'] +
+        (variables.surges ? ['labels', 'annotations'] : [])
   validations:
     # Fields are compared by name, so that one which a later Kubernetes makes mutable is covered too.
     - message: Tenon may only add its reservation toleration to a pod

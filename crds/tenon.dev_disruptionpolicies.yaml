@@ -95,6 +95,11 @@ spec:
                 default: false
                 description: Starts no voluntary disruption, and calls off any that has not begun to drain.
                 type: boolean
+              surgeSingleReplicas:
+                description: |-
+                  A Deployment's only pod is evicted only once its successor is Ready. The pod annotation
+                  `tenon.dev/surge` overrides this.
+                type: boolean
               useForeignNodes:
                 description: >-
                   Whether consolidation may count on room on nodes that Tenon does not manage.
