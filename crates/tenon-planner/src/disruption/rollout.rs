@@ -201,6 +201,11 @@ impl Rollout {
             .or(self.consolidating.as_ref().map(|_| Limit::Consolidating))
     }
 
+    /// Whether a consolidation of the pods that the cluster has now has come to nothing before.
+    pub(super) fn has_been_set_back(&self, snapshot: &Snapshot, now: Timestamp) -> bool {
+        self.setback.as_ref().is_some_and(|setback| setback.demand == Baseline::of(snapshot, now).demand)
+    }
+
     /// Halts the rollout. Failures of replacements that were launched together count once.
     pub fn fail(&mut self, pool: &NodePool, fault: Fault, message: &str, pace: &Pace, now: Timestamp) {
         if self.halt(now).is_none() {

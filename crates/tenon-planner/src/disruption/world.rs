@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tenon_api::{DisruptionReason, Resources};
 
 use super::{
-    Command, Kept, Rules,
+    Command, Kept, Rollout, Rules,
     allowance::policies,
     command::running,
     survey::{drifted_since, settling_until},
@@ -20,6 +20,9 @@ pub(super) struct World<'a> {
     pub now: Timestamp,
     pub reseatings_left: usize,
     options: Options,
+    /// Pools where kube-scheduler has not filled other nodes' room as planned. Only a replacement's
+    /// room is reserved, so their consolidation counts on nothing else.
+    wary: Vec<String>,
     /// Each node without its free room: it still counts for topology and limits.
     closed: Vec<OnceCell<Arc<Node>>>,
 }
@@ -36,6 +39,9 @@ impl<'a> World<'a> {
     /// Pods that wait for a node, or are leaving one, get their room first.
     pub fn new(snapshot: &Snapshot, rules: &'a Rules, effort: Effort, now: Timestamp) -> Self {
         let options = Options { effort, ..rules.options.clone() };
+        let wary =
+            snapshot.pools.iter().filter(|pool| Rollout::of(&pool.object).has_been_set_back(snapshot, now));
+        let wary = wary.map(|pool| pool.name().to_owned()).collect();
         let closed = vec![OnceCell::new(); snapshot.nodes.len()];
         let mut world = Self {
             snapshot: Snapshot { pending: Vec::new(), ..snapshot.clone() },
@@ -43,6 +49,7 @@ impl<'a> World<'a> {
             now,
             reseatings_left: super::spare::MOST_RESEATINGS,
             options,
+            wary,
             closed,
         };
         if !snapshot.pending.is_empty() {
@@ -137,7 +144,10 @@ impl<'a> World<'a> {
         let mut policies = pools.flat_map(|pool| policies(&self.snapshot, &pool.object));
         let foreign_allowed = policies.all(|policy| policy.spec.use_foreign_nodes != Some(false));
         let pods = nodes().flat_map(|node| node.movable_pods()).cloned().collect();
-        let question = self.question(removed, pods, |node| self.receives(node, reason, foreign_allowed));
+        let is_wary = reason == DisruptionReason::Underutilized
+            && nodes().any(|node| self.wary.iter().any(|pool| node.pool() == Some(pool)));
+        let question =
+            self.question(removed, pods, |node| !is_wary && self.receives(node, reason, foreign_allowed));
         self.answer(removed, reason, question)
     }
 

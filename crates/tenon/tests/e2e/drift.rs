@@ -201,11 +201,8 @@ async fn a_broken_image_halts_the_rollout_and_a_fixed_one_completes_it() {
     cluster.fault(Fault::PublishImage { version: "1.2.0".into() }).await;
     let halt = wait_for_halt(&cluster, "default").await;
     assert!(halt.reason == "ReplacementFailed" && halt.message.contains("exit code 34"), "{halt:?}");
-    assert!(
-        cluster
-            .run("get events --field-selector type=Warning,involvedObject.kind=NodePool")
-            .contains("RolloutHalted")
-    );
+    let warnings = "get events --field-selector type=Warning,involvedObject.kind=NodePool";
+    wait_until("the pool's warning", async || cluster.run(warnings).contains("RolloutHalted")).await;
     cluster.fault(Fault::KillController).await;
     // Only the new process says this for a node again, so it has read the halt.
     let told = async || {

@@ -205,6 +205,21 @@ fn a_consolidation_that_is_bought_back_is_not_repeated_at_once() {
 }
 
 #[test]
+fn after_a_setback_the_same_pods_move_only_to_reserved_room() {
+    let mut cluster = Cluster::new();
+    cluster.add("a", "d8", [pod("web", 1)]);
+    cluster.add("roomy", "d8", []);
+    cluster.node("roomy").do_not_disrupt = true;
+    assert_eq!(cluster.commands(), ["Underutilized: a"]);
+    cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+    cluster.advance("1");
+    cluster.wait(60);
+    assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
+    cluster.node("roomy").pods.push(Arc::new(pod("db", 1)));
+    assert_eq!(cluster.commands(), ["Underutilized: a"]);
+}
+
+#[test]
 fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     let mut cluster = Cluster::new();
     ["a", "b"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 1)]));
