@@ -58,6 +58,7 @@ async fn provision(context: &Arc<Context>, brake: &mut Brake) {
     }
     let _planning = context.planning.lock().await;
     let mut snapshot = context.snapshot();
+    tenon_planner::disruption::forget_doomed_moves(&mut snapshot);
     brake.hold_back(context, &mut snapshot.pending);
     let Some((snapshot, plan)) = decide(context, snapshot).await else { return };
 

@@ -25,7 +25,7 @@ pub use command::Command;
 pub use decide::Decision;
 pub use forecast::{Preview, Savings, preview, savings};
 pub use kept::{Kept, Limit};
-pub use progress::{Mark, Started, Step, Stop, progress};
+pub use progress::{Mark, Started, Step, Stop, forget_doomed_moves, progress};
 pub use rollout::{Fault, Halt, Pace, Rollout};
 pub(crate) use survey::disruption_cost;
 pub use survey::{Survey, obstacle};

@@ -67,6 +67,21 @@ pub struct Started {
     pub draining: Vec<Arc<Node>>,
 }
 
+/// Forgets the pods that are pending only for a command that has lost a replacement. It is about to
+/// be called off, and a node bought for them meanwhile would likely fail in the same way.
+pub fn forget_doomed_moves(snapshot: &mut Snapshot) {
+    let is_lost = |name: &String| replacement(snapshot, name).is_none();
+    let doomed = Started::all(snapshot)
+        .into_iter()
+        .filter(|started| started.mark.replacements.iter().flatten().any(is_lost));
+    let staying: Vec<_> = doomed.flat_map(|started| started.waiting).collect();
+    snapshot.pending.retain(|pod| staying.iter().all(|node| pod.node.as_ref() != Some(&node.name)));
+}
+
+fn replacement<'a>(snapshot: &'a Snapshot, claim: &str) -> Option<&'a Arc<Node>> {
+    snapshot.nodes.iter().find(|node| node.claim_name() == claim && node.stage != Stage::Leaving)
+}
+
 impl Started {
     /// The waiting nodes that are not queued.
     pub fn admitted(&self) -> &[Arc<Node>] {
@@ -172,9 +187,7 @@ fn next(
 
     let mut awaited = None;
     for name in replacements {
-        let found =
-            snapshot.nodes.iter().find(|node| node.claim_name() == name && node.stage != Stage::Leaving);
-        let node = found.ok_or_else(|| Stop::Lost(name.clone()))?;
+        let node = replacement(snapshot, name).ok_or_else(|| Stop::Lost(name.clone()))?;
         let drift = node.claim.as_ref().and_then(|claim| claim.conditions().holding(condition::DRIFTED));
         if let Some(drift) = drift {
             return Err(Stop::BornDrifted { replacement: name.clone(), drift: drift.message.clone() });
