@@ -182,7 +182,10 @@ async fn a_class_outlives_its_claims(rig: &Rig, claim: NodeClaim) {
     rig.run("delete azurenodeclass default lost --wait=false");
     wait_until("the unused class to go", async || rig.cloud.class_state("lost") == ClassState::NotFound)
         .await;
-    assert_eq!(rig.cloud.class_state("default"), ClassState::Terminating);
+    wait_until("the used class to stay", async || {
+        rig.cloud.class_state("default") == ClassState::Terminating
+    })
+    .await;
     assert!(rig.cloud.catalog("default").is_some(), "its nodes still have sizes and prices");
     rig.run("delete nodeclaim node");
     wait_until("the class to go", async || rig.cloud.class_state("default") == ClassState::NotFound).await;
