@@ -151,17 +151,22 @@ impl Cluster {
     }
 }
 
-/// Polls until `probe` gives `Ok`. Its last `Err` describes the state in the failure.
+/// Polls until `probe` gives `Ok`. Its `Err` describes the state: a new one is progress, which renews
+/// the patience, and the last one is shown in the failure.
 pub async fn wait_for<T, E: Debug>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, E>) -> T {
-    let started = Instant::now();
+    let (started, mut last) = (Instant::now(), (Instant::now(), String::new()));
     loop {
-        match probe().await {
+        let state = match probe().await {
             Ok(found) => return found,
-            Err(state) => {
-                assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {state:?}")
-            }
+            Err(state) => format!("{state:?}"),
+        };
+        if state != last.1 {
+            last = (Instant::now(), state);
         }
-        tokio::time::sleep(POLL).await;
+        let has_time = last.0.elapsed() < PATIENCE && started.elapsed() < PATIENCE * 3;
+        assert!(has_time, "gave up waiting for {what}; last saw {}", last.1);
+        // A large listing is not repeated so often that it starves what it waits for.
+        tokio::time::sleep(POLL.max(started.elapsed() / 30).min(POLL * 8)).await;
     }
 }
 
