@@ -4,13 +4,17 @@ use std::{cmp::Ordering, fmt::Display, time::Duration};
 
 /// Orders names as people do: runs of digits compare as numbers, so `-9` comes before `-23`.
 pub fn natural_order(left: &str, right: &str) -> Ordering {
-    fn runs(text: &str) -> impl Iterator<Item = (usize, &[u8])> {
-        text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()).map(|run| {
+    fn runs(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+        text.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()).map(|run| {
             let zeros = run.iter().take_while(|byte| **byte == b'0').count();
             if run[0].is_ascii_digit() { (run.len() - zeros, &run[zeros..]) } else { (usize::MAX, run) }
         })
     }
-    runs(left).cmp(runs(right)).then_with(|| left.cmp(right))
+    // Names share long prefixes, which need no parsing up to the number that they differ in.
+    let shared = left.bytes().zip(right.bytes()).take_while(|(a, b)| a == b).count();
+    let start =
+        left.as_bytes()[..shared].iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |at| at + 1);
+    runs(&left.as_bytes()[start..]).cmp(runs(&right.as_bytes()[start..])).then_with(|| left.cmp(right))
 }
 
 /// `a, b and 3 more`.

@@ -17,6 +17,8 @@ use crate::{
 
 /// The search's budget, in items looked at: a base, and more for each pod.
 const BASE_WORK: u64 = 32_000_000;
+/// Past this many pods the base shrinks: a large batch packs well at once, and has more else to pay for.
+const LARGE_BATCH: u64 = 1_250;
 const WORK_PER_POD: u64 = 2_000;
 const QUICK_DIVISOR: u64 = 64;
 /// Once the allowance has cut this many searches short, the rest is packed in single passes.
@@ -37,8 +39,8 @@ pub(super) type Proposal = (usize, Vec<(usize, u32)>);
 pub(super) fn propose(placer: &Placer, lots: &[Lot]) -> Vec<Proposal> {
     let (market, options) = (placer.context.market, placer.context.options);
     let pods: u64 = lots.iter().map(|lot| u64::from(lot.pods)).sum();
-    let work =
-        (BASE_WORK + WORK_PER_POD * pods) / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
+    let base = BASE_WORK * LARGE_BATCH / pods.max(LARGE_BATCH);
+    let work = (base + WORK_PER_POD * pods) / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
     let mut left: Vec<_> = lots.iter().map(|lot| lot.pods).collect();
     let mut allowance = placer.allowance.clone();
     let mut proposals = Vec::new();

@@ -77,7 +77,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let snapshot = cluster.snapshot_with_all_demand(&args.sizes, Timestamp::now())?;
     let plan = checked_plan(&snapshot, &options)?;
     PlanReport::new(&snapshot, &plan, cluster.notes).print(args.output)?;
-    Ok(if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) })
+    let code = if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) };
+    // The process ends here, and freeing these piece by piece would take a tenth of its time.
+    std::mem::forget((plan, snapshot));
+    Ok(code)
 }
 
 fn consolidate(args: &Args, options: Options) -> anyhow::Result<ExitCode> {
