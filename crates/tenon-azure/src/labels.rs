@@ -73,7 +73,9 @@ pub fn pool_problems(pool: &NodePool) -> Vec<Problem> {
         requirements.map(|(index, r)| (format!("spec.template.spec.requirements[{index}].key"), &r.key));
     let restricted = labels.chain(requirements).filter(|(_, key)| is_restricted(key));
     restricted
-        .map(|(field, key)| Problem::new(field, format!("the label {key} is restricted on Azure")))
+        .map(|(field, key)| {
+            Problem::new(field, format!("the label {key} is unknown, or restricted on Azure"))
+        })
         .collect()
 }
 

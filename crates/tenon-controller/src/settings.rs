@@ -71,7 +71,7 @@ pub struct Settings {
     /// Buy nodes only for pods in namespaces with these labels
     #[arg(long, env, default_value = "")]
     pub pod_namespace_selector: LabelFilter,
-    /// Buy no node that would take the list price of Tenon's nodes past this many USD an hour
+    /// Buy no node that would take the price of Tenon's nodes past this many USD an hour
     #[arg(long, env, value_parser = dollars)]
     pub max_hourly_spend: Option<f64>,
     /// Keep each new node for the pods planned for it

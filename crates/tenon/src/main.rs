@@ -38,14 +38,41 @@ fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let lines: Vec<_> = format!("{error:#}").lines().map(tenon_api::text::printable).collect();
+            let lines: Vec<_> = describe(&error).lines().map(tenon_api::text::printable).collect();
             eprintln!("error: {}", lines.join("\n"));
             ExitCode::FAILURE
         }
     }
 }
 
+/// The chain of causes. Of the API server's refusal it keeps the message, where kube prints the whole reply.
+fn describe(error: &anyhow::Error) -> String {
+    let mut causes = Vec::new();
+    for cause in error.chain() {
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            causes.push(status.message.clone());
+            break;
+        }
+        causes.push(cause.to_string());
+    }
+    causes.join(": ")
+}
+
 /// A reader such as `head` has seen enough.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_told_in_the_api_servers_words() {
+        let refusal = kube::Error::Api(kube::core::Status::failure("pods is forbidden", "Forbidden").boxed());
+        assert_eq!(
+            describe(&anyhow::Error::new(refusal).context("cannot list")),
+            "cannot list: pods is forbidden"
+        );
+    }
 }

@@ -41,7 +41,9 @@ pub enum Kept {
     NoReplacement(String),
     #[error("the price of {0} is not known")]
     NoPrice(String),
-    #[error("it costs ${price:.4}/h, and the pods that fit on no other node need at least ${least:.4}/h")]
+    #[error(
+        "it costs ${price:.4}/h, and the pods that fit on no other node need at least ${least:.4}/h, which leaves too little to save"
+    )]
     WellUsed { price: f64, least: f64 },
     #[error("it costs ${price:.4}/h, and the cheapest replacement, {replacement}, costs ${cost:.4}/h")]
     NoCheaper { price: f64, replacement: String, cost: f64 },

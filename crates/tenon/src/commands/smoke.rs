@@ -62,7 +62,8 @@ pub struct Args {
 }
 
 pub async fn run(client: &Client, args: &Args) -> anyhow::Result<()> {
-    let class = Api::<AzureNodeClass>::all(client.clone()).get_metadata_opt(&args.launch_class).await?;
+    let class = Api::<AzureNodeClass>::all(client.clone()).get_metadata_opt(&args.launch_class).await;
+    let class = class.context("--launch needs an administrator's kubeconfig")?;
     ensure!(
         class.is_some(),
         "AzureNodeClass {} does not exist; name one with --launch-class",
