@@ -110,7 +110,9 @@ impl Hold<'_> {
         if !awaited.is_empty() || awaits_successor {
             return None;
         }
-        let is_guarding = initialized.is_some_and(|since| clock::left(since, DAEMON_ROOM_GUARD).is_some())
+        // Pods can bind before the claim says that their node has joined.
+        let joined = initialized.or(claim.conditions().true_since(condition::REGISTERED));
+        let is_guarding = joined.is_none_or(|since| clock::left(since, DAEMON_ROOM_GUARD).is_some())
             && self
                 .index
                 .node_of(claim)
