@@ -20,7 +20,8 @@ use crate::support::{spawn_until, uuid};
 pub(crate) enum Call {
     Inject(Fault),
     Resources,
-    Requests,
+    Requests(usize),
+    ClusterWrites(usize),
     Vm(String),
     Controller,
 }
@@ -49,7 +50,8 @@ async fn answer(parts: Weak<Parts>, call: Call) -> Result<Value> {
     Ok(match call {
         Call::Inject(fault) => to_value(parts.inject(fault).await?),
         Call::Resources => to_value(parts.azure.resources()),
-        Call::Requests => to_value(parts.azure.requests()),
+        Call::Requests(first) => to_value(parts.azure.requests_from(first)),
+        Call::ClusterWrites(first) => to_value(parts.proxy()?.writes(first)),
         Call::Vm(name) => to_value(parts.azure.vm(&name)),
         Call::Controller => to_value(parts.supervisor.status()),
     }?)

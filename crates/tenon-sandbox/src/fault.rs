@@ -114,9 +114,21 @@ pub enum Fault {
     },
     /// Kill the API server and start it again
     RestartApiServer,
+    /// End the controller's watches with 410 Gone, so that it lists again. Needs `up --api-proxy`
+    ExpireWatches,
+    /// Fail a share of the controller's writes to the API server; with no flags, stop doing so. Needs `up --api-proxy`
+    ApiChaos {
+        /// The same seed fails the same writes of a sequence
+        #[arg(long, default_value_t)]
+        seed: u64,
+        /// Share that fails with 503; half of those take effect all the same
+        #[arg(long, default_value_t, value_parser = parse_share)]
+        error: f64,
+    },
     /// Kill the controller with SIGKILL; it is started again
     KillController,
-    /// Kill the controller at its Nth write to Azure from now, once
+    /// Kill the controller at its Nth write from now, once. Writes to Azure count, and with `up --api-proxy`
+    /// those to the API server other than events and Leases
     KillAtWrite {
         #[arg(value_parser = clap::value_parser!(u32).range(1..))]
         nth: u32,

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -76,6 +78,25 @@ impl Handle {
         command
     }
 
+    /// The real kubeadm, which without root changes nothing on the host. Root runs a copy in `dir` as
+    /// `nobody`, who may be unable to enter the folder of the original.
+    pub fn kubeadm(&self, dir: &Path) -> Result<Command> {
+        const NOBODY: u32 = 65_534;
+        let (original, copy) =
+            (self.info.kubeadm.as_ref().context("kubeadm is missing")?, dir.join("kubeadm"));
+        // Written by a child: one that another thread forks would inherit our open file, and keep it busy.
+        ensure!(Command::new("cp").arg(original).arg(&copy).status()?.success(), "cannot copy kubeadm");
+        for path in [dir, &copy] {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+        }
+        let mut command = Command::new(copy);
+        if nix::unistd::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command.env_clear().env("PATH", "");
+        Ok(command)
+    }
+
     /// A command with the controller's environment. A second controller needs ports of its own.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         supervisor::command(program, &self.info.environment)
@@ -101,7 +122,17 @@ impl Handle {
 
     /// The requests that Azure got, oldest first.
     pub async fn requests(&self) -> Result<Vec<LoggedRequest>> {
-        self.call(Call::Requests).await
+        self.requests_from(0).await
+    }
+
+    /// As [`Self::requests`], without the first `first` that were ever made.
+    pub async fn requests_from(&self, first: usize) -> Result<Vec<LoggedRequest>> {
+        self.call(Call::Requests(first)).await
+    }
+
+    /// The same for the writes that went through `--api-proxy`, other than events and Leases.
+    pub async fn cluster_writes_from(&self, first: usize) -> Result<Vec<LoggedRequest>> {
+        self.call(Call::ClusterWrites(first)).await
     }
 
     pub async fn controller(&self) -> Result<ControllerStatus> {

@@ -13,19 +13,24 @@ mod handle;
 mod kubelet;
 mod pki;
 mod process;
+mod proxy;
+mod request_log;
 mod sandbox;
 mod script;
 mod supervisor;
 mod support;
 #[cfg(test)]
 mod tests;
+mod tripwire;
 
-pub use azure::{Emulator, EmulatorOptions, LoggedRequest, Resources, Size, VmDetails};
+pub use azure::{Emulator, EmulatorOptions, Resources, Size, VmDetails};
 pub use cluster::AuditEntry;
 pub use fault::{
     AllocationError, CatalogMode, Chaos, DetachMode, Eviction, Fault, NodeHealth, ResourceKind, Role, Switch,
 };
 pub use handle::{Handle, Info};
+pub use request_log::LoggedRequest;
 pub use sandbox::{CONTROLLER_USER, Manifests, Options, Sandbox};
 pub use supervisor::ControllerStatus;
 pub use support::parse_duration;
+pub use tripwire::CONTROLLER_KILLED;

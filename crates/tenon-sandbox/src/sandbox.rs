@@ -17,6 +17,7 @@ use crate::cluster::{ControlPlane, Credential, apply, service_account_token};
 use crate::handle::INFO_FILE;
 use crate::kubelet::Fleet;
 use crate::process::{free_ports, log_tail};
+use crate::proxy::Proxy;
 use crate::supervisor::{State, Supervisor};
 use crate::support::{retry, spawn_until, write_private};
 use crate::{Emulator, EmulatorOptions, Fault, Handle, Info, binaries, control};
@@ -50,6 +51,8 @@ pub struct Options {
     /// If false, the controller waits for [`Fault::StartController`].
     pub start_controller: bool,
     pub audit_log: bool,
+    /// Whether the controller reaches the API server through a proxy. It needs `manifests`.
+    pub api_proxy: bool,
 }
 
 /// A running sandbox. Dropping it, or the future that starts it, stops all of its processes.
@@ -63,6 +66,7 @@ pub(crate) struct Parts {
     pub supervisor: Arc<Supervisor>,
     fleet: Arc<Fleet>,
     plane: ControlPlane,
+    proxy: Option<Arc<Proxy>>,
 }
 
 struct Running {
@@ -93,10 +97,6 @@ impl Sandbox {
         };
         plane.start_controllers()?;
         let controller_kubeconfig = dir.join("controller.kubeconfig");
-        write_private(
-            &controller_kubeconfig,
-            plane.access.kubeconfig(account.as_ref().unwrap_or(&administrator)),
-        )?;
 
         let azure = Emulator::start(&dir, options.azure).await?;
         let fleet = Fleet::start(&plane, &stop).await?;
@@ -114,7 +114,16 @@ impl Sandbox {
             state: Mutex::new(State::new(options.controller_flags)),
         });
         azure.connect(Hooks { fleet: fleet.clone(), supervisor: supervisor.clone() });
-        let running = Running { parts: Arc::new(Parts { azure, supervisor, fleet, plane }), directory };
+        let mut kubeconfig = plane.access.kubeconfig(account.as_ref().unwrap_or(&administrator));
+        let mut proxy = None;
+        if options.api_proxy {
+            let started = Proxy::start(&plane.access, azure.tripwire(), supervisor.clone(), &stop).await?;
+            kubeconfig = kubeconfig.replace(&plane.access.url(), &started.url);
+            proxy = Some(started);
+        }
+        write_private(&controller_kubeconfig, kubeconfig)?;
+        let running =
+            Running { parts: Arc::new(Parts { azure, supervisor, fleet, plane, proxy }), directory };
         let Parts { supervisor, plane, .. } = &*running.parts;
 
         let watched = supervisor.clone();
@@ -166,12 +175,18 @@ impl Sandbox {
 }
 
 impl Parts {
+    pub fn proxy(&self) -> Result<&Proxy> {
+        self.proxy.as_deref().context("the sandbox was started without --api-proxy")
+    }
+
     pub async fn inject(&self, fault: Fault) -> Result<()> {
         match fault {
             Fault::KillController => self.supervisor.kill()?,
             Fault::StopController => self.supervisor.stop().await,
             Fault::StartController { flags } => self.supervisor.start(flags).await?,
             Fault::RestartApiServer => self.plane.restart_api_server().await?,
+            Fault::ExpireWatches => self.proxy()?.expire_watches(),
+            Fault::ApiChaos { seed, error } => self.proxy()?.fail_writes(error, seed),
             Fault::NodeHealth { node, health } => self.fleet.set_health(&node, health).await?,
             Fault::Gpus { state } => self.fleet.faults.lock().gpus = state,
             Fault::MemoryOverhead { percent } => self.fleet.faults.lock().memory_overhead_percent = percent,

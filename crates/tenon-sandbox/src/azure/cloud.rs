@@ -1,6 +1,6 @@
 //! All of the emulator's state. The other modules add the behaviour of one service each.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -14,7 +14,8 @@ use super::nics::Nic;
 use super::operations::Operation;
 use super::throttle::Buckets;
 use super::vms::Vm;
-use super::{EmulatorOptions, Hooks, LoggedRequest};
+use super::{EmulatorOptions, Hooks};
+use crate::request_log::RequestLog;
 use crate::support::spawn_until;
 
 /// Resources are keyed by their lower-cased names.
@@ -32,7 +33,7 @@ pub(super) struct Cloud {
     pub addresses_given: u32,
     pub buckets: Buckets,
     pub faults: Faults,
-    pub log: VecDeque<LoggedRequest>,
+    pub log: RequestLog,
     pub hooks: Option<Hooks>,
     pub stop: CancellationToken,
     pub this: Weak<Mutex<Cloud>>,
@@ -54,7 +55,7 @@ impl Cloud {
                 addresses_given: 0,
                 buckets: Buckets::default(),
                 faults: Faults::default(),
-                log: VecDeque::new(),
+                log: RequestLog::default(),
                 hooks: None,
                 stop,
                 this: this.clone(),

@@ -1,6 +1,7 @@
 //! The faults that act on Azure.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -11,6 +12,7 @@ use super::protocol::{Outcome, conflict, server_error};
 use super::vm_spec::VmSpec;
 use super::vms::Provisioning;
 use crate::script::ScriptFailure;
+use crate::tripwire::Tripwire;
 use crate::{AllocationError, CatalogMode, Chaos, Eviction, Fault, Role, Switch};
 
 const EVERY_SIZE: &str = "*";
@@ -31,7 +33,7 @@ pub(super) struct Faults {
     broken_images: BTreeSet<String>,
     pub chaos: Option<(Chaos, fastrand::Rng)>,
     pub role: Role,
-    pub kill_at_write: Option<(u32, bool)>,
+    pub tripwire: Arc<Tripwire>,
 }
 
 impl Faults {
@@ -167,8 +169,8 @@ impl Cloud {
             Fault::BootDelay { delay, jitter } => {
                 (self.options.boot_delay, self.options.boot_jitter) = (delay, jitter)
             }
-            Fault::KillAtWrite { nth, after } => self.faults.kill_at_write = Some((nth, after)),
-            Fault::CancelKill => self.faults.kill_at_write = None,
+            Fault::KillAtWrite { nth, after } => self.faults.tripwire.arm(nth, after),
+            Fault::CancelKill => self.faults.tripwire.disarm(),
             other => bail!("{other:?} needs a whole sandbox"),
         }
         Ok(())

@@ -10,44 +10,17 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, Method, Uri};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::catalog::PRICES_PATH;
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, server_error};
 use super::throttle::too_many_requests;
-use crate::Role;
+use crate::tripwire::{CONTROLLER_KILLED, Kill};
+use crate::{LoggedRequest, Role};
 
-const LOG_CAPACITY: usize = 200_000;
 /// Longer than any client's timeout.
 const HANG: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LoggedRequest {
-    pub time: Timestamp,
-    pub method: String,
-    /// Without the query.
-    pub path: String,
-    /// 0 if the client got no answer.
-    pub status: u16,
-    /// Azure's error code, also of a polled operation that failed. `Hang` and `ControllerKilled`
-    /// mark those faults.
-    pub code: Option<String>,
-    /// The size that a VM PUT asked for.
-    pub size: Option<String>,
-}
-
-impl LoggedRequest {
-    pub fn is_write(&self) -> bool {
-        self.method != "GET"
-    }
-
-    /// Whether it asked to create a VM.
-    pub fn is_vm_put(&self) -> bool {
-        self.method == "PUT" && self.size.is_some()
-    }
-}
 
 enum Fate {
     Answer(Outcome),
@@ -68,8 +41,9 @@ pub(super) async fn receive(
         let body = serde_json::from_slice(&body).unwrap_or(Value::Null);
         let mut request =
             Request { method, uri, endpoint: cloud.endpoint.clone(), query, body, stale: false };
-        let fate = cloud.decide(&mut request, &headers);
-        cloud.record(&request, &fate);
+        let (fate, takes_effect_unheard) = cloud.decide(&mut request, &headers);
+        let lost_answer = takes_effect_unheard.then(|| cloud.route(&request));
+        cloud.record(&request, &fate, lost_answer);
         if let (Fate::KillController, Some(hooks)) = (&fate, &cloud.hooks) {
             // A controller that the sandbox did not start just loses the reply.
             let _ = hooks.supervisor.kill();
@@ -85,38 +59,31 @@ pub(super) async fn receive(
 }
 
 impl Cloud {
-    fn decide(&mut self, request: &mut Request, headers: &HeaderMap) -> Fate {
+    /// The request's fate, and whether it is to take effect although a fault takes its answer.
+    fn decide(&mut self, request: &mut Request, headers: &HeaderMap) -> (Fate, bool) {
         if request.uri.path() == PRICES_PATH {
-            return Fate::Answer(self.prices(request));
+            return (Fate::Answer(self.prices(request)), false);
         }
         if let Err(error) = self.admit(request, headers) {
-            return Fate::Answer(Err(error));
+            return (Fate::Answer(Err(error)), false);
         }
         let writes = request.method != Method::GET;
-        if writes && let Some((nth, after)) = self.faults.kill_at_write.take() {
-            if nth <= 1 {
-                if after {
-                    let _ = self.route(request);
-                }
-                return Fate::KillController;
-            }
-            self.faults.kill_at_write = Some((nth - 1, after));
+        if writes && let Some(kill) = self.faults.tripwire.count() {
+            return (Fate::KillController, kill == Kill::AfterEffect);
         }
         if let Some((chaos, dice)) = &mut self.faults.chaos {
             let [throttle, error, hang, stale, takes_effect] =
                 [chaos.throttle, chaos.error, chaos.hang, chaos.stale, 0.5].map(|share| dice.f64() < share);
             request.stale = stale;
             if throttle {
-                return Fate::Answer(Err(too_many_requests("the subscription", 1)));
+                return (Fate::Answer(Err(too_many_requests("the subscription", 1))), false);
             }
             if error || hang {
-                if writes && takes_effect {
-                    let _ = self.route(request);
-                }
-                return if error { Fate::Answer(Err(server_error())) } else { Fate::Hang };
+                let fate = if error { Fate::Answer(Err(server_error())) } else { Fate::Hang };
+                return (fate, writes && takes_effect);
             }
         }
-        Fate::Answer(self.route(request))
+        (Fate::Answer(self.route(request)), false)
     }
 
     fn admit(&self, request: &Request, headers: &HeaderMap) -> Outcome<()> {
@@ -165,23 +132,21 @@ impl Cloud {
         Ok(())
     }
 
-    fn record(&mut self, request: &Request, fate: &Fate) {
+    fn record(&mut self, request: &Request, fate: &Fate, lost_answer: Option<Outcome>) {
         let (status, code) = match fate {
             Fate::Answer(Ok(reply)) => {
                 (reply.status, reply.body.as_ref().and_then(|it| it["error"]["code"].as_str()))
             }
             Fate::Answer(Err(error)) => (error.status, Some(error.code)),
             Fate::Hang => (0, Some("Hang")),
-            Fate::KillController => (0, Some("ControllerKilled")),
+            Fate::KillController => (0, Some(CONTROLLER_KILLED)),
         };
-        if self.log.len() == LOG_CAPACITY {
-            self.log.pop_front();
-        }
-        self.log.push_back(LoggedRequest {
+        self.log.push(LoggedRequest {
             time: Timestamp::now(),
             method: request.method.to_string(),
             path: request.uri.path().to_owned(),
             status,
+            lost_status: lost_answer.map(|lost| lost.map_or_else(|error| error.status, |reply| reply.status)),
             code: code.map(str::to_owned),
             size: request.text("/properties/hardwareProfile/vmSize").map(str::to_owned),
         });

@@ -34,13 +34,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::catalog::Size;
 use self::cloud::Cloud;
-pub use self::gateway::LoggedRequest;
 pub(crate) use self::guest::Machine;
 pub use self::inventory::{DiskInfo, NicInfo, Resources, VmDetails, VmInfo};
-use crate::Fault;
 use crate::kubelet::Fleet;
 use crate::supervisor::Supervisor;
 use crate::support::{spawn_until, write_private};
+use crate::tripwire::Tripwire;
+use crate::{Fault, LoggedRequest};
 
 pub const SUBSCRIPTION: &str = "00000000-0000-0000-0000-000000000000";
 pub const RESOURCE_GROUP: &str = "tenon-sandbox";
@@ -151,6 +151,14 @@ impl Emulator {
 
     /// The requests to Resource Manager and the price API, oldest first.
     pub fn requests(&self) -> Vec<LoggedRequest> {
-        self.cloud.lock().log.iter().cloned().collect()
+        self.requests_from(0)
+    }
+
+    pub(crate) fn requests_from(&self, first: usize) -> Vec<LoggedRequest> {
+        self.cloud.lock().log.starting_at(first)
+    }
+
+    pub(crate) fn tripwire(&self) -> Arc<Tripwire> {
+        self.cloud.lock().faults.tripwire.clone()
     }
 }

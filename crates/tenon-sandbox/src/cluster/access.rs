@@ -22,11 +22,12 @@ pub(crate) enum Credential {
 }
 
 impl Access {
+    pub fn url(&self) -> String {
+        format!("https://127.0.0.1:{}", self.port)
+    }
+
     pub fn cluster(&self) -> Value {
-        json!({
-            "server": format!("https://127.0.0.1:{}", self.port),
-            "certificate-authority-data": BASE64_STANDARD.encode(&self.ca),
-        })
+        json!({"server": self.url(), "certificate-authority-data": BASE64_STANDARD.encode(&self.ca)})
     }
 
     pub fn kubeconfig(&self, credential: &Credential) -> String {

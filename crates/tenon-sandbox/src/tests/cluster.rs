@@ -1,7 +1,6 @@
 //! One whole sandbox, with this test in the controller's place.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
@@ -13,7 +12,6 @@ use super::*;
 use crate::support::sha256_hex;
 use crate::{Fault, Handle, NodeHealth, Options, Sandbox};
 
-const NOBODY: u32 = 65_534;
 const TOKEN: &str = "abcdef.0123456789abcdef";
 const OBJECTS: &str = r#"
 apiVersion: v1
@@ -76,6 +74,7 @@ async fn a_vm_joins_only_with_the_right_payload_and_runs_pods() -> Result<()> {
         controller: "false".into(),
         controller_flags: Vec::new(),
         start_controller: false,
+        api_proxy: false,
         audit_log: true,
     };
     let sandbox = Sandbox::start(options.clone()).await?;
@@ -111,18 +110,13 @@ async fn discover(handle: &Handle) -> Result<(String, String)> {
 /// The preflight phase ends with discovery, and without root it changes nothing on the host.
 async fn kubeadm_discovers(handle: &Handle, configuration: &Value) -> Result<()> {
     let dir = tempfile::tempdir()?;
-    fs::set_permissions(&dir, fs::Permissions::from_mode(0o755))?;
     let (file, socket) = (dir.path().join("join.yaml"), dir.path().join("cri.sock"));
     let socket = json!(format!("unix://{}", socket.display()));
     let configuration = with(configuration.clone(), "/nodeRegistration/criSocket", socket);
     fs::write(&file, with(configuration, "/nodeRegistration/name", json!("probe")).to_string())?;
-    let mut kubeadm =
-        tokio::process::Command::new(handle.info().kubeadm.as_ref().expect("kubeadm is installed"));
+    let mut kubeadm = tokio::process::Command::from(handle.kubeadm(dir.path())?);
     kubeadm.args(["join", "phase", "preflight", "--ignore-preflight-errors=all", "--config"]).arg(file);
-    if nix::unistd::geteuid().is_root() {
-        kubeadm.uid(NOBODY).gid(NOBODY);
-    }
-    let output = kubeadm.env_clear().env("PATH", "").output().await?;
+    let output = kubeadm.output().await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }

@@ -67,6 +67,9 @@ struct Up {
     /// Record the writes to the API server in audit.log
     #[arg(long)]
     audit_log: bool,
+    /// Put a proxy between the controller and the API server, for the faults that need one
+    #[arg(long, conflicts_with = "no_crds")]
+    api_proxy: bool,
     /// Flags for `tenon run`
     #[arg(last = true)]
     flags: Vec<String>,
@@ -113,6 +116,7 @@ pub fn options(dir: PathBuf) -> anyhow::Result<Options> {
         controller_flags: Vec::new(),
         start_controller: true,
         audit_log: false,
+        api_proxy: false,
     })
 }
 
@@ -129,6 +133,7 @@ async fn up(args: Up) -> anyhow::Result<()> {
         controller_flags: args.flags,
         start_controller: !args.no_controller,
         audit_log: args.audit_log,
+        api_proxy: args.api_proxy,
         ..defaults
     })
     .await?;

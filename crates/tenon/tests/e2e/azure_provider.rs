@@ -1,11 +1,6 @@
 //! The Azure provider against the emulator, with no controller in between.
 
-use std::{
-    fs,
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    process::{Command, Output},
-    time::Duration,
-};
+use std::{fs, process::Output, time::Duration};
 
 use serde_json::{Value, json};
 use tenon_api::{Effect, NodeClaim, Taint};
@@ -128,9 +123,7 @@ async fn joins(rig: &Rig, class: &str) -> NodeClaim {
 
 /// The preflight phase ends with token discovery, and without root it changes nothing on the host.
 async fn the_real_kubeadm_accepts_the_join(rig: &Rig) {
-    const NOBODY: u32 = 65_534;
     let dir = tempfile::tempdir().unwrap();
-    fs::set_permissions(&dir, fs::Permissions::from_mode(0o755)).unwrap();
     let socket = json!(format!("unix://{}/cri.sock", dir.path().display()));
     rig.add_class(example("kubeadm", "real").with("spec.bootstrap.kubeadm.criSocket", socket)).await;
     rig.cloud.bootstrap(&rig.launch("real", "real").await).await.unwrap();
@@ -140,18 +133,8 @@ async fn the_real_kubeadm_accepts_the_join(rig: &Rig) {
     let kubeadm = |arguments: &str, configuration: &str| -> Output {
         let file = dir.path().join("join.yaml");
         fs::write(&file, configuration).unwrap();
-        let mut command = Command::new(rig.info().kubeadm.as_ref().expect("kubeadm is installed"));
-        if nix::unistd::geteuid().is_root() {
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        command
-            .args(arguments.split(' '))
-            .arg("--config")
-            .arg(file)
-            .env_clear()
-            .env("PATH", "")
-            .output()
-            .unwrap()
+        let mut kubeadm = rig.kubeadm(dir.path()).unwrap();
+        kubeadm.args(arguments.split(' ')).arg("--config").arg(file).output().unwrap()
     };
     let complaint =
         |output: Output| (!output.status.success()).then(|| String::from_utf8(output.stderr).unwrap());

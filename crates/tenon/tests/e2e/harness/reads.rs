@@ -112,11 +112,6 @@ impl Cluster {
 
     /// How many VMs Azure has accepted so far.
     pub async fn vms_bought(&self) -> usize {
-        self.requests()
-            .await
-            .unwrap()
-            .iter()
-            .filter(|request| request.is_vm_put() && request.status == 201)
-            .count()
+        self.requests().await.unwrap().iter().filter(|request| request.bought_vm()).count()
     }
 }
