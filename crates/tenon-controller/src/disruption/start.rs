@@ -54,7 +54,9 @@ impl Disruption {
                 survey.confirm(command).map_err(|kept| report::rejected(context, command, &kept)).is_ok()
             };
             let mut ledger = snapshot.clone();
-            let batch = batch.iter().filter(|command| !has_recovered(context, command)).filter(holds);
+            let is_needless =
+                |command: &&Command| has_recovered(context, command) || command.repeats_a_purchase(&snapshot);
+            let batch = batch.iter().filter(|command| !is_needless(command)).filter(holds);
             let batch: Vec<_> = batch.filter(|command| book(context, &mut ledger, command)).collect();
             let consolidating =
                 batch.iter().filter(|command| command.reason == DisruptionReason::Underutilized);
@@ -64,7 +66,7 @@ impl Disruption {
                 rollouts::edit(context, pool, |rollout, _| rollout.begin_consolidation(&snapshot, now))
                     .await?;
             }
-            // One that fails half-way has no whole mark, and is undone like one that a crash cut short.
+            // One that fails half-way has no whole mark, and is treated like one that a crash cut short.
             let outcomes =
                 join_all(batch.iter().map(|command| begin(context, &snapshot, command, now))).await;
             outcomes.into_iter().for_each(|outcome| _ = log_failure(outcome));

@@ -12,7 +12,7 @@ use tenon_api::{
 };
 
 use super::{
-    Fault, Kept, Limit, Rollout, Rules,
+    Command, Fault, Kept, Limit, Rollout, Rules,
     allowance::{Allowances, name_of, policies},
     obstacle,
     survey::{disruption_cost, drifted_since},
@@ -35,7 +35,7 @@ pub struct Mark {
     /// The budget has no room for the node yet, so it is neither tainted nor drained.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub queued: bool,
-    /// Unset until every replacement is created, so a command that was cut short is undone.
+    /// Unset until every replacement is created. A command that was cut short goes on if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacements: Option<Vec<String>>,
     /// The pool's revision. A replacement is not to blame for a later one.
@@ -67,19 +67,38 @@ pub struct Started {
     pub draining: Vec<Arc<Node>>,
 }
 
-/// Forgets the pods that are pending only for a command that has lost a replacement. It is about to
-/// be called off, and a node bought for them meanwhile would likely fail in the same way.
+/// Forgets the pods that are pending only for a command that has lost a replacement, or was cut short
+/// before its first. It is about to be called off, so a node bought for them would be wasted.
 pub fn forget_doomed_moves(snapshot: &mut Snapshot) {
     let is_lost = |name: &String| replacement(snapshot, name).is_none();
-    let doomed = Started::all(snapshot)
-        .into_iter()
-        .filter(|started| started.mark.replacements.iter().flatten().any(is_lost));
+    let is_doomed =
+        |started: &Started| started.mark.replacements.as_ref().is_none_or(|names| names.iter().any(is_lost));
+    let doomed = Started::all(snapshot).into_iter().filter(is_doomed);
     let staying: Vec<_> = doomed.flat_map(|started| started.waiting).collect();
     snapshot.pending.retain(|pod| staying.iter().all(|node| pod.node.as_ref() != Some(&node.name)));
 }
 
 fn replacement<'a>(snapshot: &'a Snapshot, claim: &str) -> Option<&'a Arc<Node>> {
     snapshot.nodes.iter().find(|node| node.claim_name() == claim && node.stage != Stage::Leaving)
+}
+
+/// The nodes that were bought in a claim's place, and are still what its pool asks for.
+fn bought_for<'a>(
+    nodes: impl Iterator<Item = &'a Arc<Node>>,
+    replaced: &'a Node,
+) -> impl Iterator<Item = &'a Arc<Node>> {
+    nodes.filter(|node| node.stage != Stage::Leaving && drifted_since(node).is_none()).filter(|node| {
+        node.claim.iter().flat_map(|claim| claim.plan().replaces).any(|old| old == replaced.claim_name())
+    })
+}
+
+impl Command {
+    /// Whether it would buy again what a command that was called off has bought, and is still starting.
+    pub fn repeats_a_purchase(&self, snapshot: &Snapshot) -> bool {
+        let starting = || snapshot.nodes.iter().filter(|node| node.stage < Stage::Running);
+        !self.replacements.is_empty()
+            && self.nodes.iter().any(|old| bought_for(starting(), old).next().is_some())
+    }
 }
 
 impl Started {
@@ -102,7 +121,12 @@ impl Started {
             let (draining, waiting): (Vec<_>, Vec<_>) =
                 members.into_iter().partition(|(_, node)| is_deleted(node));
             let mut mark = waiting.first()?.0.clone();
-            mark.replacements.take_if(|_| !is_whole);
+            if !is_whole {
+                // Provisioning buys whatever else the pods need.
+                let created = bought_for(snapshot.nodes.iter(), waiting.first()?.1);
+                let names: Vec<_> = created.map(|node| node.claim_name().to_owned()).collect();
+                mark.replacements = Some(names).filter(|names| !names.is_empty());
+            }
             let nodes = |members: Vec<(Mark, &Arc<Node>)>| {
                 members.into_iter().map(|(_, node)| node.clone()).collect()
             };
@@ -130,7 +154,7 @@ pub enum Step {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Stop {
-    #[error("the controller stopped before it had created every replacement")]
+    #[error("the controller stopped before it had created a replacement")]
     Interrupted,
     #[error("replacement {0} was deleted before it was ready")]
     Lost(String),

@@ -2,6 +2,7 @@
 
 mod consolidation;
 mod guards;
+mod restarts;
 mod rollouts;
 mod simulation;
 mod steady;

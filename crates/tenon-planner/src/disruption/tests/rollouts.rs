@@ -15,7 +15,7 @@ const PACE: Pace = Pace {
     backoff: Duration::from_secs(60),
 };
 
-fn drifted(count: usize) -> Cluster {
+pub(super) fn drifted(count: usize) -> Cluster {
     let mut cluster = Cluster::new();
     for name in (1..=count).map(|number| format!("n{number}")) {
         cluster.add(&name, "d2", [pod("web", 2)]);
@@ -55,7 +55,7 @@ impl Cluster {
         self.advance("1");
     }
 
-    fn step(&self) -> Step {
+    pub(super) fn step(&self) -> Step {
         progress(&self.snapshot, &self.rules, &Started::all(&self.snapshot)[0], PACE.timeout, self.now)
     }
 }
@@ -287,9 +287,4 @@ fn a_command_is_called_off_when_its_grounds_are_gone() {
         c.node("n1").pods.push(Arc::new(reshaped(pod("job", 0), |s| s.protection = Protection::Always)))
     });
     assert!(protected.1.starts_with("pod default/job"));
-    let cut_short = stop(|c| {
-        let mark = r#"{"command": "x", "reason": "Drifted", "since": "2027-01-15T08:00:00Z", "place": 0}"#;
-        c.annotate("n1", annotation::DISRUPTION, mark.into());
-    });
-    assert_eq!(cut_short, (None, Stop::Interrupted.to_string()));
 }
