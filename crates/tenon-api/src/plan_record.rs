@@ -41,6 +41,9 @@ pub struct PlanRecord {
     /// How many successors of running pods the claim is for, by owner. Dropped with `pods`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub expects: BTreeMap<String, usize>,
+    /// How many sizes the class could buy then. A process that has seen no other listing can tell by
+    /// this that the one before it is cut short.
+    pub catalog_size: usize,
     /// Why the claim was made, for people.
     pub why: String,
 }

@@ -9,9 +9,11 @@ use crate::Presence;
 
 /// Counted listings in a row that must lack a size before it is gone.
 const MISSES_UNTIL_GONE: u64 = 3;
-/// A listing is distrusted when it loses more than one size in this many, and more than a few.
-const SUSPICIOUS_SHARE: usize = 5;
-const FEW: usize = 3;
+
+/// A listing is distrusted when it loses more than a fifth of the sizes, and more than a few.
+pub fn is_suspicious_loss(lost: usize, of: usize) -> bool {
+    lost > 3 && lost > of / 5
+}
 
 /// `T` is whatever the provider knows of a size. Give it raw listings, before any filter: a size
 /// that is restricted, unpriced or out of capacity is not absent. A failed listing is not given at all.
@@ -66,7 +68,7 @@ impl<T: PartialEq> CatalogCache<T> {
         let launchable = self.sizes.iter().filter(|(_, entry)| entry.is_launchable());
         let (of, lost) =
             (launchable.clone().count(), launchable.filter(|(name, _)| !listed.contains_key(*name)).count());
-        let trusted = lost <= FEW || lost * SUSPICIOUS_SHARE <= of;
+        let trusted = !is_suspicious_loss(lost, of);
         let counts = trusted && self.counted_at.is_none_or(|at| now >= at + self.interval);
         if counts {
             self.counted_at = Some(now);

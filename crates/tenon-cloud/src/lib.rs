@@ -9,7 +9,7 @@ mod gate;
 mod memory;
 mod provider;
 
-pub use catalog_cache::{CatalogCache, Listing};
+pub use catalog_cache::{CatalogCache, Listing, is_suspicious_loss};
 pub use error::CloudError;
 pub use gate::{Blocked, Pause, Write, WriteGate};
 pub use memory::MemoryProvider;

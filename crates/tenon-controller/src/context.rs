@@ -14,6 +14,7 @@ use tenon_api::{
 };
 use tenon_cloud::{ClassState, CloudProvider, WriteGate};
 use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
+use tokio::sync::Notify;
 
 use crate::{
     Settings,
@@ -90,6 +91,24 @@ impl Context {
     /// `subscriber` runs on the watch's task, so it should only wake something.
     pub fn subscribe(&self, subscriber: impl Fn(&Change) + Send + Sync + 'static) {
         self.subscribers.write().push(Box::new(subscriber));
+    }
+
+    /// Notified of each change that `matters`.
+    pub(crate) fn waker(&self, matters: fn(&Change) -> bool) -> Arc<Notify> {
+        let waker = Arc::new(Notify::new());
+        let subscriber = waker.clone();
+        self.subscribe(move |change| {
+            if matters(change) {
+                subscriber.notify_one();
+            }
+        });
+        waker
+    }
+
+    /// The label that marks a Node as Tenon's.
+    pub(crate) fn node_marker(&self) -> String {
+        let class = self.cloud.class_kind();
+        NodeClassRef::new(class.group, class.kind, "").label_key()
     }
 
     /// An observer writes nothing, so it may treat another provisioner's pools as its own.

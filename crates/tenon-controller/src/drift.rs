@@ -11,9 +11,8 @@ use tenon_api::{
         label,
     },
 };
-use tenon_cloud::Presence;
+use tenon_cloud::{Presence, is_suspicious_loss};
 use tenon_planner::drift::{self, Drift, reason};
-use tokio::sync::Notify;
 
 use crate::{
     Context, Result, api, clock,
@@ -36,13 +35,8 @@ pub enum Verdict {
 
 pub async fn run(context: Arc<Context>) {
     let queue = Queue::of_claims(&context);
-    let (everything, daemons) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
-    let wakers = (everything.clone(), daemons.clone());
-    context.subscribe(move |change| match change {
-        Change::PoolSpec(_) | Change::DaemonSets => wakers.0.notify_one(),
-        Change::Unbound | Change::NewPending => wakers.1.notify_one(),
-        _ => {}
-    });
+    let everything = context.waker(|change| matches!(change, Change::PoolSpec(_) | Change::DaemonSets));
+    let daemons = context.waker(|change| matches!(change, Change::Unbound | Change::NewPending));
     let feed = async {
         let mut cloud = context.cloud.changes();
         loop {
@@ -101,7 +95,7 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
 }
 
 /// Gives a claim that was hashed another way today's hash, unless that would hide its drift.
-fn restamp(claim: &mut NodeClaim, pool: &NodePool) {
+pub(crate) fn restamp(claim: &mut NodeClaim, pool: &NodePool) {
     let is_drifted = drift_reason(claim) == Some(reason::NODE_POOL);
     let annotations = claim.metadata.annotations.get_or_insert_default();
     annotations.insert(annotation::POOL_HASH_VERSION.to_owned(), HASH_VERSION.to_owned());
@@ -112,13 +106,23 @@ fn restamp(claim: &mut NodeClaim, pool: &NodePool) {
 
 /// Judges a launched claim, and writes nothing. The first cause found is the one reported.
 pub fn assess(context: &Context, claim: &NodeClaim, pool: &NodePool) -> Verdict {
-    let size = claim.label(label::INSTANCE_TYPE).unwrap_or_default();
-    let presence = if size.is_empty() { Presence::Unknown } else { context.cloud.size_presence(size) };
     let own = || daemon_drift(context, claim).or_else(|| drift::from_age(claim, Timestamp::now()));
     // Only its own provisioner knows what another kind of class asks for.
     let is_foreign = context.only_observes(claim.class());
     let of_provider = || if is_foreign { tenon_cloud::Drift::Unknown } else { context.cloud.drift(claim) };
-    combine(claim, pool, presence, of_provider, own)
+    combine(claim, pool, size_presence(context, claim), of_provider, own)
+}
+
+/// The provider distrusts a listing that is much shorter than the last. After a restart there is no
+/// last, and the claim's record stands in for it.
+fn size_presence(context: &Context, claim: &NodeClaim) -> Presence {
+    let is_cut_short = || {
+        let then = claim.plan().catalog_size;
+        let now = context.catalog(claim.class()).map_or(then, |catalog| catalog.instance_types().len());
+        is_suspicious_loss(then.saturating_sub(now), then)
+    };
+    let presence = claim.label(label::INSTANCE_TYPE).map(|size| context.cloud.size_presence(size));
+    presence.filter(|presence| *presence != Presence::Gone || !is_cut_short()).unwrap_or(Presence::Unknown)
 }
 
 fn combine(

@@ -23,6 +23,7 @@ impl Context {
         let mut record =
             PlanRecord { choice: Some(node.choice()), price, why: why.to_owned(), ..PlanRecord::default() };
         record.replaces = replaces.to_vec();
+        record.catalog_size = self.catalog(pool.class()).map_or(0, |catalog| catalog.instance_types().len());
         {
             let index = self.index();
             assign(&index, &mut record, &node.pods);

@@ -88,6 +88,12 @@ async fn a_size_that_leaves_the_catalog_is_drift_and_an_outage_is_not() {
         let before = listings().await;
         wait_until("four bad listings", async || listings().await > before + 4).await;
     }
+    // A new process has no earlier listing to hold a partial one against.
+    cluster.fault(Fault::StopController).await;
+    cluster.fault(Fault::Catalog { mode: CatalogMode::Partial }).await;
+    cluster.fault(Fault::StartController { flags: None }).await;
+    let before = listings().await;
+    wait_until("five listings of three pages", async || listings().await > before + 15).await;
     cluster.fault(Fault::Catalog { mode: CatalogMode::Ok }).await;
     assert_eq!(cluster.events(condition::DRIFTED).await, [""; 0]);
 
