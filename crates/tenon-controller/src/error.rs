@@ -28,6 +28,14 @@ impl Error {
         crate::metrics::reconcile_failed(controller);
     }
 
+    /// Whether the API server left it open if a request was carried out.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        match self {
+            Self::Unreachable(error) => !matches!(**error, kube::Error::SerdeError(_)),
+            _ => matches!(self, Self::Timeout) || self.code() >= Some(500),
+        }
+    }
+
     /// The HTTP status of a refusal.
     pub fn code(&self) -> Option<u16> {
         match self {

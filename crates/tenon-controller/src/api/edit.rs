@@ -1,7 +1,7 @@
 //! Changes to claims, pools and nodes. Each is a function of the latest object, and is applied again
 //! after a conflict. One that changes nothing sends nothing.
 
-use std::sync::Arc;
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -9,6 +9,7 @@ use kube::{
     Api,
     api::{Patch, PatchParams, PostParams},
 };
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tenon_api::{
     Condition, Conditions, Labels, NodeClaim, NodeClaimStatus, NodePool, NodePoolStatus, PlanRecord,
@@ -25,6 +26,7 @@ use crate::{
 };
 
 const ATTEMPTS: usize = 8;
+const READ_BACK_RETRY: Duration = Duration::from_secs(2);
 
 /// The index's form of an object that Tenon edits.
 trait Editable: Clone + PartialEq {
@@ -110,10 +112,14 @@ impl Context {
             if new == *old {
                 return Ok(Some((old, new)));
             }
-            let Some((latest, is_done)) = self.patch(&kind, name, &part, old.fields(), new.fields()).await?
-            else {
-                return Ok(None);
-            };
+            let reply = self.patch(&kind, name, &part, old.fields(), new.fields()).await;
+            if reply.as_ref().is_err_and(Error::is_unanswered) {
+                self.read_back(&kind.api(self), name)
+                    .await
+                    .iter()
+                    .for_each(|latest| self.show::<K>(name, latest));
+            }
+            let Some((latest, is_done)) = reply? else { return Ok(None) };
             self.show::<K>(name, &latest);
             if is_done {
                 return Ok(Some((old, new)));
@@ -153,6 +159,18 @@ impl Context {
             }
             Err(error) if error.code() == Some(404) => Ok(None),
             Err(error) => Err(error),
+        }
+    }
+
+    /// What became of a write that got no answer. A watch that is cut off as well would not show it,
+    /// and the next decision would spend the same money or budget again. So this waits out an outage,
+    /// in which nothing can be decided anyway; a long one ends the Lease, and with it the process.
+    async fn read_back<K: Clone + DeserializeOwned + Debug>(&self, api: &Api<K>, name: &str) -> Option<K> {
+        loop {
+            match self.client.read(api.get_opt(name)).await {
+                Err(error) if error.is_unanswered() => tokio::time::sleep(READ_BACK_RETRY).await,
+                answer => return answer.ok().flatten(),
+            }
         }
     }
 
@@ -263,7 +281,10 @@ impl Context {
     pub async fn post_claim(&self, claim: &NodeClaim) -> Result<NodeClaim> {
         let api = Api::<NodeClaim>::all(self.client.kube());
         let params = PostParams { field_manager: Some(names::MANAGER.to_owned()), dry_run: false };
-        let created = self.client.write(Write::Launch, api.create(&params, claim)).await?;
+        let created = match self.client.write(Write::Launch, api.create(&params, claim)).await {
+            Err(error) if error.is_unanswered() => self.read_back(&api, claim.name()).await.ok_or(error)?,
+            reply => reply?,
+        };
         metrics::claim_created(self, &created);
         // A claim has no quantity that was not read on the way here.
         let _ = self.update(|index| index.apply(created.clone()));
