@@ -3,18 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_cloud::Pause;
-use tokio::sync::Notify;
 
 use crate::{Context, events::Event, index::Change};
 
 pub async fn run(context: Arc<Context>) {
-    let changed = Arc::new(Notify::new());
-    let subscriber = changed.clone();
-    context.subscribe(move |change| {
-        if *change == Change::Other {
-            subscriber.notify_one();
-        }
-    });
+    let changed = context.waker(|change| *change == Change::Other);
     let mut told = Pause::Off;
     loop {
         let pause = context.gate.pause();

@@ -7,7 +7,7 @@ use tenon_api::{
     Condition, HASH_VERSION, NodeClaim, NodePool, Quantity, ResourceList, Resources, Status,
     names::{
         annotation,
-        condition::{DRIFTED, NODE_CLASS_READY, VALIDATION_SUCCEEDED},
+        condition::{NODE_CLASS_READY, VALIDATION_SUCCEEDED},
         resource,
     },
     text,
@@ -81,14 +81,7 @@ async fn stamp_hash(context: &Context, pool: &NodePool) -> Result<()> {
         };
         let stale: Vec<_> = context.index().claims().filter(is_stale).cloned().collect();
         for claim in stale {
-            let restamp = |claim: &mut NodeClaim| {
-                let is_drifted = claim.conditions().is_true(DRIFTED);
-                let annotations = claim.metadata.annotations.get_or_insert_default();
-                annotations.insert(annotation::POOL_HASH_VERSION.into(), HASH_VERSION.into());
-                annotations
-                    .extend((!is_drifted).then(|| (annotation::POOL_HASH.into(), pool.template_hash())));
-            };
-            context.edit_claim(claim.name(), restamp).await?;
+            context.edit_claim(claim.name(), |claim| crate::drift::restamp(claim, pool)).await?;
         }
     }
     let stamp = |pool: &mut NodePool| {

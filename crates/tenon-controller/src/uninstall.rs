@@ -10,7 +10,7 @@ use kube::{
     api::{DeleteParams, ListParams},
 };
 use tenon_api::{
-    NodeClaim, NodeClassRef, NodePool,
+    NodeClaim, NodePool,
     names::{self, condition, taint},
     text,
 };
@@ -65,14 +65,8 @@ impl Uninstaller {
         Self { context, _watches: watches }
     }
 
-    /// The label that marks a Node as Tenon's.
-    fn marker(&self) -> String {
-        let class = self.context.cloud.class_kind();
-        NodeClassRef::new(class.group, class.kind, "").label_key()
-    }
-
     pub fn holdings(&self) -> Holdings {
-        let (context, index, marker) = (&self.context, self.context.index(), self.marker());
+        let (context, index, marker) = (&self.context, self.context.index(), self.context.node_marker());
         let works = |claim: &Arc<NodeClaim>| {
             claim.deleted_at().is_none()
                 && claim.node_name().is_some()
@@ -159,7 +153,7 @@ impl Uninstaller {
     }
 
     async fn release_node(&self, name: &str) -> Result<()> {
-        let marker = self.marker();
+        let marker = self.context.node_marker();
         let free = |node: &mut NodeInfo| {
             node.finalizers.retain(|finalizer| finalizer != names::FINALIZER);
             node.owners.retain(|owner| owner.kind != "NodeClaim");

@@ -43,14 +43,7 @@ struct Passes {
 
 impl Passes {
     fn new(context: &Context, controller: &'static str, matters: fn(&Change) -> bool) -> Self {
-        let changed = Arc::new(Notify::new());
-        let subscriber = changed.clone();
-        context.subscribe(move |change| {
-            if matters(change) {
-                subscriber.notify_one();
-            }
-        });
-        Self { controller, changed, started: Instant::now() }
+        Self { controller, changed: context.waker(matters), started: Instant::now() }
     }
 
     /// One object's failure is logged, and stops no other.

@@ -20,7 +20,7 @@ use tenon_planner::{
     disruption::{Mark, Rollout, Started, Step, Stop, progress},
     pod::Shapes,
 };
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::Instant;
 
 use super::{Disruption, compute, log_failure, report, rollouts, rules, start::write_mark};
 use crate::{Context, Result, history::History};
@@ -94,9 +94,7 @@ impl Outline {
 
 impl Disruption {
     pub(super) async fn drive(&self) {
-        let changed = Arc::new(Notify::new());
-        let waker = changed.clone();
-        self.context.subscribe(move |_| waker.notify_one());
+        let changed = self.context.waker(|_| true);
         let mut memory = Memory::default();
         loop {
             let began = Instant::now();

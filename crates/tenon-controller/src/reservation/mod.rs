@@ -32,9 +32,7 @@ const PATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One loop serves all claims, because a successor pod can belong to any of them.
 pub async fn run(context: Arc<Context>) {
-    let changed = Arc::new(Notify::new());
-    let subscriber = changed.clone();
-    context.subscribe(move |_| subscriber.notify_one());
+    let changed = context.waker(|_| true);
     let mut tasks = JoinSet::<()>::new();
     let mut busy = HashMap::<Id, String>::new();
     loop {

@@ -208,8 +208,7 @@ fn remove_finalizer(finalizers: &mut Vec<String>) {
 /// Drains and releases a deleted Node of Tenon's whose claim was removed by force. The sweep takes its machine.
 async fn terminate_orphan(drainer: Arc<Drainer>, name: String) -> Result<Requeue> {
     let context = &*drainer.context;
-    let class = context.cloud.class_kind();
-    let marker = tenon_api::NodeClassRef::new(class.group, class.kind, "").label_key();
+    let marker = context.node_marker();
     let orphan = {
         let index = context.index();
         let is_ours = |node: &&Arc<NodeInfo>| node.has_finalizer() && node.label(&marker).is_some();
