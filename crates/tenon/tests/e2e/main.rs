@@ -23,6 +23,7 @@ mod harness;
 mod install;
 mod metrics;
 mod pools;
+mod promises;
 mod provisioning;
 mod reservation;
 mod safety;

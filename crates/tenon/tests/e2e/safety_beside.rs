@@ -13,10 +13,10 @@ use crate::{
 };
 
 /// Each object and Azure resource of Karpenter's has this in its name.
-const THEIRS: &str = "theirs";
+pub const THEIRS: &str = "theirs";
 
 /// Karpenter's pool and Lease, and a node of `LARGE` with its claim and VM, which runs one small pod.
-async fn add_karpenter(cluster: &Cluster) {
+pub async fn add_karpenter(cluster: &Cluster) {
     let class = json!({"group": "karpenter.azure.com", "kind": "AKSNodeClass", "name": "default"});
     let pool = pool(THEIRS, &[SMALL, LARGE]).with("spec.template.spec.nodeClassRef", class);
     let vm = format!("aks-{THEIRS}");
@@ -38,7 +38,7 @@ async fn add_karpenter(cluster: &Cluster) {
         "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "spec": {"holderIdentity": THEIRS},
         "metadata": {"name": "karpenter-leader-election", "namespace": "tenon-system"},
     });
-    cluster.create(&[pool, claim, node, lease, deployment("old", 1, "1", "1Gi")]);
+    cluster.create(&[pool, claim, node, lease, deployment(THEIRS, 1, "1", "1Gi")]);
     let met = |kind| json!({"type": kind, "status": "True", "reason": kind, "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     let conditions = ["Launched", "Registered", "Initialized", "Ready"].map(met);
     let status = json!({"status": {"providerID": id, "nodeName": THEIRS, "conditions": conditions}});
@@ -48,7 +48,7 @@ async fn add_karpenter(cluster: &Cluster) {
         let (tags, age) = (vec![("karpenter.sh_nodepool".into(), THEIRS.into())], Duration::from_secs(3600));
         cluster.fault(Fault::CreateResource { kind: ResourceKind::Vm, name, tags, age }).await;
     }
-    cluster.wait_for_pods("old", 1).await;
+    cluster.wait_for_pods(THEIRS, 1).await;
 }
 
 /// Leaves the controller's ServiceAccount only the rules of its ClusterRole that read.
@@ -162,8 +162,7 @@ async fn a_full_cycle_changes_nothing_of_karpenters_and_buys_only_for_pods_in_sc
     assert_eq!(cluster.nodes().await[0].metadata.deletion_timestamp, None);
 
     let writes = cluster.writes_by(CONTROLLER_USER).unwrap();
-    let is_theirs =
-        |name: &str| [THEIRS, "karpenter", "old-", "unscoped-"].iter().any(|part| name.contains(part));
+    let is_theirs = |name: &str| [THEIRS, "karpenter", "unscoped-"].iter().any(|part| name.contains(part));
     let trespasses: Vec<_> = writes.iter().filter(|write| is_theirs(&write.name)).collect();
     assert!(!writes.is_empty() && trespasses.is_empty(), "{trespasses:?}");
     assert!(

@@ -1,7 +1,7 @@
 //! Watches a cluster from outside, and remembers the worst that it saw.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fmt::Debug,
     sync::{Arc, Mutex},
 };
@@ -26,7 +26,7 @@ pub struct Seen {
     pub disrupted: Vec<String>,
     /// The fewest Ready pods that the app had.
     pub fewest_ready: Option<usize>,
-    listings: BTreeSet<String>,
+    has_nodes: bool,
 }
 
 pub struct Witness {
@@ -34,7 +34,7 @@ pub struct Witness {
     _watches: JoinSet<()>,
 }
 
-fn is_disrupted(node: &Node) -> bool {
+pub fn is_disrupted(node: &Node) -> bool {
     let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
     node.metadata.deletion_timestamp.is_some() || taints.any(|taint| taint.key == taint::DISRUPTED)
 }
@@ -43,7 +43,8 @@ impl Witness {
     /// Watches every node, and the pods with the label `app=<app>`.
     pub async fn of(cluster: &Cluster, app: &str) -> Self {
         let (seen, mut watches) = (Arc::<Mutex<Seen>>::default(), JoinSet::new());
-        watches.spawn(watch(Api::all(cluster.client()), String::new(), seen.clone(), |seen, nodes| {
+        watches.spawn(follow(Api::all(cluster.client()), String::new(), seen.clone(), |seen, nodes| {
+            seen.has_nodes = true;
             let disrupted: Vec<_> =
                 nodes.values().filter(|node| is_disrupted(node)).map(Node::name_any).collect();
             seen.most_disrupted = seen.most_disrupted.max(disrupted.len());
@@ -53,7 +54,7 @@ impl Witness {
                 }
             }
         }));
-        watches.spawn(watch::<Pod>(
+        watches.spawn(follow::<Pod, _>(
             Api::all(cluster.client()),
             format!("app={app}"),
             seen.clone(),
@@ -63,7 +64,10 @@ impl Witness {
             },
         ));
         let witness = Self { seen, _watches: watches };
-        wait_until("the witness to list", async || witness.seen().listings.len() == 2).await;
+        wait_until("the witness to list", async || {
+            witness.seen().has_nodes && witness.seen().fewest_ready.is_some()
+        })
+        .await;
         witness
     }
 
@@ -72,11 +76,12 @@ impl Witness {
     }
 }
 
-async fn watch<K>(
+/// Calls `note` with all objects whenever one changes.
+pub async fn follow<K, S>(
     api: Api<K>,
     labels: String,
-    seen: Arc<Mutex<Seen>>,
-    note: fn(&mut Seen, &BTreeMap<String, K>),
+    seen: Arc<Mutex<S>>,
+    note: fn(&mut S, &BTreeMap<String, K>),
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
@@ -93,9 +98,7 @@ async fn watch<K>(
             Ok(watcher::Event::InitDone) | Err(_) => {}
         }
         if is_whole {
-            let mut seen = seen.lock().unwrap();
-            note(&mut seen, &objects);
-            seen.listings.insert(K::kind(&()).into_owned());
+            note(&mut seen.lock().unwrap(), &objects);
         }
     }
 }
