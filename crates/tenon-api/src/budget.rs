@@ -101,7 +101,7 @@ impl Budget {
 
 /// A five-field cron expression.
 #[derive(Clone, Debug)]
-pub struct Schedule(croner::Cron);
+pub(crate) struct Schedule(croner::Cron);
 
 impl FromStr for Schedule {
     type Err = BudgetError;
@@ -109,7 +109,7 @@ impl FromStr for Schedule {
     fn from_str(text: &str) -> Result<Self, BudgetError> {
         let parser =
             CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
-        let parsed = parser.build().parse(if text == "@midnight" { "@daily" } else { text });
+        let parsed = parser.build().parse(text);
         parsed.map(Self).map_err(|error| BudgetError::Schedule(text.to_owned(), error.to_string()))
     }
 }

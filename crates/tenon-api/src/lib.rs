@@ -6,6 +6,8 @@ mod budget;
 mod buffer;
 mod claim;
 mod condition;
+#[cfg(test)]
+mod fuzz;
 mod hash;
 pub mod names;
 mod overlay;
@@ -21,7 +23,7 @@ mod taint;
 pub mod text;
 pub mod validation;
 
-pub use budget::{Budget, BudgetError, DisruptionReason, Schedule};
+pub use budget::{Budget, BudgetError, DisruptionReason};
 pub use buffer::{ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, CapacityBufferStatus};
 pub use claim::{NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec, ResourceRequests};
 pub use condition::{Condition, Conditions, Status};

@@ -5,7 +5,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{DisruptionReason, Labels, NodePool, Schedule, Span, budget::SCHEDULE_PATTERN};
+use crate::{
+    DisruptionReason, Labels, NodePool, Span,
+    budget::{SCHEDULE_PATTERN, Schedule},
+};
 
 /// Further limits on voluntary disruption. Where several policies select a pool, all of them apply.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -146,8 +146,6 @@ impl JsonSchema for Quantity {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
@@ -179,22 +177,6 @@ mod tests {
     fn near_misses_are_refused() {
         for text in ["", ".", "Gi", "1GB", "1 Gi", "1K", "1.2.3", "1e", "1e1.5", "--1", "१"] {
             assert!(text.parse::<Quantity>().is_err(), "{text}");
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn no_text_panics(text in r"[-+]?[0-9.]{0,50}([KMGTPE]i|[eE]-?[0-9]{0,12}|\PC{0,3})") {
-            if let Ok(quantity) = text.parse::<Quantity>() {
-                prop_assert!(text.starts_with('-') || quantity.amount("cpu") >= quantity.amount("memory"));
-            }
-        }
-
-        #[test]
-        fn formatting_round_trips(amount in 0..i64::MAX, shift in 0..60_u32, name in "cpu|memory|pods") {
-            let amount = amount >> shift << shift;
-            let parsed: Quantity = Quantity::of(&name, amount).to_string().parse().unwrap();
-            prop_assert_eq!(parsed.amount(&name), amount);
         }
     }
 }
