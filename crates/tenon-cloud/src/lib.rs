@@ -6,13 +6,13 @@ mod catalog_cache;
 pub mod conformance;
 mod error;
 mod gate;
+#[cfg(test)]
 mod memory;
 mod provider;
 
 pub use catalog_cache::{CatalogCache, Listing};
 pub use error::CloudError;
 pub use gate::{Blocked, Pause, Write, WriteGate};
-pub use memory::MemoryProvider;
 pub use provider::{
     Claimed, ClassKind, ClassState, CloudProvider, Deletion, Drift, Instance, InstanceState, Presence,
     RepairPolicy,

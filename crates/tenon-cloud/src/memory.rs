@@ -1,4 +1,4 @@
-//! A cloud that exists only in memory, for tests that need no Azure.
+//! A cloud that exists only in memory. It shows that the conformance suite assumes nothing of Azure.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,7 +22,7 @@ const REFRESH: Duration = Duration::from_millis(20);
 const REVISION: &str = "memory.tenon.dev/revision";
 
 /// It has one class, `default`. Things happen to it through [`World`].
-pub struct MemoryProvider {
+struct MemoryProvider {
     gate: WriteGate,
     changed: watch::Sender<()>,
     state: Mutex<State>,
@@ -50,7 +50,7 @@ struct Machine {
 }
 
 impl MemoryProvider {
-    pub fn new(sizes: Vec<InstanceType>, gate: WriteGate) -> Self {
+    fn new(sizes: Vec<InstanceType>, gate: WriteGate) -> Self {
         let state = State {
             sizes,
             retired: BTreeSet::new(),

@@ -138,6 +138,11 @@ impl Node {
         self.claim.as_ref()?.pool()
     }
 
+    /// The name of the node's claim, or nothing for a foreign node.
+    pub fn claim_name(&self) -> &str {
+        self.claim.as_ref().map_or("", |claim| claim.name())
+    }
+
     pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
     }
@@ -153,6 +158,16 @@ impl Node {
 
     pub fn requested(&self) -> Resources {
         self.pods.iter().map(|pod| &pod.shape.requests).sum()
+    }
+
+    /// The pods that need another node if this one goes.
+    pub fn movable_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods.iter().filter(|pod| pod.is_reschedulable())
+    }
+
+    /// What those pods request.
+    pub(crate) fn load(&self) -> Resources {
+        self.movable_pods().map(|pod| &pod.shape.requests).sum()
     }
 }
 

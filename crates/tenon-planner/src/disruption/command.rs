@@ -20,18 +20,6 @@ pub struct Command {
     pub moves: Vec<(String, Vec<Arc<Pod>>)>,
 }
 
-impl Node {
-    /// The name of the node's claim, or nothing for a foreign node.
-    pub fn claim_name(&self) -> &str {
-        self.claim.as_ref().map_or("", |claim| claim.name())
-    }
-
-    /// The pods that need another node if this one goes.
-    pub fn movable_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
-        self.pods.iter().filter(|pod| pod.is_reschedulable())
-    }
-}
-
 /// The USD an hour of those nodes that have a price.
 pub(super) fn price_of<'a>(nodes: impl IntoIterator<Item = &'a Arc<Node>>) -> f64 {
     nodes.into_iter().filter_map(|node| node.price).fold(0.0, |sum, price| sum + price)

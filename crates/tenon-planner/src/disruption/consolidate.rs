@@ -31,10 +31,6 @@ struct Ranked<'a> {
     waste: f64,
 }
 
-fn load(node: &Node) -> Resources {
-    node.movable_pods().map(|pod| &pod.shape.requests).sum()
-}
-
 /// Plans for the pods of a set of nodes, and says by how much it is worth doing.
 pub(super) fn evaluate(world: &World, set: &[usize]) -> Result<(f64, Trial), Kept> {
     let mut trial = world.attempt(set, Underutilized).placing_all()?;
@@ -82,7 +78,7 @@ impl<'a> Search<'a> {
         }
 
         let all: Vec<_> = ranked.iter().map(|entry| entry.candidate).collect();
-        let floor = Floor::new(&self.world.snapshot.pools, true);
+        let floor = Floor::new(&self.world.snapshot.pools);
         let rooms = self.rooms();
         ranked.retain(|entry| {
             self.admits(entry.candidate, Underutilized) && {
@@ -141,9 +137,8 @@ impl<'a> Search<'a> {
                 self.keep(candidate, Kept::NoPrice(size));
                 continue;
             };
-            let floor =
-                floors.entry(candidate.pool.name()).or_insert_with(|| Floor::new([candidate.pool], true));
-            let waste = (price - floor.of(&load(candidate.node))) / disruption_cost(candidate.node);
+            let floor = floors.entry(candidate.pool.name()).or_insert_with(|| Floor::new([candidate.pool]));
+            let waste = (price - floor.of(&candidate.node.load())) / disruption_cost(candidate.node);
             ranked.push(Ranked { candidate, waste });
         }
         ranked.sort_by(|a, b| {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use tenon_api::{Requirement, Resources, names};
+use tenon_api::{Requirement, Resources};
 
 use crate::{InstanceType, Pool};
 
@@ -22,8 +22,7 @@ fn worth(resources: &Resources, memory_worth: f64) -> f64 {
 }
 
 impl Floor {
-    /// `with_spot` says whether spot offerings count.
-    pub fn new<'a>(pools: impl IntoIterator<Item = &'a Pool>, with_spot: bool) -> Self {
+    pub fn new<'a>(pools: impl IntoIterator<Item = &'a Pool>) -> Self {
         let mut floor = Self { rates: [f64::INFINITY; MEMORY_WORTHS.len()], extended: BTreeMap::new() };
         for pool in pools {
             let written = pool.object.spec.template.spec.requirements.iter().cloned();
@@ -32,10 +31,7 @@ impl Floor {
                 .filter(|r| pool.catalog.label_keys.contains(&r.key))
                 .collect();
             for size in pool.catalog.instance_types() {
-                let sold = size
-                    .offerings
-                    .iter()
-                    .filter(|o| o.available && (with_spot || o.capacity_type() != names::SPOT));
+                let sold = size.offerings.iter().filter(|offering| offering.available);
                 let allowed = sold.filter(|offering| {
                     let value = |key: &str| offering.labels.get(key).or(size.labels.get(key));
                     requirements.iter().all(|r| r.allows(value(&r.key).map(String::as_str)))

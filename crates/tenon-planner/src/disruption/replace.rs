@@ -35,7 +35,7 @@ fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, Kept
     Arc::make_mut(&mut dynamic.object).spec.replicas = None;
 
     let node = &world.snapshot.nodes[index];
-    let load: Resources = node.movable_pods().map(|pod| &pod.shape.requests).sum();
+    let load = node.load();
     let wishes: [(&[&str], _); 4] = [
         (&[label::INSTANCE_TYPE, label::ZONE], load.clone()),
         (&[label::ZONE], load.clone()),

@@ -242,7 +242,7 @@ fn requirement(key: &str, operator: &str, values: &Option<Vec<String>>) -> Requi
     }
 }
 
-pub fn node_term(term: &core::NodeSelectorTerm) -> NodeTerm {
+pub(crate) fn node_term(term: &core::NodeSelectorTerm) -> NodeTerm {
     let on_labels =
         term.match_expressions.iter().flatten().map(|e| requirement(&e.key, &e.operator, &e.values));
     // The only field that a term can match is the node's name, which its hostname label repeats.

@@ -8,7 +8,8 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tenon_api::{Labels, Operator, Requirement, Resources, Toleration, names::label};
 
-pub use convert::{Shapes, node_term, selector};
+pub(crate) use convert::node_term;
+pub use convert::{Shapes, selector};
 
 /// The kind that owns a pod which only stands for spare room.
 pub const SPARE_OWNER: &str = "CapacityBuffer";
