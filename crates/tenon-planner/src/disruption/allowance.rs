@@ -16,6 +16,8 @@ use crate::{Node, Snapshot, Stage};
 
 /// A machine that takes longer than this to be deleted stops holding up the others.
 const LONGEST_DELETION: SignedDuration = SignedDuration::from_mins(5);
+/// A drifted node that takes longer than this to drain stops holding up its pool's consolidation.
+const LONGEST_DRAIN: SignedDuration = SignedDuration::from_mins(10);
 
 /// The most nodes that are repacked together under a budget too small to disrupt them all at once.
 pub(super) const LONGEST_QUEUE: usize = 4;
@@ -107,9 +109,11 @@ impl Allowances {
         let leaving = || nodes.iter().filter(|node| node.stage == Stage::Leaving);
         let marked =
             |reason| leaving().filter(move |node| Mark::of(node).is_some_and(|mark| mark.reason == reason));
-        let unrecorded =
-            |reason| marked(reason).filter(|node| !rollout.has_recorded(node.claim_name())).count();
-        let rolling = rollout.on_probation() + unrecorded(Drifted);
+        let unrecorded = |reason| {
+            marked(reason).map(|node| node.claim_name()).filter(|claim| !rollout.has_recorded(claim))
+        };
+        let rolling: Vec<_> = rollout.moves.keys().map(String::as_str).chain(unrecorded(Drifted)).collect();
+        let mut awaits_canaries = false;
 
         if let Some(halt) = rollout.halt(now) {
             add(
@@ -135,8 +139,8 @@ impl Allowances {
                 }
             }
             if let Some(most) = spec.max_nodes_per_hour.map(|most| usize::try_from(most).unwrap_or(0)) {
-                let used =
-                    rollout.drained_in_last_hour(now) + unrecorded(Drifted) + unrecorded(Underutilized);
+                let marked = unrecorded(Drifted).chain(unrecorded(Underutilized)).count();
+                let used = rollout.drained_in_last_hour(now) + marked;
                 add(
                     &[Drifted, Underutilized],
                     most.saturating_sub(used),
@@ -146,9 +150,10 @@ impl Allowances {
             if let Some(canary) = &spec.canary {
                 let first = usize::try_from(canary.nodes).unwrap_or(0);
                 if rollout.replaced < first {
+                    awaits_canaries = true;
                     add(
                         &[Drifted],
-                        (first - rollout.replaced).saturating_sub(rolling),
+                        (first - rollout.replaced).saturating_sub(rolling.len()),
                         Limit::Canary(name()),
                     );
                 } else if let Some(until) = rollout.soaks_until(first, canary.soak.duration(), now) {
@@ -186,8 +191,15 @@ impl Allowances {
             }
         }
 
-        add(&[Drifted], rollout.width().saturating_sub(rolling), Limit::SlowStart);
-        if rolling > 0 {
+        add(&[Drifted], rollout.width().saturating_sub(rolling.len()), Limit::SlowStart);
+        // A pod can hold a drain for ever. Consolidation would launch what the canaries have yet to prove.
+        let is_stalled = |node: &Node| {
+            let since = node.claim.as_ref().and_then(|claim| claim.deleted_at());
+            !awaits_canaries && since.is_some_and(|since| now.duration_since(since) > LONGEST_DRAIN)
+        };
+        let stalled: FxHashSet<_> =
+            leaving().filter(|node| is_stalled(node)).map(|node| node.claim_name()).collect();
+        if rolling.iter().any(|claim| !stalled.contains(claim)) {
             add(&[Underutilized], 0, Limit::RollingOut);
         }
         if let Some(limit) = rollout.consolidation_brake(now) {

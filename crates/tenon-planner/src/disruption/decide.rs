@@ -9,7 +9,7 @@ use tenon_api::{
 };
 
 use super::{
-    Command, Kept, Survey,
+    Command, Kept, Limit, Survey,
     allowance::Allowances,
     consolidate, replace,
     survey::{Candidate, disruption_cost},
@@ -120,7 +120,8 @@ impl Survey<'_> {
         commands.iter().map(|command| search.examine(&self.candidates_of(command)?, command.reason)).collect()
     }
 
-    /// The check without a plan: the nodes of a command may still go, and have gained no pod.
+    /// The check without a plan: the nodes of a command may still go, have gained no pod, and are within
+    /// the budgets as they are now.
     pub fn confirm(&self, command: &Command) -> Result<(), Kept> {
         for (candidate, was) in self.candidates_of(command)?.into_iter().zip(&command.nodes) {
             candidate.qualifies(command.reason)?;
@@ -128,7 +129,10 @@ impl Survey<'_> {
                 return Err(Kept::Nominated);
             }
         }
-        Ok(())
+        // The commands that were validated with this one may have started, and set that brake.
+        let mut left = self.allowances.without(|limit| *limit == Limit::Consolidating);
+        let at_once = &command.nodes[..command.nodes.len() - command.queued];
+        at_once.iter().try_for_each(|node| left.take(node, command.reason))
     }
 
     fn candidates_of(&self, command: &Command) -> Result<Vec<&Candidate<'_>>, Kept> {

@@ -172,10 +172,6 @@ impl Rollout {
         !self.moves.is_empty() || self.consolidating.is_some()
     }
 
-    pub(super) fn on_probation(&self) -> usize {
-        self.moves.len()
-    }
-
     pub(super) fn has_recorded(&self, claim: &str) -> bool {
         self.moves.contains_key(claim) || self.drained.contains_key(claim)
     }
@@ -209,7 +205,7 @@ impl Rollout {
     /// Halts the rollout. Failures of replacements that were launched together count once.
     pub fn fail(&mut self, pool: &NodePool, fault: Fault, message: &str, pace: &Pace, now: Timestamp) {
         if self.halt(now).is_none() {
-            self.failures += 1;
+            self.failures = self.failures.saturating_add(1);
             let (message, until) = (text::shorten(message, 1000), after(now, backoff(pace, self.failures)));
             self.halt = Some(Halt { fault, message, until, generation: pool.metadata.generation });
         }
@@ -311,7 +307,7 @@ impl Rollout {
                     self.fail(pool, Fault::PodsNotReady, &message, pace, now);
                 }
                 None if !present.contains(claim.as_str()) => {
-                    self.replaced += 1;
+                    self.replaced = self.replaced.saturating_add(1);
                     self.last_replaced_at = Some(now);
                     if self.halt.is_none() {
                         self.failures = 0;
@@ -326,7 +322,7 @@ impl Rollout {
     fn judge_consolidation(&mut self, before: &Baseline, now: &Baseline, pace: &Pace) {
         let earlier = self.setback.take().filter(|setback| setback.demand == now.demand);
         self.setback = if before.demand == now.demand && now.cost >= before.cost {
-            let count = earlier.map_or(0, |setback| setback.count) + 1;
+            let count = earlier.map_or(0, |setback| setback.count).saturating_add(1);
             Some(Setback { demand: now.demand, count, until: after(now.since, backoff(pace, count)) })
         } else {
             earlier

@@ -1,6 +1,7 @@
 //! Small clusters, built by hand, for the tests of drift and disruption.
 
 mod consolidation;
+mod fuzz;
 mod guards;
 mod rollouts;
 mod simulation;

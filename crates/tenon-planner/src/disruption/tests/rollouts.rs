@@ -5,11 +5,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::*;
 use crate::{
     Stage,
-    disruption::{Fault, Limit, Mark, Pace, Rollout, Started, Step, Stop, progress},
+    disruption::{Command, Fault, Limit, Mark, Pace, Rollout, Started, Step, Stop, progress},
     pod::Protection,
 };
 
-const PACE: Pace = Pace {
+pub(super) const PACE: Pace = Pace {
     timeout: Duration::from_secs(600),
     ready_timeout: Duration::from_secs(300),
     backoff: Duration::from_secs(60),
@@ -177,6 +177,45 @@ fn canaries_go_first_and_soak() {
     assert_eq!(cluster.kept("n2"), Kept::Limited { reason: Drifted, limit });
     cluster.wait(600);
     assert_eq!(cluster.commands().len(), 4);
+}
+
+#[test]
+fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget() {
+    // A new revision forgets the move, so the drain may or may not be on record.
+    for revision in ["1", "2"] {
+        let mut cluster = drifted(1);
+        cluster.add("roomy", "d8", [pod("api", 1)]);
+        cluster.mark(Drifted, &["n1"], &[]);
+        let node = cluster.node("n1").clone();
+        cluster
+            .rollout(|rollout, snapshot, pool, now| rollout.begin_drain(snapshot, pool, &node, Drifted, now));
+        cluster.claim("n1").metadata.deletion_timestamp = Some(Time(at(0)));
+        cluster.wait(600);
+        cluster.advance(revision);
+        let rolling_out = Kept::Limited { reason: Underutilized, limit: Limit::RollingOut };
+        assert_eq!(cluster.kept("roomy"), rolling_out);
+        cluster.wait(1);
+        assert_eq!(cluster.commands(), ["Underutilized: roomy → d2"]);
+
+        cluster.policy(json!({"canary": {"nodes": 1, "soak": "10m"}}));
+        assert_eq!(cluster.kept("roomy"), rolling_out);
+        cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
+        assert!(matches!(cluster.kept("roomy"), Kept::Limited { limit: Limit::Budget { .. }, .. }));
+    }
+}
+
+#[test]
+fn a_command_is_confirmed_beside_its_peers_but_not_past_a_budget_that_has_shrunk() {
+    let mut cluster = Cluster::selling([size("d4", 4, 16, 0.2), size("d9", 9, 36, 0.45)]);
+    ["a", "b", "c"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 3)]));
+    let command = cluster.decide().commands.remove(0);
+    cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+    assert_eq!(cluster.survey().confirm(&command), Ok(()));
+
+    cluster.disruption(json!({"budgets": [{"nodes": "2"}]}));
+    let refusal = cluster.survey().confirm(&command);
+    assert!(matches!(refusal, Err(Kept::Limited { limit: Limit::Budget { .. }, .. })), "{refusal:?}");
+    assert_eq!(cluster.survey().confirm(&Command { queued: 1, ..command }), Ok(()));
 }
 
 #[test]
