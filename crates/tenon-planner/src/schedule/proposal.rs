@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::{
     allowance::Allowance,
     demand::{Amounts, fits, plus},
-    market::{Market, OfferSet},
+    market::OfferSet,
     placer::Placer,
     stance::Stance,
 };
@@ -112,7 +112,9 @@ impl Job {
         }
         let candidates =
             tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && allowance.admits(*at));
-        let kept = thin_out(worth_buying(placer, candidates, &sets, &total), market);
+        let needs = members.iter().map(|(set, members)| (*set, &lots[members[0]].stance.group.size));
+        let cost = |offer: usize| market.offers[offer].cost;
+        let kept = thin_out(worth_buying(placer, candidates, &sets, &total), cost, needs);
         let bins: Vec<_> = kept
             .iter()
             .map(|kept| Bin { room: kept.room.clone(), price: market.offers[kept.offer].cost })
@@ -167,23 +169,35 @@ fn worth_buying(
 
 /// Drops each offer that is a little larger than an earlier one, and hardly better value on any axis.
 /// A node can still end up with it, when it shrinks to the cheapest offer that holds its pods.
-fn thin_out(offers: Vec<Kept>, market: &Market) -> Vec<Kept> {
+/// `needs` has the set of offers and the size of each kind of pod.
+fn thin_out<'a>(
+    offers: Vec<Kept>,
+    cost: impl Fn(usize) -> f64,
+    needs: impl Iterator<Item = (usize, &'a Amounts)>,
+) -> Vec<Kept> {
     if offers.len() <= MANY_OFFERS {
         return offers;
     }
-    let mut kept = Vec::<Kept>::new();
-    for offer in offers {
+    let mut kept = FixedBitSet::with_capacity(offers.len());
+    for (at, offer) in offers.iter().enumerate() {
         let is_alike = |other: &Kept| {
-            let scale = (1.005 * market.offers[offer.offer].cost / market.offers[other.offer].cost).min(1.3);
+            let scale = (1.005 * cost(offer.offer) / cost(other.offer)).min(1.3);
             let mut rooms = offer.room.iter().zip(&other.room);
             rooms.all(|(own, other)| *own as f64 <= *other as f64 * scale)
                 && offer.sets.is_subset(&other.sets)
         };
-        if !kept.iter().any(is_alike) {
-            kept.push(offer);
+        if !kept.ones().any(|other| is_alike(&offers[other])) {
+            kept.insert(at);
         }
     }
-    kept
+    // A pod that only a dropped offer holds would otherwise go to a pool of lower weight.
+    for (set, size) in needs {
+        let holds = |offer: &Kept| offer.sets.contains(set) && fits(size, &offer.room);
+        if !kept.ones().any(|at| holds(&offers[at])) {
+            kept.extend(offers.iter().position(holds));
+        }
+    }
+    offers.into_iter().enumerate().filter(|(at, _)| kept.contains(*at)).map(|(_, offer)| offer).collect()
 }
 
 /// Draws a load's items from the lots behind them. Taking from each in turn keeps the replicas of a
@@ -205,4 +219,31 @@ fn share_out(load: &Load, members: &mut [Vec<usize>], left: &mut [u32]) -> Vec<(
         }
     }
     contents
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Offer `n` has `1000 + n` of room, at the same price for each unit, and is in set 0.
+    fn thinned(count: usize, change: impl FnOnce(&mut [Kept]), needs: &[Amounts]) -> Vec<usize> {
+        let offer = |offer| {
+            let mut sets = FixedBitSet::with_capacity(2);
+            sets.insert(0);
+            Kept { offer, room: vec![1000 + offer as i64], sets }
+        };
+        let mut offers: Vec<_> = (0..count).map(offer).collect();
+        change(&mut offers);
+        let kept = thin_out(offers, |offer| 1000.0 + offer as f64, needs.iter().map(|size| (0, size)));
+        kept.iter().map(|kept| kept.offer).collect()
+    }
+
+    #[test]
+    fn of_many_offers_only_those_that_add_something_are_searched() {
+        assert_eq!(thinned(MANY_OFFERS, |_| {}, &[]).len(), MANY_OFFERS);
+        assert_eq!(thinned(400, |_| {}, &[]), [0, 301], "much larger");
+        assert_eq!(thinned(400, |offers| offers[9].room[0] += 10, &[]), [0, 9, 325], "better value");
+        assert_eq!(thinned(400, |offers| offers[0].sets.clear(), &[]), [0, 1, 302], "suits other pods");
+        assert_eq!(thinned(400, |_| {}, &[vec![1200], vec![1350]]), [0, 301, 350], "alone holds a pod");
+    }
 }

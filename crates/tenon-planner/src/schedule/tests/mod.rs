@@ -1,6 +1,7 @@
 //! A small cloud and cluster to plan in. Every plan made here also passes the checker.
 
 mod checker;
+mod fuzz;
 mod neighbours;
 mod nodes;
 mod pools;

@@ -198,3 +198,13 @@ fn min_values_keeps_nodes_small_refuses_or_is_relaxed() {
     let kept = node.requirements.iter().find(|requirement| requirement.operator == Operator::Exists).unwrap();
     assert_eq!((node.min_values_relaxed, kept.min_values), (true, Some(2)));
 }
+
+#[test]
+fn weight_holds_for_a_pod_that_only_the_last_of_many_sizes_fits() {
+    let selling = |name, spec, cpus: std::ops::Range<i64>| Pool {
+        catalog: Arc::new(Catalog::new(cpus.map(|cpu| size("f", cpu, 2, "amd64", 0.04)))),
+        ..pool(name, spec)
+    };
+    let pools = [selling("heavy", json!({"weight": 1}), 100..500), selling("light", json!({}), 512..513)];
+    assert_eq!(pools_used(&World::new(pools).pending("huge", 1, 498_000, json!({})).plan()), ["heavy"]);
+}

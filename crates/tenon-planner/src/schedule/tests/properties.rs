@@ -121,17 +121,23 @@ fn requirement() -> impl Strategy<Value = (Operator, Vec<String>)> {
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_iters: 0, ..ProptestConfig::default() })]
 
+    /// One test, since planning is most of what each of these costs.
     #[test]
-    fn every_plan_passes_the_checker(seed: u64) {
-        random_world(seed).plan();
-    }
-
-    #[test]
-    fn the_same_input_gives_the_same_plan(seed: u64) {
-        let outline = |plan: Plan| -> Vec<_> {
-            plan.new_nodes.into_iter().map(|node| (node.choice(), node.requirements, node.pods)).collect()
+    fn every_plan_is_repeatable_and_passes_the_checker_only_with_each_pod_once(seed: u64, repeats: bool) {
+        let outline = |plan: &Plan| -> Vec<_> {
+            let nodes = plan.new_nodes.iter();
+            nodes.map(|node| (node.choice(), node.requirements.clone(), node.pods.clone())).collect()
         };
-        prop_assert_eq!(outline(random_world(seed).plan()), outline(random_world(seed).plan()));
+        let (world, twin) = (random_world(seed), random_world(seed));
+        let mut plan = world.plan();
+        prop_assert_eq!(outline(&plan), outline(&crate::plan(&twin.snapshot, &twin.options)));
+
+        let lists = plan.new_nodes.iter_mut().map(|node| &mut node.pods);
+        let lists = lists.chain(plan.existing.iter_mut().map(|on| &mut on.pods));
+        let pods = lists.chain(plan.unplaced.iter_mut().map(|unplaced| &mut unplaced.pods)).next().unwrap();
+        let pod = pods.pop().unwrap();
+        pods.extend(vec![pod; if repeats { 2 } else { 0 }]);
+        prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
     }
 
     /// Requirements of a pool and of a pod intersect: a pod is placed exactly when some value meets both.
@@ -154,18 +160,6 @@ proptest! {
         let world = World::new([pool("default", requiring(json!(of_pool)))]);
         let plan = world.pending("web", 1, 100, required("nodeAffinity", terms)).plan();
         prop_assert_eq!(plan.new_nodes.len() == 1, values.iter().any(|value| meets(value.as_deref())));
-    }
-
-    #[test]
-    fn the_checker_rejects_a_plan_that_loses_or_repeats_a_pod(seed: u64, repeats: bool) {
-        let world = random_world(seed);
-        let mut plan = world.plan();
-        let lists = plan.new_nodes.iter_mut().map(|node| &mut node.pods);
-        let lists = lists.chain(plan.existing.iter_mut().map(|on| &mut on.pods));
-        let pods = lists.chain(plan.unplaced.iter_mut().map(|unplaced| &mut unplaced.pods)).next().unwrap();
-        let pod = pods.pop().unwrap();
-        pods.extend(vec![pod; if repeats { 2 } else { 0 }]);
-        prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
     }
 
     #[test]
