@@ -49,14 +49,14 @@ impl Disruption {
             let _planning = context.planning.lock().await;
             context.gate.check(Write::Removal)?;
             let (snapshot, rules, now) = (context.snapshot(), rules(context), Timestamp::now());
-            let survey = Survey::new(&snapshot, &rules, now);
-            let holds = |command: &&Command| {
-                survey.confirm(command).map_err(|kept| report::rejected(context, command, &kept)).is_ok()
-            };
+            let verdicts = Survey::new(&snapshot, &rules, now).confirm(batch);
+            let holding = batch.iter().zip(verdicts).filter_map(|(command, verdict)| {
+                verdict.map(|()| command).map_err(|kept| report::rejected(context, command, &kept)).ok()
+            });
             let mut ledger = snapshot.clone();
             let is_needless =
                 |command: &&Command| has_recovered(context, command) || command.repeats_a_purchase(&snapshot);
-            let batch = batch.iter().filter(|command| !is_needless(command)).filter(holds);
+            let batch = holding.filter(|command| !is_needless(command));
             let batch: Vec<_> = batch.filter(|command| book(context, &mut ledger, command)).collect();
             let consolidating =
                 batch.iter().filter(|command| command.reason == DisruptionReason::Underutilized);

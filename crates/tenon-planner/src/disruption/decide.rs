@@ -120,19 +120,25 @@ impl Survey<'_> {
         commands.iter().map(|command| search.examine(&self.candidates_of(command)?, command.reason)).collect()
     }
 
-    /// The check without a plan: the nodes of a command may still go, have gained no pod, and are within
-    /// the budgets as they are now.
-    pub fn confirm(&self, command: &Command) -> Result<(), Kept> {
+    /// The check without a plan: the nodes of each command may still go, have gained no pod, and are
+    /// within what the commands before it leave of the budgets as they are now.
+    pub fn confirm(&self, commands: &[Command]) -> Vec<Result<(), Kept>> {
+        // The commands that were validated with these may have started, and set that brake.
+        let mut left = self.allowances.without(|limit| *limit == Limit::Consolidating);
+        let confirm = |command| self.confirm_within(left.clone(), command).map(|after| left = after);
+        commands.iter().map(confirm).collect()
+    }
+
+    fn confirm_within(&self, mut left: Allowances, command: &Command) -> Result<Allowances, Kept> {
         for (candidate, was) in self.candidates_of(command)?.into_iter().zip(&command.nodes) {
             candidate.qualifies(command.reason)?;
             if candidate.node.movable_pods().any(|pod| was.pods.iter().all(|known| known.uid != pod.uid)) {
                 return Err(Kept::Nominated);
             }
         }
-        // The commands that were validated with this one may have started, and set that brake.
-        let mut left = self.allowances.without(|limit| *limit == Limit::Consolidating);
         let at_once = &command.nodes[..command.nodes.len() - command.queued];
-        at_once.iter().try_for_each(|node| left.take(node, command.reason))
+        at_once.iter().try_for_each(|node| left.take(node, command.reason))?;
+        Ok(left)
     }
 
     fn candidates_of(&self, command: &Command) -> Result<Vec<&Candidate<'_>>, Kept> {

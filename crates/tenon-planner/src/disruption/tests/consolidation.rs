@@ -136,7 +136,7 @@ fn validation_refuses_what_the_cluster_has_outgrown() {
     assert!(cluster.survey().validate(&proposed)[0].is_ok());
     cluster.node("a").pods.push(Arc::new(Pod { uid: "late".into(), node: Some("a".into()), ..pod("db", 7) }));
     assert!(matches!(cluster.survey().validate(&proposed)[0], Err(Kept::NoCheaper { .. })));
-    assert_eq!(cluster.survey().confirm(&proposed[0]), Err(Kept::Nominated));
+    assert_eq!(cluster.survey().confirm(&proposed[..1]), [Err(Kept::Nominated)]);
 }
 
 #[test]

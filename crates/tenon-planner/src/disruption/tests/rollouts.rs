@@ -210,12 +210,16 @@ fn a_command_is_confirmed_beside_its_peers_but_not_past_a_budget_that_has_shrunk
     ["a", "b", "c"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 3)]));
     let command = cluster.decide().commands.remove(0);
     cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
-    assert_eq!(cluster.survey().confirm(&command), Ok(()));
+    let whole = [command.clone()];
+    assert_eq!(cluster.survey().confirm(&whole), [Ok(())]);
 
     cluster.disruption(json!({"budgets": [{"nodes": "2"}]}));
-    let refusal = cluster.survey().confirm(&command);
-    assert!(matches!(refusal, Err(Kept::Limited { limit: Limit::Budget { .. }, .. })), "{refusal:?}");
-    assert_eq!(cluster.survey().confirm(&Command { queued: 1, ..command }), Ok(()));
+    let refusal = cluster.survey().confirm(&whole);
+    assert!(matches!(refusal[..], [Err(Kept::Limited { limit: Limit::Budget { .. }, .. })]), "{refusal:?}");
+    assert_eq!(cluster.survey().confirm(&[Command { queued: 1, ..command.clone() }]), [Ok(())]);
+    let singles: Vec<_> =
+        command.nodes.iter().map(|node| Command { nodes: vec![node.clone()], ..command.clone() }).collect();
+    assert!(matches!(cluster.survey().confirm(&singles)[..], [Ok(()), Ok(()), Err(_)]));
 }
 
 #[test]
