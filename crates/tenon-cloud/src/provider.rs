@@ -120,6 +120,19 @@ pub enum ClassState {
     },
 }
 
+impl ClassState {
+    /// What keeps the class from launching, to follow its name: `does not exist`.
+    pub fn problem(&self) -> Option<String> {
+        match self {
+            Self::Ready { .. } => None,
+            Self::Unknown => Some("has not been checked yet".to_owned()),
+            Self::NotFound => Some("does not exist".to_owned()),
+            Self::Terminating => Some("is being deleted".to_owned()),
+            Self::NotReady { message, .. } => Some(format!("is not ready: {message}")),
+        }
+    }
+}
+
 /// A node is unhealthy while `condition` has `status`, and is repaired once that has lasted `toleration`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RepairPolicy {

@@ -12,7 +12,7 @@ use tenon_api::{
     },
     validation::Problem,
 };
-use tenon_cloud::{ClassState, CloudProvider, WriteGate};
+use tenon_cloud::{CloudProvider, WriteGate};
 use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
 use tokio::sync::Notify;
 
@@ -207,17 +207,9 @@ impl Context {
             return unready.map(|ready| format!("it is not ready: {}", ready.message));
         }
         let class = &pool.class().name;
-        match self.cloud.class_state(class) {
-            ClassState::Unknown => Some(format!("its class {class} has not been checked yet")),
-            ClassState::NotFound => Some(format!("its class {class} does not exist")),
-            ClassState::Terminating => Some(format!("its class {class} is being deleted")),
-            ClassState::NotReady { message, .. } => {
-                Some(format!("its class {class} is not ready: {message}"))
-            }
-            ClassState::Ready { .. } => match self.pool_problems(pool).first() {
-                Some(problem) => Some(format!("it is not valid: {problem}")),
-                None => History::of(self, pool).why_waiting(self.settings.launch_backoff),
-            },
-        }
+        let of_class = self.cloud.class_state(class).problem().map(|it| format!("its class {class} {it}"));
+        of_class
+            .or_else(|| self.pool_problems(pool).first().map(|problem| format!("it is not valid: {problem}")))
+            .or_else(|| History::of(self, pool).why_waiting(self.settings.launch_backoff))
     }
 }

@@ -107,16 +107,15 @@ fn validation(context: &Context, pool: &NodePool) -> Condition {
 
 fn class_readiness(pool: &NodePool, state: &ClassState) -> Condition {
     let class = format!("spec.template.spec.nodeClassRef: {} {}", pool.class().kind, pool.class().name);
-    let (reason, message) = match state {
+    let reason = match state {
         ClassState::Ready { .. } => return Condition::met(NODE_CLASS_READY, ""),
-        ClassState::Unknown => ("NodeClassReadinessUnknown", format!("{class} has not been checked yet")),
-        ClassState::NotFound => ("NodeClassNotFound", format!("{class} does not exist")),
-        ClassState::Terminating => ("NodeClassTerminating", format!("{class} is being deleted")),
-        ClassState::NotReady { reason, message } => {
-            (reason.as_str(), format!("{class} is not ready: {message}"))
-        }
+        ClassState::Unknown => "NodeClassReadinessUnknown",
+        ClassState::NotFound => "NodeClassNotFound",
+        ClassState::Terminating => "NodeClassTerminating",
+        ClassState::NotReady { reason, .. } => reason,
     };
-    Condition::new(NODE_CLASS_READY, Status::False, reason, message)
+    let problem = state.problem().unwrap_or_default();
+    Condition::new(NODE_CLASS_READY, Status::False, reason, format!("{class} {problem}"))
 }
 
 /// The capacity and number of the pool's nodes that are not being removed.

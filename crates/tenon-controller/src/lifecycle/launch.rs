@@ -37,16 +37,11 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
         return deadline.enforce(&context, &claim, last_error.unwrap_or("no VM was created")).await;
     }
     let class = &claim.class().name;
-    let problem = match context.cloud.class_state(class) {
-        ClassState::Ready { .. } | ClassState::Unknown => None,
-        ClassState::NotFound => Some("does not exist".to_owned()),
-        ClassState::Terminating => Some("is being deleted".to_owned()),
-        ClassState::NotReady { message, .. } => Some(format!("is not ready: {message}")),
-    };
-    if let Some(problem) = problem {
+    let state = context.cloud.class_state(class);
+    let is_checked = state != ClassState::Unknown;
+    if let Some(problem) = state.problem().filter(|_| is_checked) {
         return give_up(&context, &claim, CLASS_NOT_READY, &format!("The class {class} {problem}")).await;
     }
-    let is_checked = context.cloud.class_state(class) != ClassState::Unknown;
     if !is_checked || context.catalog(claim.class()).is_none() {
         let message = format!("the class {class} or its sizes are not known yet");
         let waiting = Condition::new(LAUNCHED, Status::Unknown, "NodeClassReadinessUnknown", message);

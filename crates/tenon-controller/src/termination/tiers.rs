@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tenon_api::Taint;
 use tenon_planner::Pod;
 
 use crate::clock;
@@ -25,8 +24,7 @@ pub enum Action {
 /// The pods that the drain still waits for. Empty means that the node is drained.
 pub fn actions(pods: Vec<Arc<Pod>>, deadline: Option<Timestamp>, now: Timestamp) -> Vec<(Arc<Pod>, Action)> {
     let is_left_alone = |pod: &Pod| {
-        pod.shape.is_owned_by("Node")
-            || Taint::disrupted().is_tolerated_by(&pod.shape.tolerations)
+        pod.shape.outlasts_drain()
             || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
     };
     // Workloads go before the DaemonSets and critical pods that they depend on.

@@ -205,9 +205,7 @@ impl<'a> Guards<'a> {
 
     fn check_budgets(&mut self, pod: &Pod) -> Result<(), Kept> {
         let Some(nearby) = self.by_namespace.get(pod.shape.namespace.as_str()) else { return Ok(()) };
-        let is_left_alone = pod.shape.is_owned_by("Node")
-            || tenon_api::Taint::disrupted().is_tolerated_by(&pod.shape.tolerations);
-        if pod.deleted_at.is_some() || pod.is_finished() || is_left_alone {
+        if pod.deleted_at.is_some() || pod.is_finished() || pod.shape.outlasts_drain() {
             return Ok(());
         }
         let covering = || nearby.iter().copied().filter(|budget| budget.covers(pod)).collect();

@@ -184,6 +184,11 @@ impl PodShape {
         self.is_owned_by("DaemonSet") || self.is_owned_by("Node")
     }
 
+    /// A drain leaves alone the pods that would come straight back.
+    pub fn outlasts_drain(&self) -> bool {
+        self.is_owned_by("Node") || tenon_api::Taint::disrupted().is_tolerated_by(&self.tolerations)
+    }
+
     /// Whether the pod rules out every node that a pool makes, by requiring the pool label to be absent.
     pub fn shuns_pools(&self) -> bool {
         let shuns = |term: &NodeTerm| {
