@@ -17,8 +17,8 @@ use tokio::sync::watch;
 use crate::{
     arm::Arm,
     bootstrap::Tokens,
-    catalog::Market,
-    class::{self, Classes, Controller, Resolved, Resolver},
+    catalog::{Market, Settings},
+    class::{self, AzureNodeClassSpec, Classes, Controller, Resolved, Resolver},
     instance::{Inventory, Launcher, Owner, Pools},
     labels,
     metrics::Metrics,
@@ -117,7 +117,7 @@ impl CloudProvider for AzureProvider {
 
     /// An AzureNodeClass of the same name is what `tenon migrate` makes of it. Without one, AKS's defaults.
     fn foreign_catalog(&self, class: &NodeClassRef) -> Option<Arc<Catalog>> {
-        let defaults = || crate::catalog::Settings::from_aks_class(&serde_json::Value::Null).ok();
+        let defaults = || Settings::from_class(&AzureNodeClassSpec::of_aks()).ok();
         self.catalog(&class.name).or_else(|| self.launcher.market.catalog(&defaults()?))
     }
 

@@ -268,7 +268,8 @@ fn unreadable(error: serde_json::Error) -> ArmError {
 
 /// A link from a reply. One to another host is refused, since the token would go with it.
 pub(crate) fn follow(from: &Url, link: &str) -> Result<Url, ArmError> {
-    let url = from.join(link).ok().filter(|url| url.origin() == from.origin());
+    let url =
+        from.join(link).ok().filter(|url| url.scheme() == from.scheme() && url.origin() == from.origin());
     url.ok_or_else(|| ArmError::Unanswered("the reply links to another host".into()))
 }
 
@@ -312,5 +313,35 @@ fn api_version(path: &str) -> &'static str {
         "permissions" => "2022-04-01",
         "disks" => "2024-03-02",
         _ => "2024-07-01",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use reqwest::header::{HeaderName, HeaderValue};
+
+    use super::*;
+
+    fn retry_after(value: &[u8]) -> Option<Duration> {
+        let header = (HeaderName::from_static("retry-after"), HeaderValue::from_bytes(value).ok()?);
+        Reply { status: 429, headers: HeaderMap::from_iter([header]), body: Bytes::new() }.retry_after()
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_retry_after_is_at_most_an_hour(seconds: u32, shift in 0..32, text in r"([0-9]{1,12}|[-+. ]|.){0,4}") {
+            let seconds = u64::from(seconds >> shift);
+            let read = retry_after(format!(" {seconds} ").as_bytes());
+            prop_assert_eq!(read, Some(Duration::from_secs(seconds.min(3600))));
+            prop_assert!(retry_after(text.as_bytes()) <= Some(Duration::from_secs(3600)));
+        }
+
+        #[test]
+        fn fuzz_no_link_takes_the_token_elsewhere(link in r"(https?:|blob:|//|[/\\@:?#.]|arm\.example|other\.example|8443|.){0,8}") {
+            if let Ok(url) = follow(&Url::parse("https://arm.example/a").unwrap(), &link) {
+                prop_assert_eq!((url.scheme(), url.host_str(), url.port()), ("https", Some("arm.example"), None));
+            }
+        }
     }
 }

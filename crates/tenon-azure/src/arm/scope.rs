@@ -89,6 +89,8 @@ pub(crate) fn segment<'a>(id: &'a str, key: &str) -> Option<&'a str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn scope() -> Scope {
@@ -110,5 +112,28 @@ mod tests {
             "/subscriptions/s/resourcegroups/subnets/providers/Microsoft.Network/virtualNetworks/v/subnets/n";
         assert_eq!(segment(id, "resourceGroups"), Some("subnets"));
         assert_eq!(segment(id, "subnets"), Some("n"));
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_an_id_gives_its_names_back(
+            names in prop::array::uniform3(r"[\w.()-]{1,12}|providers|virtualMachines|resourceGroups"),
+        ) {
+            let [subscription, group, vm] = names;
+            let scope = Scope { subscription, resource_group: group.clone(), ..scope() };
+            for (id, group) in [(scope.provider_id(&vm), group.to_lowercase()), (scope.id(Kind::Vm, &vm), group)] {
+                prop_assert_eq!(segment(&id, "SUBSCRIPTIONS"), Some(&*scope.subscription));
+                prop_assert_eq!(segment(&id, "resourcegroups"), Some(&*group));
+                prop_assert_eq!(segment(&id, "virtualMachines"), Some(&*vm));
+            }
+        }
+
+        #[test]
+        fn fuzz_a_segment_of_any_text_follows_its_key(id in r"(azure:|/|/|(?i:subnets)|(?s:.)){0,12}") {
+            if let Some(name) = segment(&id, "subnets") {
+                let pair = format!("/subnets/{name}").to_ascii_lowercase();
+                prop_assert!(!name.contains('/') && id.to_ascii_lowercase().contains(&pair));
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use tenon_api::Labels;
+use tenon_api::{Labels, validation::is_label_value};
 
 use super::{Join, write_file};
 use crate::{
@@ -33,6 +33,16 @@ pub(crate) struct AksCluster {
 impl AksCluster {
     fn subnet_part(&self, key: &str) -> &str {
         segment(&self.subnet_id, key).unwrap_or_default()
+    }
+
+    /// Azure allows subnet names that no label can hold. Each claim would fail after its VM was bought.
+    pub fn check_labels(&self, class: &AzureNodeClassSpec) -> Result<(), String> {
+        match labels(class, Some(self), None).iter().find(|(_, value)| !is_label_value(value)) {
+            Some((key, value)) => {
+                Err(format!("nodes need the label {key}, and {value:?} is not a label value"))
+            }
+            None => Ok(()),
+        }
     }
 }
 
@@ -75,7 +85,11 @@ pub(crate) fn labels(
 }
 
 fn cluster_label(resource_group: &str) -> String {
-    let mut label: String = resource_group.replace(['(', ')'], "-").chars().take(63).collect();
+    let mut label = resource_group.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c), "-");
+    if label.starts_with(['-', '_', '.']) {
+        label.insert(0, 'z');
+    }
+    label.truncate(63);
     if label.ends_with(['-', '_', '.']) {
         label = label.chars().take(62).chain(['z']).collect();
     }
@@ -202,6 +216,8 @@ fn kubelet_flags(join: &Join<'_>, cluster_dns: &str) -> Result<BTreeMap<String, 
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -211,9 +227,41 @@ mod tests {
     }
 
     #[test]
+    fn a_subnet_whose_name_is_no_label_value_is_refused() {
+        let check = |subnet: &str| {
+            let [tenant_id, subscription_id, resource_group, location, vnet_guid, security_group_id] =
+                ["a"; 6].map(String::from);
+            let subnet_id = format!("/virtualNetworks/v/subnets/{subnet}");
+            AksCluster {
+                tenant_id,
+                subscription_id,
+                resource_group,
+                location,
+                subnet_id,
+                vnet_guid,
+                security_group_id,
+            }
+            .check_labels(&AzureNodeClassSpec::of_aks())
+        };
+        assert_eq!(check("aks-subnet"), Ok(()));
+        for name in ["nodes_", &"n".repeat(64)] {
+            assert!(check(name).unwrap_err().contains("network-subnet"));
+        }
+    }
+
+    #[test]
     fn the_credential_provider_follows_the_kubernetes_version() {
         let releases =
             ["1.29.9", "1.31.0", "1.35.2"].map(|version| credential_provider(Version::parse(version)));
         assert_eq!(releases, ["1.29.15", "1.31.6", "1.33.0"]);
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_any_resource_group_becomes_a_valid_label(group in r"[a-zA-Z0-9é日_.()-]{1,90}") {
+            let label = cluster_label(&group);
+            prop_assert!(is_label_value(&label), "{label}");
+            prop_assert_eq!(cluster_label(&label), label);
+        }
     }
 }

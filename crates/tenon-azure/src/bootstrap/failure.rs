@@ -23,11 +23,13 @@ impl ScriptFailure {
                 [stderr, stdout, head].into_iter().find(|text| !text.trim().is_empty()).unwrap_or_default()
             }
         };
-        let words = without_tokens(output).split_whitespace().collect::<Vec<_>>().join(" ");
+        // Dropped first, or a token that one of them splits would be whole again afterwards.
+        let output = output.replace(|c: char| c.is_control() && !c.is_whitespace(), "");
+        let words = without_tokens(&output).split_whitespace().collect::<Vec<_>>().join(" ");
         let skipped = words.chars().count().saturating_sub(MOST_OUTPUT);
         Self {
             exit_code: aks_code.or_else(|| number_after(head, "exit status")),
-            output: words.chars().skip(skipped).filter(|c| !c.is_control()).collect(),
+            output: words.chars().skip(skipped).collect(),
         }
     }
 }
@@ -61,6 +63,8 @@ fn without_tokens(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn message(stdout: &str, stderr: &str) -> String {
@@ -100,5 +104,21 @@ mod tests {
             ScriptFailure::parse("timed out"),
             ScriptFailure { exit_code: None, output: "timed out".into() }
         );
+    }
+
+    const NOISE: &str =
+        r#"(\[stdout\]|\[stderr\]|"ExitCode": |exit status=|[0-9]{1,12}|é{200}|\s|(?s:.)){0,8}"#;
+
+    proptest! {
+        #[test]
+        fn fuzz_any_message_gives_one_short_line_without_the_token(
+            before in NOISE,
+            token in r"abcdef\x07?\.01234567\x1b?89abcdef",
+            after in NOISE,
+        ) {
+            let ScriptFailure { output, .. } = ScriptFailure::parse(&format!("{before}{token}{after}"));
+            prop_assert!(output.chars().count() <= MOST_OUTPUT && !output.contains(char::is_control));
+            prop_assert!(!output.contains("0123456789abcdef"), "{output}");
+        }
     }
 }

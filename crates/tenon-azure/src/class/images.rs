@@ -218,6 +218,7 @@ fn path(arm: &Arm, id: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -267,5 +268,15 @@ mod tests {
         assert!(problem("TrustedLaunch", false).unwrap().message.contains("security.trustedLaunch"));
         assert_eq!(problem("TrustedLaunch", true), None);
         assert_eq!(problem("TrustedLaunchSupported", false), None);
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_an_image_id_loses_nothing_when_split(id in r"(/CommunityGalleries|/(?i:versions)/|/|.){0,20}") {
+            let (definition, version) = split_version(&id);
+            let joined = version.map_or(definition.to_owned(), |version| format!("{definition}/versions/{version}"));
+            prop_assert!(joined.eq_ignore_ascii_case(&id));
+            prop_assert!(community_path(&id).is_none_or(|rest| id.ends_with(rest)));
+        }
     }
 }

@@ -229,6 +229,7 @@ impl Resolver {
                 None => self.aks_security_group().await?,
             },
         };
+        aks.check_labels(spec).map_err(|message| Problem::wrong("SubnetUnsuitable", message))?;
         Ok((subnet, Some(aks)))
     }
 

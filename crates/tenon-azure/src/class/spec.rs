@@ -136,6 +136,11 @@ pub struct AzureNodeClassSpec {
 pub(super) const IDENTITY_ID: &str = r"(?i)^/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.ManagedIdentity/userAssignedIdentities/[^/?]+$";
 
 impl AzureNodeClassSpec {
+    /// What an AKSNodeClass that sets nothing stands for.
+    pub fn of_aks() -> Self {
+        Self { bootstrap: Bootstrap { mode: BootstrapMode::Aks, ..Bootstrap::default() }, ..Self::default() }
+    }
+
     pub fn os_disk_gib(&self) -> i32 {
         self.os_disk_size_gb.unwrap_or(128)
     }

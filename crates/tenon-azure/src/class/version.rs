@@ -49,6 +49,8 @@ impl fmt::Display for Version {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -59,6 +61,21 @@ mod tests {
         assert_eq!(nodes(Some("1.31.10")).as_deref(), Some("1.31.10"));
         for refused in ["1.34.10", "1.35.0", "1.30.9", "1.34", "1.99999999999999999999.0"] {
             assert_eq!(nodes(Some(refused)), None, "{refused}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_a_version_survives_printing(numbers: (u64, u64, u64), suffix in r"([-+].{0,8})?") {
+            let version = Version(numbers.0, numbers.1, numbers.2);
+            prop_assert_eq!(Version::parse(&format!("v{version}{suffix}")), Some(version));
+        }
+
+        #[test]
+        fn fuzz_no_pin_leaves_the_allowed_skew(text in r"v?([01]|.?)\.([23][0-9]|[0-9]{0,22})\.([0-9]|.){0,3}") {
+            if let Ok(version) = Version(1, 34, 2).for_nodes(Some(&text)) {
+                prop_assert!((Version(1, 31, 0)..=Version(1, 34, 2)).contains(&version));
+            }
         }
     }
 }

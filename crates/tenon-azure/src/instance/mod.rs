@@ -24,6 +24,8 @@ pub fn vm_name(claim: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -33,5 +35,14 @@ mod tests {
         let names = ["a.b", "a-b", "a/b", &format!("{long}1"), &format!("{long}2")].map(vm_name);
         assert!(names.iter().all(|name| name.len() <= 63 && !name.contains(['.', '/'])));
         assert_eq!(std::collections::BTreeSet::from(names).len(), 5);
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_claims_that_differ_get_valid_names_that_differ(claim in r"[a-z0-9.-]{0,70}[a-z0-9]|.{0,70}é") {
+            let name = vm_name(&claim);
+            prop_assert!(tenon_api::validation::is_label_value(&name) && !name.contains(['.', '_']), "{name}");
+            prop_assert_ne!(name, vm_name(&format!("{claim}0")));
+        }
     }
 }

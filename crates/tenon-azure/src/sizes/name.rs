@@ -22,7 +22,7 @@ impl<'a> SizeName<'a> {
         for part in parts.filter(|part| *part != "Promo") {
             match part.strip_prefix(['v', 'V']) {
                 // `V710` is an accelerator, but a few sizes spell their version `V2`.
-                Some(digits) if digits.len() <= 2 && digits.parse::<u8>().is_ok() => {
+                Some(digits) if matches!(digits.as_bytes(), [b'0'..=b'9'] | [b'0'..=b'9', b'0'..=b'9']) => {
                     parsed.version = Some(digits);
                 }
                 _ if part.starts_with(|c: char| c.is_ascii_uppercase()) => parsed.accelerator = Some(part),
@@ -55,6 +55,8 @@ impl<'a> SizeName<'a> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -80,6 +82,32 @@ mod tests {
         for name in ["", "Basic_A1", "Standard_", "Standard_D", "Standard_4", "Standard_Dé", "Standard__v2"]
         {
             assert_eq!(SizeName::parse(name), None, "{name}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_a_size_name_gives_its_parts_back(
+            capitals in "[A-Z]{1,3}",
+            vcpus in "[0-9]{1,3}(-[0-9]{1,2})?",
+            features in "[a-z]{0,5}",
+            accelerator in prop::option::of("[A-Z][0-9]{3}X?"),
+            version in prop::option::of("[0-9]{1,2}"),
+        ) {
+            let head = format!("Standard_{capitals}{vcpus}{features}");
+            let parts = [Some(head), accelerator.clone(), version.as_ref().map(|version| format!("v{version}"))];
+            let name = parts.into_iter().flatten().collect::<Vec<_>>().join("_");
+            let (accelerator, version) = (accelerator.as_deref(), version.as_deref());
+            let expected = SizeName { capitals: &capitals, features: &features, accelerator, version };
+            prop_assert_eq!(SizeName::parse(&name), Some(expected));
+        }
+
+        #[test]
+        fn fuzz_any_size_has_a_family_and_a_numeric_version(name in r"Standard_(D4)?([A-Z0-9_+-]|_[vV][-+0-9]?|.){0,6}") {
+            if let Some(parsed) = SizeName::parse(&name) {
+                prop_assert!(parsed.series().starts_with(parsed.family()));
+                prop_assert!(parsed.version.unwrap_or_default().bytes().all(|byte| byte.is_ascii_digit()));
+            }
         }
     }
 }
