@@ -147,8 +147,9 @@ pub fn before_and_after(page: &mut Page, before: f64, after: f64) {
 }
 
 pub fn warn(message: impl Display) {
-    // A closed standard error is no reason to stop.
-    let _ = writeln!(io::stderr(), "warning: {}", printable(&message.to_string()));
+    let line = format!("warning: {}", printable(&message.to_string()));
+    // The test harness captures only `eprintln!`, which panics on a closed standard error.
+    if cfg!(test) { eprintln!("{line}") } else { _ = writeln!(io::stderr(), "{line}") }
 }
 
 /// `$0.1720`, or `-` for an unknown price.

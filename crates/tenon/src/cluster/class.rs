@@ -52,7 +52,7 @@ impl Class {
 }
 
 fn from_aks(spec: &Value) -> Result<(AzureNodeClassSpec, BTreeMap<String, Value>), Fault> {
-    let (mut shared, mut other) = (json!({"bootstrap": {"mode": "AKS"}}), BTreeMap::new());
+    let (mut shared, mut other) = (json!(AzureNodeClassSpec::of_aks()), BTreeMap::new());
     for (field, value) in spec.as_object().into_iter().flatten() {
         if SHARED.contains(&field.as_str()) {
             shared[field] = value.clone();

@@ -65,11 +65,11 @@ pub const STATE: &[Api] = &[
     api(Kind::StorageClass, "StorageClass", "storage.k8s.io/v1", "storageclasses", false),
     api(Kind::CsiNode, "CSINode", "storage.k8s.io/v1", "csinodes", false),
     api(Kind::VolumeAttachment, "VolumeAttachment", "storage.k8s.io/v1", "volumeattachments", false),
+    api(Kind::Deployment, "Deployment", "apps/v1", "deployments", true),
 ];
 
-/// What makes pods.
+/// What else makes pods.
 pub const WORKLOADS: &[Api] = &[
-    api(Kind::Deployment, "Deployment", "apps/v1", "deployments", true),
     api(Kind::StatefulSet, "StatefulSet", "apps/v1", "statefulsets", true),
     api(Kind::ReplicaSet, "ReplicaSet", "apps/v1", "replicasets", true),
     api(Kind::Job, "Job", "batch/v1", "jobs", true),
@@ -105,4 +105,23 @@ pub fn identify(object: &Value) -> Result<Option<&'static Api>, Fault> {
         return Err(Fault::new("apiVersion", format!("must be {}", api.version)));
     }
     Ok(Some(api))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn commands_list_all_that_the_controller_may_watch_but_buffers() {
+        let items = |list| Value::as_array(list).into_iter().flatten();
+        let roles = serde_saphyr::from_multiple::<Value>(crate::manifests::RBAC).unwrap();
+        let rules = roles.iter().flat_map(|role| items(&role["rules"]));
+        let watching = rules.filter(|rule| items(&rule["verbs"]).any(|verb| verb == "watch"));
+        let mut unlisted: BTreeSet<_> =
+            watching.flat_map(|rule| items(&rule["resources"])).filter_map(Value::as_str).collect();
+        unlisted.retain(|plural| !STATE.iter().any(|api| api.plural == *plural));
+        assert_eq!(unlisted, ["capacitybuffers"].into());
+    }
 }

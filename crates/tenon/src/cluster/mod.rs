@@ -3,6 +3,8 @@
 
 mod add;
 mod class;
+#[cfg(test)]
+mod fuzz;
 pub mod kinds;
 mod sizes;
 pub mod sources;
@@ -16,6 +18,7 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::anyhow;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, api::ObjectMeta};
@@ -24,8 +27,9 @@ use tenon_api::{
     names::{condition, label},
     text,
 };
+use tenon_azure::CLASS_KIND;
 use tenon_controller::index::{Index, View};
-use tenon_planner::{Pod, Snapshot};
+use tenon_planner::{Options, Plan, Pod, Snapshot};
 
 use crate::connection::Connection;
 pub use class::Class;
@@ -90,6 +94,14 @@ impl Cluster {
         })?;
         self.notes.extend(skipped);
         self.apply_stand_in_claims()
+    }
+
+    /// The class for a pool that the input lacks: the one named `default`, else the first.
+    pub fn default_class(&self) -> NodeClassRef {
+        let mut classes = self.classes.keys();
+        let named_default = classes.clone().find(|class| class.name == "default");
+        let found = named_default.or(classes.next()).cloned();
+        found.unwrap_or_else(|| NodeClassRef::new(CLASS_KIND.group, CLASS_KIND.kind, "default"))
     }
 
     pub fn note(&mut self, note: impl Into<String>) {
@@ -202,4 +214,12 @@ impl Cluster {
             self.note(format!("New nodes keep no room for DaemonSets that are not in the input: {names}."));
         }
     }
+}
+
+pub fn checked_plan(snapshot: &Snapshot, options: &Options) -> anyhow::Result<Plan> {
+    let plan = tenon_planner::plan(snapshot, options);
+    tenon_planner::check(snapshot, options, &plan).map_err(|violation| {
+        anyhow!("the plan failed its own check, which is a bug in Tenon: {violation}")
+    })?;
+    Ok(plan)
 }

@@ -3,10 +3,13 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use tenon_api::{NodeClassRef, text, validation::is_label_value};
-use tenon_azure::offline::{self, Settings};
+use tenon_azure::{
+    AzureNodeClassSpec,
+    offline::{self, Settings},
+};
 use tenon_planner::Catalog;
 
-use super::{Class, kinds::Kind};
+use super::Class;
 use crate::input::{catalog_file, display_name};
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -60,8 +63,8 @@ impl Sizes {
             if !self.absent_classes.contains(&name) {
                 self.absent_classes.push(name);
             }
-            let on_aks = Class::read(Kind::AksNodeClass, serde_json::Value::Null, &mut Vec::new()).ok();
-            on_aks.filter(|_| class.kind == "AKSNodeClass").map(|class| class.settings).unwrap_or_default()
+            let on_aks = (class.kind == "AKSNodeClass").then(AzureNodeClassSpec::of_aks);
+            on_aks.and_then(|spec| Settings::from_class(&spec).ok()).unwrap_or_default()
         });
         if let Some((_, catalog)) = self.built.iter().find(|(built, _)| *built == settings) {
             return Arc::clone(catalog);

@@ -12,7 +12,6 @@ use tenon_api::{
 use tenon_azure::labels;
 use tenon_planner::{Catalog, InstanceType, Offering};
 
-use super::plan::only_class;
 use crate::{
     cluster::{Cluster, SizeArgs, Sizes},
     input::catalog_file::CatalogFile,
@@ -69,8 +68,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     let mut sizes = Sizes::new(&args.sizes, None)?;
-    let all = sizes
-        .of_class(&pool.map_or_else(|| only_class(&cluster), |pool| pool.class().clone()), &cluster.classes);
+    let all = sizes.of_class(
+        &pool.map_or_else(|| cluster.default_class(), |pool| pool.class().clone()),
+        &cluster.classes,
+    );
 
     let mut requirements = Vec::new();
     if let Some(pool) = pool {

@@ -12,34 +12,25 @@ use tenon_planner::{
     drift::{self, Drift},
 };
 
-use crate::{
-    cluster::{Class, SizeArgs, Source},
-    connection::block_on,
-    output::{Format, Report},
-    reports::diff::DiffReport,
-};
+use super::Query;
+use crate::{cluster::Class, connection::block_on, output::Report, reports::diff::DiffReport};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The NodePools and classes as they would be applied: files, folders, or - for standard input
     #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., required = true)]
     files: Vec<PathBuf>,
-    /// How to print the result
-    #[arg(short, long, value_enum, default_value_t)]
-    output: Format,
     #[command(flatten)]
-    source: Source,
-    #[command(flatten)]
-    sizes: SizeArgs,
+    query: Query,
 }
 
 type Classes = BTreeMap<NodeClassRef, Class>;
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut cluster, now) = (block_on(args.source.load())?, Timestamp::now());
-    let (before, old_classes) = (cluster.snapshot(&args.sizes, now)?, cluster.classes.clone());
+    let (mut cluster, now) = (block_on(args.query.source.load())?, Timestamp::now());
+    let (before, old_classes) = (cluster.snapshot(&args.query.sizes, now)?, cluster.classes.clone());
     cluster.apply_files(&args.files, "default")?;
-    let after = cluster.snapshot(&args.sizes, now)?;
+    let after = cluster.snapshot(&args.query.sizes, now)?;
     for pool in &after.pools {
         match before.pool(pool.name()) {
             Some(old) => check_update(&old.object, &pool.object)?,
@@ -64,7 +55,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !preview.replacements.is_empty() {
         cluster.note("A rollout goes node by node; the new nodes are where it and consolidation end up.");
     }
-    DiffReport::new(&before, &drifted, cleared, &preview, cluster.notes).print(args.output)?;
+    DiffReport::new(&before, &drifted, cleared, &preview, cluster.notes).print(args.query.output)?;
     Ok(ExitCode::SUCCESS)
 }
 

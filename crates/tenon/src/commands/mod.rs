@@ -10,7 +10,7 @@ mod doctor;
 mod explain;
 mod migrate;
 mod pause;
-pub mod plan;
+mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -19,6 +19,23 @@ mod status;
 mod uninstall;
 
 use std::process::ExitCode;
+
+use crate::{
+    cluster::{SizeArgs, Source},
+    output::Format,
+};
+
+/// The flags of each command that reports on a cluster or a dump.
+#[derive(clap::Args)]
+struct Query {
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    sizes: SizeArgs,
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -2,21 +2,21 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use jiff::Timestamp;
 use tenon_api::{
-    NodeClassRef, NodePool, NodeSpec, Operator, Requirement,
+    NodePool, NodeSpec, Operator, Requirement,
     names::{ON_DEMAND, label},
     text,
 };
-use tenon_azure::{CLASS_KIND, labels};
+use tenon_azure::labels;
 use tenon_planner::{
-    Options, Plan, PreferencePolicy, Snapshot,
+    Options, PreferencePolicy,
     disruption::{self, Rules},
 };
 
 use crate::{
-    cluster::{Cluster, SizeArgs},
+    cluster::{Cluster, SizeArgs, checked_plan},
     connection::{Connection, block_on},
     output::{Format, Report},
     reports::{plan::PlanReport, savings::SavingsReport},
@@ -101,27 +101,11 @@ fn consolidate(args: &Args, options: Options) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn checked_plan(snapshot: &Snapshot, options: &Options) -> anyhow::Result<Plan> {
-    let plan = tenon_planner::plan(snapshot, options);
-    tenon_planner::check(snapshot, options, &plan).map_err(|violation| {
-        anyhow!("the plan failed its own check, which is a bug in Tenon: {violation}")
-    })?;
-    Ok(plan)
-}
-
-/// The class that the input has, if it has one.
-pub fn only_class(cluster: &Cluster) -> NodeClassRef {
-    let mut classes = cluster.classes.keys();
-    let named_default = classes.clone().find(|class| class.name == "default");
-    let found = named_default.or(classes.next()).cloned();
-    found.unwrap_or_else(|| NodeClassRef::new(CLASS_KIND.group, CLASS_KIND.kind, "default"))
-}
-
 fn general_purpose_pool(cluster: &Cluster) -> NodePool {
     let requirements = vec![
         Requirement::new(labels::SKU_FAMILY, Operator::In, ["D", "E", "F"]),
         Requirement::equals(label::ARCH, "amd64"),
         Requirement::equals(label::CAPACITY_TYPE, ON_DEMAND),
     ];
-    NodePool::with_defaults("default", NodeSpec::new(only_class(cluster), requirements))
+    NodePool::with_defaults("default", NodeSpec::new(cluster.default_class(), requirements))
 }

@@ -8,8 +8,8 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::Query;
 use crate::{
-    cluster::{SizeArgs, Source},
     connection::block_on,
     output::{self, Format, Report},
     reports::status::StatusReport,
@@ -26,13 +26,8 @@ pub struct Args {
     /// Count only this namespace's pending pods [default: all namespaces]
     #[arg(short, long)]
     namespace: Option<String>,
-    /// How to print the result
-    #[arg(short, long, value_enum, default_value_t)]
-    output: Format,
     #[command(flatten)]
-    source: Source,
-    #[command(flatten)]
-    sizes: SizeArgs,
+    query: Query,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -56,11 +51,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn report(args: &Args) -> anyhow::Result<StatusReport> {
-    let (mut cluster, now) = (args.source.load().await?, Timestamp::now());
-    let snapshot = cluster.snapshot(&args.sizes, now)?;
+    let (mut cluster, now) = (args.query.source.load().await?, Timestamp::now());
+    let snapshot = cluster.snapshot(&args.query.sizes, now)?;
     let note = format!(
         "Bars show requests. A price is the one that Tenon bought at, else the list price in {}.",
-        args.sizes.origin()
+        args.query.sizes.origin()
     );
     Ok(StatusReport::new(&cluster.index, &snapshot, args.namespace.as_deref(), now, vec![note]))
 }
@@ -68,11 +63,11 @@ async fn report(args: &Args) -> anyhow::Result<StatusReport> {
 /// A terminal is redrawn. A pipe gets the status again only when it has changed.
 fn show(args: &Args, report: &StatusReport, shown: &mut Option<String>) -> anyhow::Result<()> {
     let state = Some(serde_json::to_string(report)?);
-    if args.watch && args.output == Format::Table && io::stdout().is_terminal() {
+    if args.watch && args.query.output == Format::Table && io::stdout().is_terminal() {
         io::Write::write_all(&mut io::stdout(), CLEAR_SCREEN.as_bytes())?;
     } else if state == *shown {
         return Ok(());
     }
     *shown = state;
-    Ok(report.print(args.output)?)
+    Ok(report.print(args.query.output)?)
 }

@@ -15,7 +15,7 @@ use tenon_planner::{Snapshot, disruption::Rules};
 
 use crate::{
     output::{self, BOLD, DIM, PLAIN, Page, Report, WARNING},
-    reports::status::{pause_name, pause_notice},
+    reports::status::pause_notice,
 };
 
 const MOST_EVENTS: usize = 10;
@@ -64,7 +64,7 @@ impl Explainer<'_> {
         let (sections, events, notes) = Default::default();
         let mut explanation =
             Explanation { kind, name: name.to_owned(), summary, sections, events, notes, subjects };
-        explanation.add("Pause", pause_name(self.index.pause()).map(pause_notice));
+        explanation.add("Pause", self.index.pause().annotation().map(pause_notice));
         explanation
     }
 

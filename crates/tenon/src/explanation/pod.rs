@@ -7,7 +7,7 @@ use tenon_api::{Quantity, names::resource, text};
 use tenon_planner::{Node, Pod};
 
 use super::{Explainer, Explanation};
-use crate::{commands::plan::checked_plan, output, reports::status::State};
+use crate::{cluster::checked_plan, output, reports::status::State};
 
 impl Explainer<'_> {
     /// `id` is `namespace/name`.

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{anyhow, bail};
 use serde::{Deserialize, Serialize};
-use tenon_api::{Labels, ResourceList, Resources, names::label};
+use tenon_api::{
+    Labels, ResourceList, Resources,
+    names::{NO_ZONE, label},
+};
 use tenon_planner::{Catalog, InstanceType, Offering, VolumeSlots};
 
 use super::{Fault, Step, files};
@@ -118,7 +121,9 @@ impl Size {
                 let cause = format!("{price} is not from 0 to 1,000,000");
                 return Err(Fault::new(&format!("offerings[{index}].price"), cause));
             }
-            offer.labels.insert(label::ZONE.to_owned(), offer.zone);
+            // The planner knows one spelling of "no zone".
+            let zone = if offer.zone.is_empty() { NO_ZONE.to_owned() } else { offer.zone };
+            offer.labels.insert(label::ZONE.to_owned(), zone);
             offer.labels.insert(label::CAPACITY_TYPE.to_owned(), offer.capacity_type);
             let labels = shared_labels.get(&offer.labels).cloned().unwrap_or_else(|| Arc::new(offer.labels));
             shared_labels.insert(Arc::clone(&labels));

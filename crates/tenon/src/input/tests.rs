@@ -1,3 +1,4 @@
+use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Fault, documents, files};
@@ -99,5 +100,68 @@ fn a_field_is_found_in_its_document_and_item() {
         })
         .unwrap();
         assert_eq!(places, expected);
+    }
+}
+
+/// Text that a parser could take for something else.
+const TRICKY: &str = r#"(---|\.\.\.|\n|\r|[ \t#:'"%&*!|>{}\[\],~-]|yes|null|0644|0x1f|1e3|1_0|\x{feff}|\x{85}|\x{2028}|\PC){0,4}"#;
+
+fn any_object() -> impl Strategy<Value = Value> {
+    let leaf = prop_oneof![
+        4 => TRICKY.prop_map(Value::from),
+        1 => any::<i64>().prop_map(Value::from),
+        1 => any::<Option<bool>>().prop_map(Value::from),
+    ];
+    let tree = leaf.prop_recursive(3, 12, 3, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+            prop::collection::btree_map("[a-z./-]{1,4}", inner, 0..3).prop_map(Value::from_iter),
+        ]
+    });
+    tree.prop_map(|spec| json!({"kind": "A", "spec": spec}))
+}
+
+fn encoded(text: &str, encoding: usize) -> Vec<u8> {
+    let marked = format!("\u{feff}{text}");
+    match encoding {
+        0 => text.into(),
+        1 => marked.replace('\n', "\r\n").into(),
+        2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+    }
+}
+
+proptest! {
+    #[test]
+    fn fuzz_objects_survive_every_form_and_encoding(
+        all in prop::collection::vec(any_object(), 1..4),
+        form in 0..4,
+        encoding in 0..4_usize,
+    ) {
+        let yaml = |value: &Value| format!("---\n{}", serde_saphyr::to_string(value).unwrap());
+        let list = json!({"items": all, "kind": "List"});
+        let text = match form {
+            0 => all.iter().map(|object| format!("{object}\n")).collect(),
+            1 => all.iter().map(yaml).collect(),
+            2 => format!("{list:#}"),
+            _ => yaml(&list),
+        };
+        prop_assert_eq!(objects(&encoded(&text, encoding)), Ok(all), "{:?}", text);
+    }
+
+    #[test]
+    fn fuzz_any_bytes_are_read_or_refused_by_name(
+        pieces in prop::collection::vec(
+            prop_oneof![TRICKY, r#"\n *(- )?(items|kind|<<|"a"): (List|&a |\*a|\{"|!!binary )?"#], 0..12),
+        encoding in 0..4_usize,
+        damage in prop::option::weighted(0.2, any::<(prop::sample::Index, u8)>()),
+    ) {
+        let mut bytes = encoded(&pieces.concat(), encoding);
+        if let Some((at, byte)) = damage {
+            bytes.insert(at.index(bytes.len() + 1), byte);
+        }
+        if let Err(error) = objects(&bytes) {
+            prop_assert!(error.starts_with("f:"), "{error}");
+        }
     }
 }

@@ -15,6 +15,10 @@ pub fn is_tenons(pool: &Value) -> bool {
 pub fn convert(mut old: Value, suffix: &str, unknown: &mut Vec<Fault>) -> Result<Converted, Fault> {
     normalize(&mut old);
     let pool: NodePool = parse(old.clone(), unknown)?;
+    // Serde takes a list of a struct's fields too, which the edits below could not index.
+    if !old.pointer("/spec/template/spec").is_some_and(Value::is_object) {
+        return Err(Fault::new("spec.template.spec", "must be an object, as must its parents"));
+    }
     let name = format!("{}{suffix}", pool.name());
     let refusal = if pool.class().kind != "AKSNodeClass" {
         Some((

@@ -8,7 +8,6 @@ use tenon_api::{
     names::{condition, label},
     text,
 };
-use tenon_cloud::Pause;
 use tenon_controller::index::Index;
 use tenon_planner::{Node, Pool, Snapshot, Stage};
 
@@ -90,14 +89,6 @@ impl State {
     }
 }
 
-pub fn pause_name(pause: Pause) -> Option<&'static str> {
-    match pause {
-        Pause::Off => None,
-        Pause::Disruption => Some("disruption"),
-        Pause::All => Some("all"),
-    }
-}
-
 pub fn pause_notice(name: &str) -> String {
     let held = if name == "all" { "launches, evicts and deletes" } else { "evicts and deletes" };
     format!("Paused: Tenon {held} nothing until `tenon resume`.")
@@ -128,7 +119,7 @@ impl StatusReport {
         let pending = index.unbound_pods().filter(|pod| pod.deleted_at.is_none());
         let hourly_cost = output::rounded(nodes.iter().filter_map(|node| node.price).sum());
         Self {
-            pause: pause_name(index.pause()),
+            pause: index.pause().annotation(),
             node_pools,
             nodes,
             pending_pods: pending

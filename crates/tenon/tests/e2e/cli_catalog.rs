@@ -28,3 +28,12 @@ fn an_export_plans_as_the_built_in_table_does() {
     assert_eq!(built_in["nodeClaims"], exported["nodeClaims"]);
     assert!(exported["hourlyCost"].as_f64().unwrap() > 0.0);
 }
+
+#[test]
+fn an_empty_zone_is_no_zone() {
+    let offering = json!({"zone": "", "capacityType": "spot"});
+    let size = json!({"name": "s", "capacity": {}, "allocatable": {}, "offerings": [offering]});
+    let folder = Folder::with(&[("own.json", &json!({"instanceTypes": [size]}).to_string())]);
+    let found = folder.tenon("catalog --catalog own.json -o json").json(0);
+    assert_eq!(found["instanceTypes"][0]["offerings"][0]["zone"], "0");
+}

@@ -170,12 +170,18 @@ fn explain_gives_the_reason_that_applies() {
         ("po db", "PodDisruptionBudget db allows no eviction now"),
         ("node n-23", "It stays: PodDisruptionBudget default/db"),
         ("NodeClaim n-5", "pod default/job: it has the annotation karpenter.sh/do-not-disrupt"),
+        ("node/n-23", "It stays: PodDisruptionBudget default/db"),
+        ("Pod/default/large", "NodePool main can buy large"),
+        ("nodepool.karpenter.sh/main", "NodePool main has 3 nodes"),
         ("nodepool main", "10% for any reason: 1 node at once"),
     ] {
         assert_has(
             folder.tenon(&format!("explain {subject} --dump dump.json --catalog catalog.json")).text(0),
             reason,
         );
+    }
+    for misuse in ["node", "node/", "node/n-9 n-23", "service/web"] {
+        assert_eq!(folder.tenon(&format!("explain {misuse} --dump dump.json")).text(2), "");
     }
     assert_eq!(
         folder.tenon("explain pod db -n shop --dump dump.json").error(),

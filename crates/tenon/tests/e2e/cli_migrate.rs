@@ -81,3 +81,15 @@ fn pools_and_classes_convert_and_each_loss_is_listed() {
     assert_has(&again["findings"], "NodePool main-tenon exists already");
     assert_has(folder.tenon("migrate -f new.yaml").error(), "found no NodePool or AKSNodeClass");
 }
+
+#[test]
+fn a_list_in_place_of_a_pools_spec_is_refused() {
+    let pool = "apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata: {name: main}
+spec:
+- spec: {nodeClassRef: {group: karpenter.azure.com, kind: AKSNodeClass, name: aks}, requirements: []}
+";
+    let run = Folder::with(&[("pool.yaml", pool)]).tenon("migrate -f pool.yaml");
+    assert!(run.error().starts_with("pool.yaml:4: NodePool main: spec.template.spec: must be an object"));
+}
