@@ -70,13 +70,9 @@ impl AzureProvider {
         let name = &claim.class().name;
         let (state, resolved) = self.controller.classes.get(name);
         let unchecked = || CloudError::retry(format!("AzureNodeClass {name} has not been checked yet"));
-        let invalid = |why: &str| CloudError::Invalid(format!("AzureNodeClass {name} {why}"));
         let refusal = match state {
-            ClassState::Ready { .. } => None,
             ClassState::Unknown => Some(unchecked()),
-            ClassState::NotFound => Some(invalid("does not exist")),
-            ClassState::Terminating => Some(invalid("is being deleted")),
-            ClassState::NotReady { message, .. } => Some(invalid(&format!("is not ready: {message}"))),
+            _ => state.problem().map(|why| CloudError::Invalid(format!("AzureNodeClass {name} {why}"))),
         };
         match resolved {
             Some(resolved) => Ok((resolved, refusal)),

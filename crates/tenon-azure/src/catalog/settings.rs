@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
 use tenon_api::{Labels, Quantity, Resources, names::resource};
 
 use super::sku::{Placement, Sku};
@@ -51,15 +50,6 @@ impl Settings {
             system_reserved: amounts("systemReserved", &kubelet.system_reserved)?,
             ..Self::without_reservations(spec)
         })
-    }
-
-    /// From the `spec` of Karpenter's AKSNodeClass, whose other fields do not affect a catalog.
-    pub fn from_aks_class(spec: &Value) -> Result<Self, InvalidSettings> {
-        let mut shared = json!({"bootstrap": {"mode": "AKS"}});
-        for field in ["imageFamily", "osDiskSizeGB", "maxPods", "security"] {
-            shared[field] = spec[field].clone();
-        }
-        Self::from_class(&serde_json::from_value(shared).map_err(|error| InvalidSettings(error.to_string()))?)
     }
 
     fn without_reservations(spec: &AzureNodeClassSpec) -> Self {

@@ -189,12 +189,3 @@ fn ultra_disks_narrow_a_class_to_the_zones_that_have_them() {
     let catalog = catalog(&[item], &settings(json!({"ultraSSDEnabled": true})));
     assert_eq!(available(&catalog.instance_types()[0]), ["eastus-2 on-demand"]);
 }
-
-#[test]
-fn an_aks_node_class_gives_the_settings_that_it_shares() {
-    let settings =
-        Settings::from_aks_class(&json!({"imageFamily": "AzureLinux", "localDNS": {"mode": "Required"}}))
-            .unwrap();
-    assert_eq!((settings.max_pods, settings.labels[labels::OS_SKU].as_str()), (250, "AzureLinux"));
-    assert!(Settings::from_aks_class(&json!({"maxPods": "many"})).is_err());
-}

@@ -77,14 +77,18 @@ impl Inventory {
     }
 
     /// A read can miss a new VM, and a wrong "none" would cost a node. Its NIC is a second witness.
-    pub(super) async fn confirm_no_vm(&self, claim: &str) -> Result<(), ArmError> {
-        let id = self.arm.scope.id(Kind::Vm, &vm_name(claim));
-        match self.find_ours(Kind::Nic, claim).await? {
-            Some(nic) if nic.attached_to().is_some_and(|vm| vm.eq_ignore_ascii_case(&id)) => {
-                Err(ArmError::Unanswered("the VM was not found, yet its NIC is attached to it".into()))
-            }
-            _ => Ok(()),
+    /// Returns the NIC that has the claim's name, whoever owns it.
+    pub(super) async fn confirm_no_vm(&self, claim: &str) -> Result<Option<Resource>, ArmError> {
+        let nic = self.find(Kind::Nic, claim).await?;
+        if nic.as_ref().is_some_and(|nic| self.is_on_claims_vm(nic, claim)) {
+            return Err(ArmError::Unanswered("the VM was not found, yet its NIC is attached to it".into()));
         }
+        Ok(nic)
+    }
+
+    fn is_on_claims_vm(&self, resource: &Resource, claim: &str) -> bool {
+        let id = self.arm.scope.id(Kind::Vm, &vm_name(claim));
+        resource.attached_to().is_some_and(|vm| vm.eq_ignore_ascii_case(&id))
     }
 
     pub async fn list(&self) -> Result<Vec<Instance>, ArmError> {
@@ -120,10 +124,8 @@ impl Inventory {
             let started = match resource.attached_to() {
                 _ if resource.is("Deleting") => Ok(()),
                 None => self.start_deleting(kind, &name).await.map(drop),
-                // The VM exists, though the read above missed it.
-                Some(vm) if vm.eq_ignore_ascii_case(&self.arm.scope.id(Kind::Vm, &name)) => {
-                    self.start_deleting(Kind::Vm, &name).await.map(drop)
-                }
+                // The VM exists, though the read above missed it. Its own tags must be seen first.
+                Some(_) if self.is_on_claims_vm(&resource, claim) => Ok(()),
                 // Someone has attached it to another VM, and so made it theirs.
                 Some(_) => continue,
             };

@@ -36,6 +36,9 @@ impl Launcher {
                 if !alive || self.inventory.owner.claim_of(vm) != Some(claim.name()) {
                     return Err(CloudError::Gone);
                 }
+            } else {
+                // Writing the extension again would revoke the token of a script that is running.
+                self.inventory.confirm_no_vm(claim.name()).await?;
             }
             match vm.as_ref().map_or(Script::Absent, Resource::script) {
                 Script::Absent => return self.run_extension(claim, class, route).await,

@@ -122,12 +122,7 @@ impl Launcher {
     async fn settled_vm(&self, claim: &str) -> Result<Option<Resource>, CloudError> {
         let mut pace = Pace::new(&self.arm);
         while let Some(vm) = self.inventory.find(Kind::Vm, claim).await? {
-            if self.inventory.owner.claim_of(&vm) != Some(claim) {
-                return Err(CloudError::Invalid(format!(
-                    "the VM {} exists and is not this cluster's",
-                    vm.name
-                )));
-            }
+            self.check_ours(Kind::Vm, &vm, claim)?;
             if let Some(refusal) = vm.failed_create() {
                 self.react(&refusal, &vm.choice(&self.arm.scope));
                 self.discard(claim).await?;
@@ -140,8 +135,16 @@ impl Launcher {
             pace.wait(None).await?;
         }
         // Launching again would replace the token in the custom data of a VM that the read missed.
-        self.inventory.confirm_no_vm(claim).await?;
-        Ok(None)
+        let nic = self.inventory.confirm_no_vm(claim).await?;
+        nic.map_or(Ok(()), |nic| self.check_ours(Kind::Nic, &nic, claim)).map(|()| None)
+    }
+
+    /// A launch would overwrite whatever has the claim's name.
+    fn check_ours(&self, kind: Kind, resource: &Resource, claim: &str) -> Result<(), CloudError> {
+        if self.inventory.owner.claim_of(resource) == Some(claim) {
+            return Ok(());
+        }
+        Err(CloudError::Invalid(format!("the {kind} {} exists and is not this cluster's", resource.name)))
     }
 
     async fn build(&self, machine: &mut Machine<'_>, reservation: &Reservation<'_>) -> Result<(), ArmError> {

@@ -1,6 +1,8 @@
 //! The little that Tenon reads of a VM, NIC or disk. Everything is optional, so no reply fails to parse.
 
-use serde::Deserialize;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer};
 use tenon_api::Choice;
 use tenon_cloud::{Instance, InstanceState};
 
@@ -16,14 +18,27 @@ pub(super) const EXTENSION_FAILED: &str = "VMExtensionProvisioningError";
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Resource {
+    #[serde(deserialize_with = "or_default")]
     pub name: String,
+    #[serde(deserialize_with = "tags")]
     pub tags: Option<Tags>,
     zones: Option<Vec<String>>,
     /// The VM that a disk is attached to.
     managed_by: Option<String>,
     /// A VM's extensions.
     resources: Option<Vec<Resource>>,
+    #[serde(deserialize_with = "or_default")]
     properties: Properties,
+}
+
+/// One null in a stranger's resource must not fail a whole listing.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
+}
+
+fn tags<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Tags>, D::Error> {
+    let tags = Option::<BTreeMap<String, Option<String>>>::deserialize(input)?;
+    Ok(tags.map(|tags| tags.into_iter().map(|(key, value)| (key, value.unwrap_or_default())).collect()))
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -188,6 +203,12 @@ mod tests {
     fn failed_vm(view: Value) -> Resource {
         serde_json::from_value(json!({"properties": {"provisioningState": "Failed", "instanceView": view}}))
             .unwrap()
+    }
+
+    #[test]
+    fn nulls_read_as_empty() {
+        let odd = json!({"name": null, "properties": null, "tags": {"team": null}});
+        assert_eq!(serde_json::from_value::<Resource>(odd).unwrap().tag("team"), Some(""));
     }
 
     #[test]

@@ -328,12 +328,17 @@ async fn a_sweep_spares_all_that_is_not_this_clusters(rig: &Rig) {
     add(ResourceKind::Vm, "clone", ours("vm")).await;
     add(ResourceKind::Disk, "pvc-1234", ours("vm")).await;
     add(ResourceKind::Disk, "tenon-data", ours("data")).await;
+    add(ResourceKind::Nic, "tenon-namesake", Vec::new()).await;
     let spared = rig.resources().await.unwrap();
+    for claim in ["untagged", "namesake"] {
+        let refusal = rig.try_launch(claim, "default", SMALL).await.unwrap_err().to_string();
+        assert!(refusal.contains("exists and is not this cluster's"), "{refusal}");
+    }
 
     add(ResourceKind::Vm, "tenon-vm", ours("vm")).await;
     add(ResourceKind::Nic, "tenon-nic", ours("nic")).await;
     add(ResourceKind::OsDisk, "tenon-disk", ours("disk")).await;
-    for claim in ["elsewhere", "untagged", "data"] {
+    for claim in ["elsewhere", "untagged", "data", "namesake"] {
         assert_eq!(rig.cloud.delete(claim).await, Ok(Deletion::Gone));
     }
     wait_for("only the orphans to go", async || {
