@@ -12,7 +12,7 @@ use tenon_api::{
     },
     validation::Problem,
 };
-use tenon_cloud::{CloudProvider, WriteGate};
+use tenon_cloud::{ClassState, CloudProvider, WriteGate};
 use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
 use tokio::sync::Notify;
 
@@ -38,6 +38,8 @@ pub struct Context {
     pub planning: tokio::sync::Mutex<()>,
     /// Claims whose machine is being created. Deleting one now could miss it.
     pub(crate) launching: Mutex<HashSet<String>>,
+    /// The leaving claims whose pods provisioning's last pass has found room for, or tried to.
+    pub(crate) provided_for: Mutex<HashSet<String>>,
     /// Makes the pools' histories take turns, or a burst would spend its time on conflicts.
     pub(crate) recording: tokio::sync::Mutex<()>,
     index: RecursiveRwLock<Index>,
@@ -63,6 +65,7 @@ impl Context {
             started_at: Timestamp::now(),
             planning: tokio::sync::Mutex::default(),
             launching: Mutex::default(),
+            provided_for: Mutex::default(),
             recording: tokio::sync::Mutex::default(),
             index: RecursiveRwLock::default(),
             subscribers: RwLock::default(),
@@ -136,6 +139,11 @@ impl Context {
         } else {
             self.cloud.catalog(&class.name)
         }
+    }
+
+    /// Whether the class has been checked and its sizes are known.
+    pub(crate) fn knows_class(&self, class: &NodeClassRef) -> bool {
+        self.cloud.class_state(&class.name) != ClassState::Unknown && self.catalog(class).is_some()
     }
 
     /// Whether it is for Tenon to buy a node for this pod.

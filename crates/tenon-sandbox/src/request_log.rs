@@ -34,11 +34,6 @@ impl LoggedRequest {
         self.method == "PUT" && self.size.is_some()
     }
 
-    /// Whether the server accepted it, even if the client never heard so.
-    pub fn took_effect(&self) -> bool {
-        (200..300).contains(&self.true_status())
-    }
-
     pub fn bought_vm(&self) -> bool {
         self.is_vm_put() && self.true_status() == 201
     }
@@ -48,7 +43,8 @@ impl LoggedRequest {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
-    fn true_status(&self) -> u16 {
+    /// What the server answered, even if the client never heard it.
+    pub fn true_status(&self) -> u16 {
         self.lost_status.unwrap_or(self.status)
     }
 }

@@ -67,6 +67,10 @@ impl Gathering<'_> {
 }
 
 impl Index {
+    pub fn has_pods_to_move(&self, claim: &NodeClaim) -> bool {
+        self.node_of(claim).is_some_and(|node| self.pods_on(&node.name).any(|pod| pod.is_reschedulable()))
+    }
+
     pub fn assignments(&self) -> Assignments {
         let holding = self.holding_claims().filter(|(claim, _)| !self.is_leaving(claim));
         let mut gatherings: Vec<_> = holding.map(|(claim, plan)| self.gathering(claim, plan)).collect();

@@ -38,11 +38,10 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     }
     let class = &claim.class().name;
     let state = context.cloud.class_state(class);
-    let is_checked = state != ClassState::Unknown;
-    if let Some(problem) = state.problem().filter(|_| is_checked) {
+    if let Some(problem) = state.problem().filter(|_| state != ClassState::Unknown) {
         return give_up(&context, &claim, CLASS_NOT_READY, &format!("The class {class} {problem}")).await;
     }
-    if !is_checked || context.catalog(claim.class()).is_none() {
+    if !context.knows_class(claim.class()) {
         let message = format!("the class {class} or its sizes are not known yet");
         let waiting = Condition::new(LAUNCHED, Status::Unknown, "NodeClassReadinessUnknown", message);
         context.set_claim_condition(&claim, waiting).await?;

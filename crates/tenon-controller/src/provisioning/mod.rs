@@ -30,24 +30,27 @@ pub async fn run(context: Arc<Context>) {
     let mut brake = Brake::default();
     loop {
         let started = Instant::now();
-        let has_work = has_work(&context);
+        let mut leaving = leaving_with_pods(&context);
+        let has_work = !leaving.is_empty() || has_unassigned_pods(&context);
+        // Just after a start, a pass can buy nothing yet.
+        leaving.retain(|name| context.claim(name).is_some_and(|claim| context.knows_class(claim.class())));
         if has_work {
             provision(&context, &mut brake).await;
         }
+        *context.provided_for.lock() = leaving;
         batches.next(has_work, started.elapsed()).await;
     }
 }
 
-/// Far cheaper than a snapshot.
-fn has_work(context: &Context) -> bool {
+/// The leaving claims that have pods to move. This and the next are far cheaper than a snapshot.
+fn leaving_with_pods(context: &Context) -> HashSet<String> {
     let index = context.index();
-    let mut leaving =
-        index.claims().filter(|claim| context.manages(claim.class()) && index.is_leaving(claim));
-    if leaving.any(|claim| {
-        index.node_of(claim).is_some_and(|n| index.pods_on(&n.name).any(|p| p.is_reschedulable()))
-    }) {
-        return true;
-    }
+    let leaving = index.claims().filter(|claim| context.manages(claim.class()) && index.is_leaving(claim));
+    leaving.filter(|claim| index.has_pods_to_move(claim)).map(|claim| claim.name().to_owned()).collect()
+}
+
+fn has_unassigned_pods(context: &Context) -> bool {
+    let index = context.index();
     let assigned = index.assignments().pods;
     index.unbound_pods().any(|pod| pod.is_provisionable() && !assigned.contains(&pod.uid))
 }

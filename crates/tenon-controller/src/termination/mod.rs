@@ -27,6 +27,8 @@ use drain::Drainer;
 
 const NODES_AT_ONCE: usize = 100;
 const RECHECK: Duration = Duration::from_secs(1);
+const PROVISIONING_POLL: Duration = Duration::from_millis(100);
+const PROVISIONING_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn run(context: Arc<Context>) {
     let (claims, orphans) = (Queue::of_claims(&context), Arc::new(Queue::default()));
@@ -115,6 +117,9 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
         }
     }
 
+    if awaits_provisioning(context, claim) {
+        return Ok(Some(PROVISIONING_POLL));
+    }
     let remaining = drainer.drain(node, deadline).await?;
     let began =
         claim.conditions().get(DRAINED).map_or_else(Timestamp::now, |drained| drained.last_transition_time);
@@ -129,6 +134,15 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
     }
     context.set_claim_condition(claim, Condition::met(DRAINED, "")).await?;
     await_volumes(context, claim, node, deadline).await
+}
+
+/// Between an eviction and the scheduler's verdict on the successor, a pod is in no plan. So room for
+/// all of the node's pods is planned first, or it would be bought piecemeal.
+fn awaits_provisioning(context: &Context, claim: &NodeClaim) -> bool {
+    let since = claim.deleted_at().map_or(context.started_at, |deleted| deleted.max(context.started_at));
+    clock::left(since, PROVISIONING_PATIENCE).is_some()
+        && !context.provided_for.lock().contains(claim.name())
+        && context.index().has_pods_to_move(claim)
 }
 
 /// Stops new pods and load balancer traffic, and marks the Node as deleted.

@@ -24,8 +24,7 @@ pub enum Action {
 /// The pods that the drain still waits for. Empty means that the node is drained.
 pub fn actions(pods: Vec<Arc<Pod>>, deadline: Option<Timestamp>, now: Timestamp) -> Vec<(Arc<Pod>, Action)> {
     let is_left_alone = |pod: &Pod| {
-        pod.shape.outlasts_drain()
-            || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
+        pod.shape.outlasts_drain() || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
     };
     // Workloads go before the DaemonSets and critical pods that they depend on.
     let tier = |pod: &Pod| (pod.shape.critical, pod.shape.is_owned_by("DaemonSet"));

@@ -106,11 +106,11 @@ impl<'a> Auditor<'a> {
             assert!(self.bought.insert(write.name().to_owned()), "{} was bought twice", write.name());
         }
         self.vm_requests +=
-            usize::from(write.is_vm_put() && (write.status != 0 || write.lost_status.is_some()));
+            usize::from(write.is_vm_put() && write.true_status() != 0);
         // The API server enforces the budget on every eviction, so it is enough that one was asked for.
         if let Some(pod) = write.path.strip_suffix("/eviction").and_then(|path| path.rsplit('/').next())
             && pod.starts_with(BUDGETED)
-            && write.lost_status.unwrap_or(write.status) != 429
+            && write.true_status() != 429
         {
             self.evicted.insert(pod.to_owned());
         }
