@@ -58,8 +58,7 @@ fn storm(dice: &mut Rng) -> Vec<(Step, u64)> {
     let mut steps = vec![
         Step::Scale("web", dice.usize(5..10)),
         Step::Scale("web", dice.usize(..4)),
-        Step::Scale("batch", dice.usize(4..7)),
-        Step::Scale("batch", dice.usize(1..3)),
+        Step::Scale("batch", dice.usize(1..7)),
         Step::Relabel("default", dice.u16(..)),
         Step::Relabel("spot", dice.u16(..)),
         Step::AddPool,
@@ -81,9 +80,13 @@ fn storm(dice: &mut Rng) -> Vec<(Step, u64)> {
         Step::KillAtWrite(dice.u32(1..30), dice.bool()),
     ];
     dice.shuffle(&mut steps);
+    // Every storm begins with more empty nodes than their budget lets go at once.
+    steps.insert(0, Step::Scale("batch", 1));
+    steps.push(Step::Scale("batch", dice.usize(4..7)));
     let wait = |step, dice: &mut Rng| match step {
         // Long enough for three listings, after which a missing size is gone.
         Step::Catalog(CatalogMode::Partial) => 8000,
+        Step::Scale("batch", 1) => 4000,
         _ => dice.u64(..3000),
     };
     steps.into_iter().map(|step| (step, wait(step, dice))).collect()
