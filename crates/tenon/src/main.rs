@@ -1,5 +1,6 @@
 //! The `tenon` command.
 
+mod allocator;
 mod cluster;
 mod commands;
 mod connection;

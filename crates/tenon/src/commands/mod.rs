@@ -92,7 +92,10 @@ impl Command {
             Self::Resume(connection) => pause::resume(connection),
             Self::Uninstall(args) => uninstall::run(*args),
             Self::Completions(args) => completions::run(args),
-            Self::Run(args) => run::run(*args),
+            Self::Run(args) => {
+                crate::allocator::restart_with_one_heap();
+                run::run(*args)
+            }
             Self::Crds(args) => crds::run(args),
             Self::Reference { page } => page.print(&crds::definitions()),
             #[cfg(feature = "sandbox")]
