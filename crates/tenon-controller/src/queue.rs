@@ -1,4 +1,4 @@
-//! A work queue of object names: each is reconciled by one task at a time, and retried with back-off.
+//! A work queue of object names: each has one reconcile at a time, and retried with back-off.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -7,10 +7,10 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tenon_cloud::CloudError;
-use tokio::{sync::Notify, task::JoinSet, time::Instant};
+use tokio::{sync::Notify, time::Instant};
 
 use crate::{Context, Error, Result, index::Change};
 
@@ -120,7 +120,8 @@ impl Queue {
         F: Future<Output = Result<Requeue>> + Send + 'static,
     {
         crate::metrics::controller_started(controller);
-        let mut tasks = JoinSet::new();
+        // Not Tokio's tasks: those are over-aligned, and one for each change fragments glibc's heap.
+        let mut tasks = FuturesUnordered::new();
         loop {
             let mut next = None;
             while tasks.len() < at_once {
@@ -128,7 +129,7 @@ impl Queue {
                 match started {
                     Ok(name) => {
                         let work = AssertUnwindSafe(reconcile(name.clone())).catch_unwind();
-                        tasks.spawn(async move { (name, work.await) });
+                        tasks.push(work.map(|outcome| (name, outcome)));
                     }
                     Err(at) => {
                         next = at;
@@ -137,7 +138,7 @@ impl Queue {
                 }
             }
             tokio::select! {
-                Some(Ok((name, outcome))) = tasks.join_next() => {
+                Some((name, outcome)) = tasks.next() => {
                     // A bug that one object triggers must not stop the others.
                     let outcome = outcome.unwrap_or_else(|_| Err(CloudError::retry("the reconcile panicked").into()));
                     match &outcome {

@@ -141,6 +141,8 @@ impl Context {
         let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
         let mut patch = merge_patch(&old, &new);
         patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        // Hundreds of writes can be waiting at once.
+        drop((old, new));
         let reply = match part {
             Part::Status => {
                 self.client.write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch))).await

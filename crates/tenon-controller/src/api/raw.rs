@@ -20,27 +20,32 @@ use crate::{
 pub struct RawObject {
     /// Only the fields that identify the object.
     pub metadata: ObjectMeta,
-    json: Box<RawValue>,
+    /// The object without its `managedFields`, which are long and dear to parse.
+    json: String,
 }
 
 impl<'de> Deserialize<'de> for RawObject {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        struct Envelope {
-            metadata: Identity,
+        struct Envelope<'a> {
+            #[serde(borrow)]
+            metadata: Identity<'a>,
         }
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Identity {
+        struct Identity<'a> {
             name: Option<String>,
             namespace: Option<String>,
             uid: Option<String>,
             resource_version: Option<String>,
             deletion_timestamp: Option<k8s_openapi::apimachinery::pkg::apis::meta::v1::Time>,
+            #[serde(borrow)]
+            managed_fields: Option<&'a RawValue>,
         }
         let json = Box::<RawValue>::deserialize(deserializer)?;
         let Envelope { metadata } = serde_json::from_str(json.get()).map_err(de::Error::custom)?;
-        let Identity { name, namespace, uid, resource_version, deletion_timestamp } = metadata;
+        let Identity { name, namespace, uid, resource_version, deletion_timestamp, managed_fields } =
+            metadata;
         let metadata = ObjectMeta {
             name,
             namespace,
@@ -49,8 +54,16 @@ impl<'de> Deserialize<'de> for RawObject {
             deletion_timestamp,
             ..ObjectMeta::default()
         };
+        let json =
+            managed_fields.map_or_else(|| json.get().to_owned(), |part| nulled(json.get(), part.get()));
         Ok(Self { metadata, json })
     }
+}
+
+/// `text` with `null` in place of `part`, which is a slice of it.
+fn nulled(text: &str, part: &str) -> String {
+    let start = part.as_ptr().addr() - text.as_ptr().addr();
+    [&text[..start], "null", &text[start + part.len()..]].concat()
 }
 
 impl Resource for RawObject {
@@ -111,12 +124,27 @@ impl Kind {
 
     /// Puts an object in the index, if `is_wanted` says so at that moment.
     pub fn store(&self, context: &Context, object: &RawObject, is_wanted: &dyn Fn(&Index) -> bool) {
-        let outcome = context
-            .update(|index| if is_wanted(index) { (self.read)(index, object.json.get()) } else { Ok(()) });
+        let outcome =
+            context.update(|index| if is_wanted(index) { (self.read)(index, &object.json) } else { Ok(()) });
         if let Err(cause) = outcome {
             let message = format!("Tenon cannot read this object: {cause}");
             context.events.warning(&object.object_ref(&self.resource), "Unreadable", message);
             context.update(|index| (self.set_unreadable)(index, &key_of(&object.metadata), cause));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_managed_fields_are_dropped() {
+        let read = |text| serde_json::from_str::<RawObject>(text).unwrap().json;
+        assert_eq!(
+            read(r#"{"spec":{"managedFields":["é"]},"metadata":{"managedFields": ["é"] ,"name":"a"}}"#),
+            r#"{"spec":{"managedFields":["é"]},"metadata":{"managedFields": null ,"name":"a"}}"#
+        );
+        assert_eq!(read(r#"{"metadata":{"name":"a"}}"#), r#"{"metadata":{"name":"a"}}"#);
     }
 }

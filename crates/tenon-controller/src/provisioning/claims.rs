@@ -47,8 +47,8 @@ impl Context {
 pub(super) fn assign(index: &Index, record: &mut PlanRecord, pods: &[Arc<Pod>]) {
     // Pods that are gone would otherwise pile up in a claim that takes long to boot.
     if !record.pods.is_empty() {
-        let live: BTreeSet<&str> = index.pods().map(|pod| pod.uid.as_str()).collect();
-        record.pods.retain(|uid| live.contains(uid.as_str()));
+        let named: BTreeSet<String> = record.pods.drain(..).collect();
+        record.pods.extend(index.pods().map(|pod| &pod.uid).filter(|uid| named.contains(*uid)).cloned());
     }
     for pod in pods.iter().filter(|pod| !pod.is_spare()) {
         let Some(node) = &pod.node else {

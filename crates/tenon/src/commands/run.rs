@@ -28,8 +28,8 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.logging.install()?;
     args.inert.warn();
-    // More threads would buy only memory: planning runs on a blocking thread of its own.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    // Each further worker would keep a heap of its own. Planning and scrapes run on blocking threads.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(control(args.settings, args.azure));
     // A search that is under way has no writes left to make.
     runtime.shutdown_background();
