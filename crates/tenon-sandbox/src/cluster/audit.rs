@@ -1,4 +1,4 @@
-//! The API server's record of writes.
+//! The API server's record of all writes, and of the controller's reads.
 
 use std::path::Path;
 
@@ -6,16 +6,26 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::Value;
 
-pub(super) const POLICY: &str = r#"
+use crate::CONTROLLER_USER;
+
+const WRITES: [&str; 5] = ["create", "update", "patch", "delete", "deletecollection"];
+
+pub(super) fn policy() -> String {
+    format!(
+        r#"
 apiVersion: audit.k8s.io/v1
 kind: Policy
-omitStages: [RequestReceived]
+omitStages: [RequestReceived, ResponseStarted]
 rules:
   - level: None
     users: ["system:apiserver", "tenon-sandbox"]
   - level: Metadata
-    verbs: [create, update, patch, delete, deletecollection]
-"#;
+    verbs: {WRITES:?}
+  - level: Metadata
+    users: ["{CONTROLLER_USER}"]
+"#
+    )
+}
 
 /// One write to the API server. Fields that do not apply are empty.
 #[derive(Clone, Debug)]
@@ -30,10 +40,14 @@ pub struct AuditEntry {
     pub status: u64,
 }
 
+/// The writes in the log.
 pub(crate) fn read_audit_log(path: &Path) -> Result<Vec<AuditEntry>> {
     let log = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     // The last line may be half written.
-    log.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(parse).collect()
+    let entries = log.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(parse);
+    entries
+        .filter(|entry| entry.as_ref().map_or(true, |entry| WRITES.contains(&entry.verb.as_str())))
+        .collect()
 }
 
 fn parse(line: &str) -> Result<AuditEntry> {

@@ -75,7 +75,7 @@ impl ControlPlane {
             ("server.key", server.key),
             ("service-accounts.key", accounts.serialize_pem()),
             ("service-accounts.pub", accounts.public_key_pem()),
-            ("audit-policy.yaml", audit::POLICY.to_owned()),
+            ("audit-policy.yaml", audit::policy()),
             ("kube-scheduler.kubeconfig", kubeconfig("system:kube-scheduler")?),
             ("kube-controller-manager.kubeconfig", kubeconfig("system:kube-controller-manager")?),
         ] {

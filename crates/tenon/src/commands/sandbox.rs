@@ -64,7 +64,7 @@ struct Up {
     /// Turn Azure's rate limits off
     #[arg(long)]
     no_throttling: bool,
-    /// Record the writes to the API server in audit.log
+    /// Record the writes to the API server, and the controller's reads, in audit.log
     #[arg(long)]
     audit_log: bool,
     /// Put a proxy between the controller and the API server, for the faults that need one
