@@ -24,7 +24,8 @@ def summary: sort | {median: .[length / 2 | floor], p99: .[length * 0.99 | floor
 | ($samples | map(select(.mark != "restarted")) | sort_by(.time)) as $life
 | {
   nodes: $nodeCount, pods: $podCount, launched: $launched,
-  peak: (mark("end").peak / 1024), anon: ($life | map(.anon) | max / 1024), restartPeak: (mark("restarted").peak / 1024),
+  peak: (mark("end").peak / 1024), restartPeak: (mark("restarted").peak / 1024),
+  anon: ($life | map(.anon) | max / 1024), mapped: ($life | map(.rss - .anon) | max / 1024),
   runningAfter: span("start"; "running"), settledAfter: span("start"; "settled"), cpu: cpu("start"; "settled"),
   busiest: ([range(10; $life | length) as $i | $life[$i - 10] as $a | $life[$i] | (.cpu - $a.cpu) / (.time - $a.time)] | max),
   # A pod that found room on a VM which had been requested already did not wait for a request.

@@ -7,7 +7,7 @@ def row($title; cell): "| \($title) | \(map(cell | tostring) | join(" | ")) |";
 sort_by(.nodes)
 | row("Measure"; "\(.nodes) nodes, \(.pods) pods"), "|---\(map("|---") | add)|",
   row("Peak resident memory"; "\(.peak | fixed(1)) MiB"),
-  row("Most anonymous memory"; "\(.anon | fixed(1)) MiB"),
+  row("Most anonymous, most mapped from files"; "\(.anon | fixed(1)) MiB, \(.mapped | fixed(1)) MiB"),
   row("Peak of a restarted controller, until ready"; "\(.restartPeak | fixed(1)) MiB"),
   row("Scale-up: VMs launched"; .launched),
   row("Scale-up: until every pod runs"; "\(.runningAfter | round) s"),
