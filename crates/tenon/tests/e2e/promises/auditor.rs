@@ -105,8 +105,7 @@ impl<'a> Auditor<'a> {
         if write.bought_vm() {
             assert!(self.bought.insert(write.name().to_owned()), "{} was bought twice", write.name());
         }
-        self.vm_requests +=
-            usize::from(write.is_vm_put() && write.true_status() != 0);
+        self.vm_requests += usize::from(write.is_vm_put() && write.true_status() != 0);
         // The API server enforces the budget on every eviction, so it is enough that one was asked for.
         if let Some(pod) = write.path.strip_suffix("/eviction").and_then(|path| path.rsplit('/').next())
             && pod.starts_with(BUDGETED)
