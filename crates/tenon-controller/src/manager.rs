@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use futures::future::OptionFuture;
+use futures::future::{LocalBoxFuture, OptionFuture};
 use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
@@ -23,10 +23,21 @@ pub enum Stopped {
 }
 
 /// Runs until `shutdown` resolves, and then hands the Lease over.
-pub async fn run(
+///
+/// A future is compiled where it is polled. Boxing keeps the controllers' code together in this crate,
+/// so that fewer pages of the binary are resident.
+pub fn run(
+    context: Arc<Context>,
+    registry: Registry,
+    shutdown: LocalBoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, Result<(), Stopped>> {
+    Box::pin(manage(context, registry, shutdown))
+}
+
+async fn manage(
     context: Arc<Context>,
     mut registry: Registry,
-    shutdown: impl Future<Output = ()>,
+    shutdown: LocalBoxFuture<'static, ()>,
 ) -> Result<(), Stopped> {
     let server = Server::bind(&context.settings).await?;
     // No two live processes of a host share a port, and a restarted one gets the same identity.

@@ -59,7 +59,7 @@ async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Res
     let cloud = AzureProvider::new(client.clone(), azure, &mut registry, gate.clone()).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let context = Context::new(settings, planner, client, Arc::new(cloud), gate);
-    Ok(tenon_controller::run(context, registry, shutdown).await?)
+    Ok(tenon_controller::run(context, registry, Box::pin(shutdown)).await?)
 }
 
 fn default_spreads(path: &Path) -> anyhow::Result<Vec<Spread>> {
