@@ -7,7 +7,7 @@ use reqwest::{Method, header::HeaderMap};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 use tenon_cloud::{Write, WriteGate};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 use url::Url;
 
 use super::{
@@ -23,6 +23,8 @@ use crate::{
 };
 
 const ATTEMPTS: u32 = 4;
+/// Each request in flight needs a connection, whose buffers stay in the pool after it.
+const IN_FLIGHT: usize = 32;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 /// Far more pages than any listing has; one that never ends is an outage.
 const MOST_PAGES: usize = 1000;
@@ -34,6 +36,7 @@ pub(crate) struct Arm {
     http: reqwest::Client,
     credential: Credential,
     throttle: Throttle,
+    in_flight: Semaphore,
     gate: WriteGate,
     metrics: Metrics,
 }
@@ -81,6 +84,7 @@ impl Arm {
             http,
             credential,
             throttle: Throttle::new(options.request_share),
+            in_flight: Semaphore::new(IN_FLIGHT),
             options,
             gate,
             metrics,
@@ -189,6 +193,7 @@ impl Arm {
                 return Err(ArmError::Throttled(held));
             }
             self.throttle.admit(&method, is_network(url.path())).await;
+            let turn = self.in_flight.acquire().await;
             let token = self.credential.token().await?;
             let mut request = self.http.request(method.clone(), url.clone()).bearer_auth(token.secret());
             if let Some(body) = body {
@@ -198,6 +203,7 @@ impl Arm {
             permitted()?;
             let sent = Instant::now();
             let outcome = exchange(request).await;
+            drop(turn);
             let status = outcome.as_ref().ok().map(|reply| reply.status);
             self.metrics.request(method.as_str(), resource_type(url.path()), status, sent.elapsed());
 

@@ -9,6 +9,7 @@ use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::Obje
 use kube::{Api, Client};
 use tenon_api::names::MANAGER;
 use tenon_cloud::{CloudError, Write, WriteGate};
+use tokio::sync::Semaphore;
 
 use crate::{
     class::{AzureNodeClassSpec, BootstrapMode},
@@ -16,16 +17,20 @@ use crate::{
 };
 
 const ALPHABET: &[u8; 36] = b"abcdefghijklmnopqrstuvwxyz0123456789";
+/// A burst of launches must not open a connection for each.
+const IN_FLIGHT: usize = 4;
 
 pub(crate) struct Tokens {
     secrets: Api<core::Secret>,
     gate: WriteGate,
     lifetime: Duration,
+    in_flight: Semaphore,
 }
 
 impl Tokens {
     pub fn new(client: Client, gate: WriteGate, lifetime: Duration) -> Self {
-        Self { secrets: Api::namespaced(client, "kube-system"), gate, lifetime }
+        let secrets = Api::namespaced(client, "kube-system");
+        Self { secrets, gate, lifetime, in_flight: Semaphore::new(IN_FLIGHT) }
     }
 
     /// A new token for the claim, in place of any that it had.
@@ -54,8 +59,7 @@ impl Tokens {
             ..core::Secret::default()
         };
         for _ in 0..2 {
-            self.gate.check(Write::Upkeep)?;
-            if done_unless(409, self.secrets.create(&Default::default(), &token)).await? {
+            if self.done_unless(409, self.secrets.create(&Default::default(), &token)).await? {
                 return Ok(format!("{id}.{secret}").into());
             }
             self.revoke(claim).await?;
@@ -64,23 +68,25 @@ impl Tokens {
     }
 
     pub async fn revoke(&self, claim: &str) -> Result<(), CloudError> {
-        self.gate.check(Write::Upkeep)?;
-        done_unless(404, self.secrets.delete(&secret_name(claim), &Default::default())).await.map(drop)
+        self.done_unless(404, self.secrets.delete(&secret_name(claim), &Default::default())).await.map(drop)
     }
-}
 
-/// Whether the request succeeded; `false` if it was answered with `code`.
-async fn done_unless<T>(
-    code: u16,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<bool, CloudError> {
-    let outcome = in_time(async {
-        match request.await {
-            Err(kube::Error::Api(status)) if status.code == code => Ok(false),
-            other => other.map(|_| true),
-        }
-    });
-    outcome.await.map_err(|error| CloudError::retry(format!("cannot write the bootstrap token: {error}")))
+    /// Whether the request succeeded; `false` if it was answered with `code`.
+    async fn done_unless<T>(
+        &self,
+        code: u16,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<bool, CloudError> {
+        let _turn = self.in_flight.acquire().await;
+        self.gate.check(Write::Upkeep)?;
+        let outcome = in_time(async {
+            match request.await {
+                Err(kube::Error::Api(status)) if status.code == code => Ok(false),
+                other => other.map(|_| true),
+            }
+        });
+        outcome.await.map_err(|error| CloudError::retry(format!("cannot write the bootstrap token: {error}")))
+    }
 }
 
 fn groups(class: &AzureNodeClassSpec) -> String {

@@ -105,12 +105,19 @@ impl Context {
         change: &(dyn Fn(&mut K) + Sync),
     ) -> Result<Option<(Arc<K>, K)>> {
         let kind = Kind::of::<K::Object>();
-        for _ in 0..ATTEMPTS {
+        let mut turn = None;
+        for _ in 0..=ATTEMPTS {
             let Some(old) = K::cached(&self.index(), name).cloned() else { return Ok(None) };
             let mut new = K::clone(&old);
             change(&mut new);
             if new == *old {
                 return Ok(Some((old, new)));
+            }
+            if turn.is_none() {
+                // The object may change during the wait.
+                drop((old, new));
+                turn = Some(self.client.edits.acquire().await);
+                continue;
             }
             let reply = self.patch(&kind, name, &part, old.fields(), new.fields()).await;
             if reply.as_ref().is_err_and(Error::is_unanswered) {
@@ -141,8 +148,6 @@ impl Context {
         let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
         let mut patch = merge_patch(&old, &new);
         patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
-        // Hundreds of writes can be waiting at once.
-        drop((old, new));
         let reply = match part {
             Part::Status => {
                 self.client.write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch))).await

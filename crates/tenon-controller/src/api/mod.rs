@@ -9,9 +9,13 @@ use std::time::Duration;
 pub use edit::set as set_condition;
 use parking_lot::Mutex;
 use tenon_cloud::{Write, WriteGate};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{Error, Result, Settings};
+
+/// Hundreds of claims can be edited at once. Each request in flight needs a connection, whose buffers
+/// stay in the pool after it.
+const EDITS_IN_FLIGHT: usize = 16;
 
 pub struct Client {
     kube: kube::Client,
@@ -21,6 +25,7 @@ pub struct Client {
     burst: Duration,
     /// When the bucket of writes will be full again.
     refilled_at: Mutex<Instant>,
+    edits: Semaphore,
 }
 
 impl Client {
@@ -33,6 +38,7 @@ impl Client {
             spacing,
             burst: spacing.saturating_mul(settings.kube_client_burst),
             refilled_at: Mutex::new(Instant::now()),
+            edits: Semaphore::new(EDITS_IN_FLIGHT),
         }
     }
 

@@ -24,7 +24,7 @@ use tokio::{
 use crate::{Context, Error, Result};
 use step::Step;
 
-const CLAIMS_AT_ONCE: usize = 32;
+const CLAIMS_AT_ONCE: usize = 16;
 const SHORTEST_REST: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 /// An admission webhook that hangs must not hold a node back for long.
