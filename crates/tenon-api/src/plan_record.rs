@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{NodeClaim, names::annotation};
@@ -44,6 +45,9 @@ pub struct PlanRecord {
     /// How many sizes the class could buy then. A process that has seen no other listing can tell by
     /// this that the one before it is cut short.
     pub catalog_size: usize,
+    /// When the claim was made. Its `creationTimestamp` has whole seconds, and another machine's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at: Option<Timestamp>,
     /// Why the claim was made, for people.
     pub why: String,
 }

@@ -96,8 +96,11 @@ pub async fn record_success(context: &Context, claim: &NodeClaim) -> Result<()> 
 }
 
 pub async fn record_failure(context: &Context, claim: &NodeClaim, reason: &str, message: &str) -> Result<()> {
-    record(context, claim, |history| history.fail(claim.created_at(), reason, message, Timestamp::now()))
-        .await
+    record(context, claim, |history| history.fail(made_at(claim), reason, message, Timestamp::now())).await
+}
+
+fn made_at(claim: &NodeClaim) -> Option<Timestamp> {
+    claim.plan().at.or(claim.created_at())
 }
 
 async fn record(context: &Context, claim: &NodeClaim, change: impl Fn(&mut History) + Sync) -> Result<()> {
@@ -126,6 +129,20 @@ async fn record(context: &Context, claim: &NodeClaim, change: impl Fn(&mut Histo
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_claim_made_within_a_second_of_a_failure_is_a_new_round() {
+        let at = |millisecond| Timestamp::from_millisecond(millisecond).unwrap();
+        let plan = tenon_api::PlanRecord { at: Some(at(1900)), ..Default::default() };
+        let claim = serde_json::json!({
+            "metadata": {"creationTimestamp": at(1000), "annotations": {annotation::PLAN: plan.to_json()}},
+            "spec": {"nodeClassRef": {"group": "g", "kind": "K", "name": "n"}, "requirements": []},
+        });
+        let mut history = History::default();
+        history.fail(Some(at(0)), "BootstrapFailed", "", at(1600));
+        history.fail(made_at(&serde_json::from_value(claim).unwrap()), "BootstrapFailed", "", at(2600));
+        assert!(history.is_on_probation());
+    }
 
     #[test]
     fn a_failed_burst_is_one_round_and_later_rounds_double_the_wait() {
