@@ -155,7 +155,9 @@ async fn a_full_cycle_changes_nothing_of_karpenters_and_buys_only_for_pods_in_sc
     assert_eq!(cluster.vms_bought().await, 2, "no node is bought for the pod that is out of scope");
 
     cluster.fault(Fault::StopController).await;
-    let versions = || cluster.run("get nodepool/theirs nodeclaim/theirs -o jsonpath={..resourceVersion}");
+    let versions = || {
+        cluster.run("get nodepool/theirs nodeclaim/theirs -o jsonpath={.items[*].metadata.resourceVersion}")
+    };
     let before = versions();
     succeed(&cluster, "uninstall --delete-nodes --yes").await;
     assert_eq!((versions(), cluster.resources().await.unwrap()), (before, theirs));
