@@ -85,9 +85,11 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
         release(context, &node).await?;
     }
     let remove = |claim: &mut NodeClaim| claim.metadata.finalizers.iter_mut().for_each(remove_finalizer);
-    context.edit_claim(&name, remove).await?;
-    crate::metrics::claim_terminated(&claim);
-    context.events.normal(&claim, "Finalized", "The VM and the Node are gone");
+    // The index can still hold a claim that an earlier pass has released.
+    if context.edit_claim(&name, remove).await? {
+        crate::metrics::claim_terminated(&claim);
+        context.events.normal(&claim, "Finalized", "The VM and the Node are gone");
+    }
     Ok(None)
 }
 
@@ -207,8 +209,8 @@ async fn release(context: &Context, node: &NodeInfo) -> Result<()> {
     if node.deleted_at.is_none() {
         context.delete_node(node).await?;
     }
-    if node.has_finalizer() {
-        context.edit_node(&node.name, |node| remove_finalizer(&mut node.finalizers)).await?;
+    let remove = |node: &mut NodeInfo| remove_finalizer(&mut node.finalizers);
+    if node.has_finalizer() && context.edit_node(&node.name, remove).await? {
         crate::metrics::node_terminated(node);
         context.events.normal(node, "Finalized", "The Node is released");
     }
