@@ -1,10 +1,13 @@
 //! The user's own template.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig, value::Serde};
+use minijinja::{Environment, ErrorKind, UndefinedBehavior, syntax::SyntaxConfig, value::Serde};
 use serde_json::json;
 
 use super::{Join, shell_quote};
+
+/// A step of a template, or 64 bytes that it makes, burns one. Without a limit a loop could stall Tenon.
+const FUEL: u64 = 200_000;
 
 pub(super) fn render(join: &Join<'_>) -> Result<String, String> {
     let custom = join.class.bootstrap.custom.as_ref().ok_or("bootstrap.custom is not set")?;
@@ -39,12 +42,16 @@ pub(super) fn check_syntax(template: &str) -> Result<(), String> {
 }
 
 fn described(error: minijinja::Error) -> String {
-    format!("bootstrap.custom.template: {error}")
+    match error.kind() {
+        ErrorKind::OutOfFuel => "bootstrap.custom.template: it loops too long or makes too much text".into(),
+        _ => format!("bootstrap.custom.template: {error}"),
+    }
 }
 
 fn environment<'a>() -> Result<Environment<'a>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build()?);
+    environment.set_fuel(Some(FUEL));
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.add_filter("base64", |text: &str| BASE64_STANDARD.encode(text));
     environment.add_filter("sha256", |text: &str| crate::sha256_hex(text.as_bytes()));

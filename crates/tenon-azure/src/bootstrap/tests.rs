@@ -144,6 +144,12 @@ fn a_mistake_in_a_template_shows_before_any_launch() {
     assert_eq!(problem(custom("{{ token }}")), None);
     assert!(problem(custom("\n{{ tokn }}")).unwrap().contains("template:2"));
     assert!(problem(custom("{% for %}")).unwrap().contains("syntax error"));
+    for endless in [
+        "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+        "{% set s = namespace(t='a') %}{% for _ in range(60) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
+    ] {
+        assert!(problem(custom(endless)).unwrap().contains("loops too long"), "{endless}");
+    }
     let long =
         json!({"mode": "Custom", "custom": {"template": "{{ token * 3000 }}", "delivery": "CustomData"}});
     assert!(problem(long).unwrap().contains("at most 65535"));
