@@ -75,6 +75,11 @@ pub enum Fault {
         #[arg(long, default_value = "0", value_parser = parse_duration)]
         age: Duration,
     },
+    /// Force tags on every write that has tags, as an Azure Policy that modifies does; with none, stop
+    TagPolicy {
+        #[arg(value_name = "KEY=VALUE", value_parser = parse_tag)]
+        tags: Vec<(String, String)>,
+    },
     /// Delete a backend pool from the load balancers
     DeleteLbPool { pool: String },
     /// Set how long a NIC stays reserved after its VM was refused or deleted

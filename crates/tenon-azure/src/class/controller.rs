@@ -23,7 +23,11 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use tracing::warn;
 
 use super::{AzureNodeClass, CLASS_KIND, Checks, FINALIZER, HASH_VERSION, Resolved, Resolver, annotation};
-use crate::{bootstrap::secret_name, in_time, instance::Inventory};
+use crate::{
+    bootstrap::secret_name,
+    in_time,
+    instance::{Inventory, Retagger},
+};
 
 /// What is known of every class.
 #[derive(Default)]
@@ -131,13 +135,13 @@ impl Controller {
         let mut last: Option<(Option<i64>, Checks)> = None;
         let mut images = feed.borrow().status.clone().unwrap_or_default().images;
         let (mut due, mut tags_due, mut retry) = (Instant::now(), Instant::now(), options.poll_interval);
-        let mut secret_checked = false;
+        let (mut secret_checked, mut retagger) = (false, Retagger::default());
         loop {
             let class = feed.borrow_and_update().clone();
             let generation = class.metadata.generation;
             if last.take_if(|(checked, _)| *checked != generation).is_some() {
                 self.publish(&feed, &class, None);
-                tags_due = Instant::now();
+                (tags_due, retagger) = (Instant::now(), Retagger::default());
             }
             // An observer has no right to the Secret. A standby reads it as soon as it leads.
             let with_secret = self.gate.is_leading() && secret_name(&class.spec).is_some();
@@ -164,7 +168,7 @@ impl Controller {
             let Some((_, checks)) = &last else { continue };
             self.publish(&feed, &class, Some(checks));
 
-            let wake = match self.write(&class, checks, &mut tags_due).await {
+            let wake = match self.write(&class, checks, &mut tags_due, &mut retagger).await {
                 Ok(()) if class.metadata.deletion_timestamp.is_none() => {
                     next_look(due, tags_due, options.poll_interval)
                 }
@@ -219,6 +223,7 @@ impl Controller {
         class: &AzureNodeClass,
         checks: &Checks,
         tags_due: &mut Instant,
+        retagger: &mut Retagger,
     ) -> Result<(), CloudError> {
         self.gate.check(Write::Upkeep)?;
         let held = class.finalizers().iter().any(|finalizer| finalizer == FINALIZER);
@@ -254,7 +259,8 @@ impl Controller {
         status.tag_keys = keys.into_iter().collect();
         if status == before && *tags_due <= Instant::now() {
             let options = &self.resolver.options;
-            let settled = self.inventory.retag(&class.name_any(), &class.spec.tags, &status.tag_keys).await;
+            let settled =
+                retagger.pass(&self.inventory, &class.name_any(), &class.spec.tags, &status.tag_keys).await;
             // Azure allows a VM four updates a minute, and one that is refused may be refused for good.
             *tags_due = Instant::now()
                 + if matches!(settled, Ok(false)) {

@@ -1,4 +1,4 @@
-//! Finds, retags, releases and deletes this cluster's machines. Nothing here writes to a resource
+//! Finds, releases and deletes this cluster's machines. Nothing here writes to a resource
 //! before its tags and its name have both shown it to be ours.
 
 use std::{
@@ -19,10 +19,9 @@ use super::{
 };
 use crate::arm::{Arm, ArmError, Kind, Operation};
 
-const KINDS: [Kind; 3] = [Kind::Vm, Kind::Nic, Kind::Disk];
+pub(super) const KINDS: [Kind; 3] = [Kind::Vm, Kind::Nic, Kind::Disk];
 /// Azure holds a NIC for some minutes after a request for a VM named it, even a refused request.
 const NIC_RESERVED: &str = "NicReservedForAnotherVm";
-const MOST_RETAGS_A_PASS: usize = 60;
 
 pub(crate) struct Inventory {
     arm: Arc<Arm>,
@@ -43,7 +42,7 @@ impl Inventory {
         self.arm.find(&format!("{}{expand}", self.arm.scope.id(kind, &vm_name(claim)))).await
     }
 
-    async fn find_ours(&self, kind: Kind, claim: &str) -> Result<Option<Resource>, ArmError> {
+    pub(super) async fn find_ours(&self, kind: Kind, claim: &str) -> Result<Option<Resource>, ArmError> {
         Ok(self.find(kind, claim).await?.filter(|resource| self.claim_of(kind, resource) == Some(claim)))
     }
 
@@ -52,7 +51,7 @@ impl Inventory {
     }
 
     /// What `keep` makes of each of this cluster's resources, given its claim's name.
-    async fn ours<T: Send>(
+    pub(super) async fn ours<T: Send>(
         &self,
         kind: Kind,
         keep: impl Fn(&str, &Resource) -> Option<T> + Sync,
@@ -198,34 +197,7 @@ impl Inventory {
         Ok(())
     }
 
-    /// Gives a class's resources its tags. `managed` holds every key that the class has ever set.
-    /// Returns whether all of them had the right tags already.
-    pub async fn retag(&self, class: &str, wanted: &Tags, managed: &[String]) -> Result<bool, ArmError> {
-        if managed.is_empty() {
-            return Ok(true);
-        }
-        let change = |resource: &Resource| {
-            let tags = resource
-                .tags
-                .as_ref()
-                .filter(|_| resource.tag(tags::CLASS) == Some(class) && !resource.is("Deleting"))?;
-            Some(tags::updated(tags, wanted, managed)).filter(|updated| updated != tags)
-        };
-        let (mut settled, mut failure) = (true, None);
-        for kind in KINDS {
-            let stale = self.ours(kind, |claim, resource| change(resource).map(|_| claim.to_owned())).await?;
-            settled &= stale.is_empty();
-            for claim in stale.iter().take(MOST_RETAGS_A_PASS) {
-                // A write replaces every tag, so it must not start from a stale listing.
-                if let Some(tags) = self.find_ours(kind, claim).await?.as_ref().and_then(change) {
-                    failure = self.set_tags(kind, &vm_name(claim), &tags).await.err().or(failure);
-                }
-            }
-        }
-        failure.map_or(Ok(settled), Err)
-    }
-
-    async fn set_tags(&self, kind: Kind, name: &str, tags: &Tags) -> Result<Operation, ArmError> {
+    pub(super) async fn set_tags(&self, kind: Kind, name: &str, tags: &Tags) -> Result<Operation, ArmError> {
         self.arm.patch(&self.arm.scope.id(kind, name), &json!({"tags": tags})).await
     }
 }

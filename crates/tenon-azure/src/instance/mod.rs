@@ -6,9 +6,10 @@ mod launch;
 mod pools;
 mod request;
 mod resource;
+mod retag;
 mod tags;
 
-pub(crate) use self::{inventory::Inventory, launch::Launcher, pools::Pools, tags::Owner};
+pub(crate) use self::{inventory::Inventory, launch::Launcher, pools::Pools, retag::Retagger, tags::Owner};
 
 /// The name of a claim's VM, NIC, OS disk and node.
 pub fn vm_name(claim: &str) -> String {

@@ -56,8 +56,9 @@ impl Cloud {
     }
 
     pub fn update_disk(&mut self, request: &Request, key: &str) -> Outcome {
+        let tags = request.tags(&self.faults.forced_tags);
         let disk = self.disk(key)?;
-        if let Some(tags) = request.tags()? {
+        if let Some(tags) = tags? {
             disk.tags = tags;
         }
         Ok(Reply::ok(disk.document()))

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::LOCATION;
 use super::cloud::Cloud;
-use super::protocol::{Outcome, conflict, server_error};
+use super::protocol::{Outcome, Tags, conflict, server_error};
 use super::vm_spec::VmSpec;
 use super::vms::Provisioning;
 use crate::script::ScriptFailure;
@@ -33,6 +33,7 @@ pub(super) struct Faults {
     broken_images: BTreeSet<String>,
     pub chaos: Option<(Chaos, fastrand::Rng)>,
     pub role: Role,
+    pub forced_tags: Tags,
     pub tripwire: Arc<Tripwire>,
 }
 
@@ -155,6 +156,7 @@ impl Cloud {
                 let created = Timestamp::now().checked_sub(age)?;
                 self.create_foreign(kind, &name, tags.into_iter().collect(), created)?;
             }
+            Fault::TagPolicy { tags } => self.faults.forced_tags = tags.into_iter().collect(),
             Fault::DeleteLbPool { pool } => {
                 ensure!(
                     self.pools.iter().any(|it| it.name == pool),

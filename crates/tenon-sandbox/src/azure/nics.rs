@@ -59,7 +59,7 @@ impl Cloud {
     pub fn put_nic(&mut self, request: &Request, name: &str) -> Outcome {
         check_name(name, 80)?;
         request.check_location()?;
-        let tags = request.tags()?.unwrap_or_default();
+        let tags = request.tags(&self.faults.forced_tags)?.unwrap_or_default();
         let properties = request.body["properties"].clone();
         self.check_nic(name, &properties)?;
         match self.nics.get_mut(&name.to_lowercase()) {
@@ -130,8 +130,9 @@ impl Cloud {
     }
 
     pub fn update_nic(&mut self, request: &Request, key: &str) -> Outcome {
+        let tags = request.tags(&self.faults.forced_tags);
         let nic = self.nic(key)?;
-        if let Some(tags) = request.tags()? {
+        if let Some(tags) = tags? {
             nic.tags = tags;
         }
         Ok(Reply::ok(nic.document()))

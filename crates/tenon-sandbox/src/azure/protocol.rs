@@ -86,10 +86,14 @@ impl Request {
         }
     }
 
-    /// The body's tags, if it has any.
-    pub fn tags(&self) -> Outcome<Option<Tags>> {
-        let tags: Option<Tags> = serde_json::from_value(self.body["tags"].clone())
+    /// The body's tags, if it has any, as a policy that forces some leaves them.
+    pub fn tags(&self, forced: &Tags) -> Outcome<Option<Tags>> {
+        let mut tags: Option<Tags> = serde_json::from_value(self.body["tags"].clone())
             .map_err(|_| bad("InvalidRequestContent", "Tags must be an object of strings."))?;
+        if let Some(tags) = &mut tags {
+            tags.retain(|key, _| !forced.keys().any(|other| other.eq_ignore_ascii_case(key)));
+            tags.extend(forced.clone());
+        }
         tags.as_ref().map(check_tags).transpose()?;
         Ok(tags)
     }

@@ -194,7 +194,7 @@ impl Cloud {
 
     fn create_vm(&mut self, request: &Request, name: &str) -> Outcome {
         let spec = self.vm_spec(request, name)?;
-        let tags = request.tags()?.unwrap_or_default();
+        let tags = request.tags(&self.faults.forced_tags)?.unwrap_or_default();
         if self.disks.contains_key(&spec.os_disk.name.to_lowercase()) {
             return Err(conflict(
                 "Conflict",
@@ -248,9 +248,10 @@ impl Cloud {
 
     /// Replaces the tags. As the latest operation, it clears any failure but that of the allocation.
     pub fn update_vm(&mut self, request: &Request, key: &str) -> Outcome {
+        let tags = request.tags(&self.faults.forced_tags);
         let vm = self.vm(key)?;
         vm.check_not_deleting()?;
-        if let Some(tags) = request.tags()? {
+        if let Some(tags) = tags? {
             vm.tags = tags;
         }
         let (reply, key, uid) = (Reply::ok(vm.document()), key.to_owned(), vm.uid.clone());

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tenon_api::NodeClaim;
 use tenon_cloud::{ClassState, CloudProvider, Drift};
-use tenon_sandbox::{Chaos, Fault, Role};
+use tenon_sandbox::{Chaos, Fault, LoggedRequest, Role};
 
 use crate::{
     azure_rig::{GROUP, Rig, example},
@@ -17,6 +17,7 @@ async fn a_class_is_checked_followed_and_kept() {
     conditions_name_what_is_wrong(&rig).await;
     let claim = rig.launch("node", "default").await;
     tags_change_in_place(&rig, &claim).await;
+    a_policy_that_undoes_a_tag_is_not_fought_for_ever(&rig).await;
     an_outage_changes_nothing(&rig, &claim).await;
     drift_says_what_changed(&rig, &claim).await;
     doctor_says_how_to_fix_each_failure(&rig).await;
@@ -93,6 +94,25 @@ async fn tags_change_in_place(rig: &Rig, claim: &NodeClaim) {
     }
     assert_eq!(rig.cloud.drift(claim), Drift::None);
     assert!(rig.cloud.get("node").await.unwrap().is_some());
+}
+
+async fn a_policy_that_undoes_a_tag_is_not_fought_for_ever(rig: &Rig) {
+    let earlier = rig.requests().await.unwrap().len();
+    rig.fault(Fault::TagPolicy { tags: vec![("team".into(), "theirs".into())] }).await;
+    change(rig, json!({"tags": {"team": "ours"}})).await;
+    let writes = wait_for("two whole passes without a write", async || {
+        let requests = rig.requests().await.unwrap().split_off(earlier);
+        let is_write = |request: &&LoggedRequest| request.method == "PATCH";
+        let since = requests.iter().rev().take_while(|request| !is_write(request));
+        let passes = since.filter(|request| request.path.ends_with("/disks")).count();
+        let writes = requests.iter().filter(is_write).count();
+        if passes > 2 && writes > 0 { Ok(writes) } else { Err(writes) }
+    })
+    .await;
+    assert_eq!(writes, 9, "three tries for each of the VM, NIC and disk");
+    rig.fault(Fault::TagPolicy { tags: vec![] }).await;
+    change(rig, json!({"tags": null})).await;
+    wait_until("the key to be forgotten", async || rig.class("default")["status"]["tagKeys"].is_null()).await;
 }
 
 async fn an_outage_changes_nothing(rig: &Rig, claim: &NodeClaim) {
