@@ -81,10 +81,10 @@ pub struct Settings {
     #[arg(long, env, default_value = "2m", value_parser = interval)]
     pub reservation_timeout: Duration,
 
-    /// A claim without a VM is given up at this age
+    /// A claim without a VM is given up this long after its launch began
     #[arg(long, env, default_value = "5m", value_parser = interval)]
     pub launch_timeout: Duration,
-    /// A claim without a Node is given up at this age
+    /// A claim without a Node is given up this long after it got its VM
     #[arg(long, env, default_value = "15m", value_parser = interval)]
     pub registration_timeout: Duration,
     /// A Node that is not initialized this long after it joined is given up

@@ -9,7 +9,7 @@ use tenon_planner::{
     launch::{self, Headroom},
 };
 
-use super::{Deadline, add_finalizer, give_up, live_claim};
+use super::{Deadline, add_finalizer, give_up, live_claim, step_began};
 use crate::{Context, Result, api::set_condition, clock, queue::Requeue};
 
 const NO_CAPACITY: &str = "InsufficientCapacityError";
@@ -27,13 +27,13 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     // The first conditions, all unknown.
     context.edit_claim_status(&name, |_| {}).await?;
     context.gate.check(Write::Launch)?;
-    let allowed = context.settings.launch_timeout;
-    let is_overdue = claim.created_at().is_some_and(|created| clock::left(created, allowed).is_none());
+    let (since, allowed) = (step_began(&claim), context.settings.launch_timeout);
+    let is_overdue = since.is_some_and(|since| clock::left(since, allowed).is_none());
     // A machine that was bought just before a long outage is adopted, however late.
     if is_overdue && !is_adoptable(&context, &claim).await? {
         let last_error =
             claim.conditions().get(LAUNCHED).map(|c| c.message.as_str()).filter(|m| !m.is_empty());
-        let deadline = Deadline { since: claim.created_at(), allowed, reason: "LaunchFailed" };
+        let deadline = Deadline { since, allowed, reason: "LaunchFailed" };
         return deadline.enforce(&context, &claim, last_error.unwrap_or("no VM was created")).await;
     }
     let class = &claim.class().name;

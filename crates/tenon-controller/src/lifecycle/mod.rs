@@ -105,6 +105,12 @@ async fn give_up(context: &Context, claim: &NodeClaim, reason: &str, message: &s
     Ok(None)
 }
 
+/// When the claim's launch began or, once it is launched, ended. Its creation will not do: in a large
+/// burst a claim waits long for its turn, and is none the worse for it.
+fn step_began(claim: &NodeClaim) -> Option<Timestamp> {
+    claim.conditions().get(condition::LAUNCHED).map(|launched| launched.last_transition_time)
+}
+
 /// A step of the claim's life that must be over in time.
 struct Deadline {
     since: Option<Timestamp>,

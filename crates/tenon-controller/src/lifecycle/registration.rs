@@ -10,7 +10,7 @@ use tenon_api::{
     text,
 };
 
-use super::{Deadline, add_finalizer};
+use super::{Deadline, add_finalizer, step_began};
 use crate::{Context, Result, api::set_condition, index::NodeInfo, queue::Requeue};
 
 pub async fn register(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
@@ -32,7 +32,7 @@ pub async fn register(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
     };
     context.set_claim_condition(claim, waiting.clone()).await?;
     let allowed = context.settings.registration_timeout;
-    Deadline { since: claim.created_at(), allowed, reason: "RegistrationFailed" }
+    Deadline { since: step_began(claim), allowed, reason: "RegistrationFailed" }
         .enforce(context, claim, &waiting.message)
         .await
 }

@@ -1,15 +1,16 @@
 //! Pending pods get nodes, and only the pods that should.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams},
 };
 use serde_json::json;
-use tenon_api::names::{condition, taint};
-use tenon_sandbox::Fault;
+use tenon_api::names::{condition, label, taint};
+use tenon_sandbox::{Chaos, Fault};
 
 use crate::harness::{Cluster, node_name, objects::*, wait_for, wait_until};
 
@@ -63,6 +64,32 @@ async fn a_failed_bootstrap_deletes_the_vm_at_once_and_repeats_back_off() {
     cluster.scale("web", 2);
     cluster.wait_for_pods("web", 2).await;
     assert!(cluster.wait_for_claims(2).await.iter().any(|kept| kept.uid() == claim.uid()));
+}
+
+#[tokio::test]
+async fn a_deadline_counts_from_the_start_of_its_step_and_not_the_wait_before_it() {
+    let cluster = Cluster::with(&[], &["--launch-timeout=15s", "--registration-timeout=5s"]).await;
+    cluster.create(&[pool("default", &[SMALL])]);
+    let claim = |name: &str| {
+        let metadata = json!({"name": name, "labels": {label::NODE_POOL: "default"}});
+        let spec = &pool("default", &[SMALL])["spec"]["template"]["spec"];
+        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec})
+    };
+    cluster.fault(Fault::BootDelay { delay: Duration::from_secs(3600), jitter: Duration::ZERO }).await;
+    cluster.fault(Fault::StopController).await;
+    cluster.create(&[claim("waited")]);
+    let overdue = cluster.claims().await[0].created_at().unwrap() + Duration::from_secs(16);
+    wait_until("the claim to outlive both timeouts", async || Timestamp::now() > overdue).await;
+    cluster.fault(Fault::StartController { flags: None }).await;
+    cluster.wait_for_event("RegistrationFailed", "NodeClaim/waited: Gave up after 5s").await;
+    cluster.wait_until_empty().await;
+
+    cluster.fault(Fault::ArmChaos(Chaos { error: 1.0, ..Chaos::default() })).await;
+    cluster.create(&[claim("refused")]);
+    cluster.wait_for_event("LaunchFailed", "NodeClaim/refused: Gave up after 15s").await;
+    cluster.fault(Fault::ArmChaos(Chaos::default())).await;
+    cluster.wait_until_empty().await;
+    assert_eq!(cluster.vms_bought().await, 1);
 }
 
 #[tokio::test]
