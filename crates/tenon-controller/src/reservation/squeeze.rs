@@ -1,11 +1,11 @@
-//! A DaemonSet that does not tolerate the reservation gets its pod only after the lift. If a pod
-//! that was not planned for the node took its room first, that pod is evicted.
+//! A DaemonSet's pod can come after the lift: the reservation kept it out, or its controller lags in a
+//! burst. If a pod that was not planned for the node took its room first, that pod is evicted.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tenon_api::{
-    NodeClaim, Taint,
+    NodeClaim,
     names::{condition, taint},
 };
 use tenon_planner::Pod;
@@ -29,14 +29,12 @@ pub fn intruders(
     daemon: &Pod,
     window: Duration,
 ) -> Vec<Arc<Pod>> {
-    let was_kept_out = !Taint::reserved(claim.uid()).is_tolerated_by(&daemon.shape.tolerations);
     let is_planned = |pod: &Pod| pod.reservations.iter().any(|uid| uid == claim.uid());
     let pods = || index.pods_on(&node.name).filter(|pod| pod.deleted_at.is_none());
     // A DaemonSet that comes later, or grows, is for the drift controller.
     let initialized = claim.conditions().true_since(condition::INITIALIZED);
     let is_new = initialized.is_some_and(|since| daemon.created_at <= Some(clock::after(since, window)));
-    if !was_kept_out
-        || !is_new
+    if !is_new
         || node.do_not_disrupt
         || node.has_taint(taint::RESERVED)
         || index.is_leaving(claim)

@@ -52,9 +52,19 @@ async fn with_staggered_boots_every_pod_lands_on_its_planned_node() {
 
 #[tokio::test]
 async fn a_pod_that_takes_a_daemon_sets_room_is_evicted() {
+    daemon_set_gets_its_room_back(json!([])).await;
+}
+
+#[tokio::test]
+async fn a_daemon_set_that_tolerates_the_reservation_can_be_late_too() {
+    daemon_set_gets_its_room_back(json!([{"operator": "Exists"}])).await;
+}
+
+async fn daemon_set_gets_its_room_back(tolerations: serde_json::Value) {
     let cluster = Cluster::start().await;
     // The scheduling gate stands in for a DaemonSet's pod that loses the race after the lift.
     let agent = daemon_set("agent", "500m", "64Mi")
+        .with_pod("tolerations", tolerations)
         .with_pod("schedulingGates", json!([{"name": "example.com/late"}]));
     cluster.create(&[
         pool("default", &["Standard_D2as_v5"]),
