@@ -1,10 +1,10 @@
 //! The `tenon` command.
 
-mod allocator;
 mod cluster;
 mod commands;
 mod connection;
 mod explanation;
+mod footprint;
 mod inert_flags;
 mod input;
 mod logging;

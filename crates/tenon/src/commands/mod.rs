@@ -93,7 +93,7 @@ impl Command {
             Self::Uninstall(args) => uninstall::run(*args),
             Self::Completions(args) => completions::run(args),
             Self::Run(args) => {
-                crate::allocator::restart_with_one_heap();
+                crate::footprint::restart_with_defaults();
                 run::run(*args)
             }
             Self::Crds(args) => crds::run(args),
