@@ -35,13 +35,17 @@ pub async fn run(context: Arc<Context>) {
     let changed = context.waker(|_| true);
     let mut tasks = JoinSet::<()>::new();
     let mut busy = HashMap::<Id, String>::new();
+    let mut rounds = squeeze::Rounds::default();
     loop {
         while let Some(done) = tasks.try_join_next_with_id() {
             busy.remove(&done.map_or_else(|error| error.id(), |(id, ())| id));
         }
         let started = Instant::now();
-        let (steps, is_waiting) =
-            step::next_steps(&context, &busy.values().map(String::as_str).collect::<HashSet<_>>());
+        let (steps, is_waiting) = step::next_steps(
+            &context,
+            &busy.values().map(String::as_str).collect::<HashSet<_>>(),
+            &mut rounds,
+        );
         for (claim, step) in steps.into_iter().take(CLAIMS_AT_ONCE - busy.len()) {
             let task = tasks.spawn(take(context.clone(), claim.clone(), step, changed.clone()));
             busy.insert(task.id(), claim);

@@ -1,7 +1,7 @@
 //! A DaemonSet's pod can come after the lift: the reservation kept it out, or its controller lags in a
 //! burst. If a pod that was not planned for the node took its room first, that pod is evicted.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tenon_api::{
@@ -20,6 +20,28 @@ const RACE: Duration = Duration::from_secs(30);
 /// Lets the watch show the eviction, and paces the attempts that a budget refuses.
 const SETTLE: Duration = Duration::from_secs(2);
 
+/// A successor can take the room again. If that goes on, room is not what the DaemonSet's pod lacks.
+const MOST_ROUNDS: usize = 3;
+
+/// For each stranded DaemonSet pod, the first pod of each round of evictions, all by UID.
+#[derive(Default)]
+pub struct Rounds(HashMap<String, Vec<String>>);
+
+impl Rounds {
+    pub fn forget_placed(&mut self, index: &Index) {
+        self.0.retain(|uid, _| index.stranded_daemons().any(|(daemon, _)| daemon.uid == *uid));
+    }
+
+    /// An eviction that a budget refused is still the same round.
+    pub fn allows(&mut self, daemon: &str, intruder: &str) -> bool {
+        let rounds = self.0.entry(daemon.to_owned()).or_default();
+        if rounds.len() < MOST_ROUNDS && !rounds.iter().any(|known| known == intruder) {
+            rounds.push(intruder.to_owned());
+        }
+        rounds.iter().any(|known| known == intruder)
+    }
+}
+
 /// The fewest unplanned pods, largest first, whose room the DaemonSet's pod needs. Empty if they would not do.
 /// `window` is how long after initialization the reservation can have been lifted.
 pub fn intruders(
@@ -33,7 +55,7 @@ pub fn intruders(
     let pods = || index.pods_on(&node.name).filter(|pod| pod.deleted_at.is_none());
     // A DaemonSet that comes later, or grows, is for the drift controller.
     let initialized = claim.conditions().true_since(condition::INITIALIZED);
-    let is_new = initialized.is_some_and(|since| daemon.created_at <= Some(clock::after(since, window)));
+    let is_new = initialized.is_some_and(|since| clock::left(since, window).is_some());
     if !is_new
         || node.do_not_disrupt
         || node.has_taint(taint::RESERVED)
@@ -82,4 +104,17 @@ pub async fn make_room(context: &Context, daemon: &Pod, intruders: &[Arc<Pod>]) 
     }
     tokio::time::sleep(SETTLE).await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn evictions_that_do_not_help_come_to_an_end() {
+        let mut rounds = Rounds::default();
+        let allowed = ["a", "a", "b", "c", "c", "d", "e"].map(|intruder| rounds.allows("agent", intruder));
+        assert_eq!(allowed, [true, true, true, true, true, false, false]);
+        assert!(rounds.allows("another agent", "d"));
+    }
 }

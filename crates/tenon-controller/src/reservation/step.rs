@@ -36,7 +36,11 @@ pub enum Step {
 }
 
 /// The steps to take now by claim, most urgent first, and whether any claim is waiting on a deadline.
-pub fn next_steps(context: &Context, busy: &HashSet<&str>) -> (Vec<(String, Step)>, bool) {
+pub fn next_steps(
+    context: &Context,
+    busy: &HashSet<&str>,
+    rounds: &mut squeeze::Rounds,
+) -> (Vec<(String, Step)>, bool) {
     let index = context.index();
     let is_ours = |claim: &&Arc<NodeClaim>| context.manages(claim.class());
     let mut steps = Vec::new();
@@ -54,6 +58,7 @@ pub fn next_steps(context: &Context, busy: &HashSet<&str>) -> (Vec<(String, Step
         steps.extend(hold.step().map(|step| (claim, step)));
         is_waiting = true;
     }
+    rounds.forget_placed(&index);
     for (daemon, node) in index.stranded_daemons() {
         let Some((node, claim)) =
             index.node(node).and_then(|node| Some((node, index.claim_of(node).filter(is_ours)?)))
@@ -65,7 +70,7 @@ pub fn next_steps(context: &Context, busy: &HashSet<&str>) -> (Vec<(String, Step
             .reservation_timeout
             .saturating_add(context.settings.disruption.disruption_timeout);
         let intruders = squeeze::intruders(&index, claim, node, daemon, window);
-        if !intruders.is_empty() {
+        if intruders.first().is_some_and(|first| rounds.allows(&daemon.uid, &first.uid)) {
             steps.push((claim, Step::MakeRoom { daemon: daemon.clone(), intruders }));
             is_waiting = true;
         }
