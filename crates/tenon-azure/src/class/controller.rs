@@ -268,7 +268,7 @@ impl Controller {
                 } else {
                     options.node_class_refresh
                 };
-            if settled? {
+            if settled? && !retagger.has_given_up() {
                 status.tag_keys = class.spec.tags.keys().cloned().collect();
             }
         }

@@ -25,6 +25,11 @@ pub(crate) struct Retagger {
 }
 
 impl Retagger {
+    /// Whether the last pass left some resource with wrong tags for good.
+    pub fn has_given_up(&self) -> bool {
+        self.tries.values().flat_map(HashMap::values).any(|count| *count == MOST_TRIES)
+    }
+
     /// `managed` holds every key that the class has ever set. Returns whether nothing was left to do.
     pub async fn pass(
         &mut self,

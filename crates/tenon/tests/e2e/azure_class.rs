@@ -97,22 +97,29 @@ async fn tags_change_in_place(rig: &Rig, claim: &NodeClaim) {
 }
 
 async fn a_policy_that_undoes_a_tag_is_not_fought_for_ever(rig: &Rig) {
-    let earlier = rig.requests().await.unwrap().len();
+    let has_tag = async || rig.resources().await.unwrap().disks[0].tags.contains_key("team");
+    let is_remembered = || !rig.class("default")["status"]["tagKeys"].is_null();
+    let writes_for = async |tags: Value| {
+        let earlier = rig.requests().await.unwrap().len();
+        change(rig, json!({"tags": tags})).await;
+        wait_for("two whole passes without a write", async || {
+            let requests = rig.requests().await.unwrap().split_off(earlier);
+            let is_write = |request: &&LoggedRequest| request.method == "PATCH";
+            let since = requests.iter().rev().take_while(|request| !is_write(request));
+            let passes = since.filter(|request| request.path.ends_with("/disks")).count();
+            let writes = requests.iter().filter(is_write).count();
+            if passes > 2 && writes > 0 { Ok(writes) } else { Err(writes) }
+        })
+        .await
+    };
+    assert_eq!(writes_for(json!({"team": "ours"})).await, 3);
     rig.fault(Fault::TagPolicy { tags: vec![("team".into(), "theirs".into())] }).await;
-    change(rig, json!({"tags": {"team": "ours"}})).await;
-    let writes = wait_for("two whole passes without a write", async || {
-        let requests = rig.requests().await.unwrap().split_off(earlier);
-        let is_write = |request: &&LoggedRequest| request.method == "PATCH";
-        let since = requests.iter().rev().take_while(|request| !is_write(request));
-        let passes = since.filter(|request| request.path.ends_with("/disks")).count();
-        let writes = requests.iter().filter(is_write).count();
-        if passes > 2 && writes > 0 { Ok(writes) } else { Err(writes) }
-    })
-    .await;
-    assert_eq!(writes, 9, "three tries for each of the VM, NIC and disk");
+    assert_eq!(writes_for(Value::Null).await, 9, "three tries for each of the VM, NIC and disk");
+    assert!(has_tag().await && is_remembered());
+
     rig.fault(Fault::TagPolicy { tags: vec![] }).await;
-    change(rig, json!({"tags": null})).await;
-    wait_until("the key to be forgotten", async || rig.class("default")["status"]["tagKeys"].is_null()).await;
+    change(rig, json!({"tags": {}})).await;
+    wait_until("the dropped tag to go", async || !has_tag().await && !is_remembered()).await;
 }
 
 async fn an_outage_changes_nothing(rig: &Rig, claim: &NodeClaim) {
