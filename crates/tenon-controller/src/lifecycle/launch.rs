@@ -24,9 +24,9 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     else {
         return Ok(None);
     };
-    // The first conditions, all unknown.
-    context.edit_claim_status(&name, |_| {}).await?;
     context.gate.check(Write::Launch)?;
+    // The first conditions, all unknown, which start the clock.
+    context.edit_claim_status(&name, |_| {}).await?;
     let (since, allowed) = (step_began(&claim), context.settings.launch_timeout);
     let is_overdue = since.is_some_and(|since| clock::left(since, allowed).is_none());
     // A machine that was bought just before a long outage is adopted, however late.

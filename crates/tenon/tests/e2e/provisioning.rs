@@ -68,7 +68,7 @@ async fn a_failed_bootstrap_deletes_the_vm_at_once_and_repeats_back_off() {
 
 #[tokio::test]
 async fn a_deadline_counts_from_the_start_of_its_step_and_not_the_wait_before_it() {
-    let cluster = Cluster::with(&[], &["--launch-timeout=15s", "--registration-timeout=5s"]).await;
+    let cluster = Cluster::with(&[], &["--launch-timeout=15s", "--registration-timeout=10s"]).await;
     cluster.create(&[pool("default", &[SMALL])]);
     let claim = |name: &str| {
         let metadata = json!({"name": name, "labels": {label::NODE_POOL: "default"}});
@@ -81,7 +81,11 @@ async fn a_deadline_counts_from_the_start_of_its_step_and_not_the_wait_before_it
     let overdue = cluster.claims().await[0].created_at().unwrap() + Duration::from_secs(16);
     wait_until("the claim to outlive both timeouts", async || Timestamp::now() > overdue).await;
     cluster.fault(Fault::StartController { flags: None }).await;
-    cluster.wait_for_event("RegistrationFailed", "NodeClaim/waited: Gave up after 5s").await;
+    cluster.wait_for_event("RegistrationFailed", "NodeClaim/waited: Gave up after 10s").await;
+    let seen = Timestamp::now();
+    let launch =
+        cluster.requests().await.unwrap().into_iter().find(|request| request.method == "PUT").unwrap();
+    assert!(seen > launch.time + Duration::from_secs(9), "given up at {seen} after {launch:?}");
     cluster.wait_until_empty().await;
 
     cluster.fault(Fault::ArmChaos(Chaos { error: 1.0, ..Chaos::default() })).await;
