@@ -64,7 +64,9 @@ const RETRY: &str = "Check that this machine reaches Azure and the API server, a
 pub async fn examine(client: Client, options: Options, classes: &[AzureNodeClass]) -> Vec<Finding> {
     const CHECK: &str = "credentials";
     let options = Arc::new(options);
-    let arm = match Arm::new(options.clone(), WriteGate::default(), Metrics::new(&mut Registry::default())) {
+    let metrics = Metrics::new(&mut Registry::default());
+    let connect = |transport| Arm::new(options.clone(), transport, WriteGate::default(), metrics);
+    let arm = match crate::arm::network(&options).and_then(connect) {
         Ok(arm) => Arc::new(arm),
         Err(error) => {
             let fix = "Give doctor the controller's AZURE_* variables, or run it in the controller's pod";

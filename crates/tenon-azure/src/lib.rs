@@ -20,6 +20,7 @@ use std::time::Duration;
 use ring::{digest, rand::SecureRandom};
 
 pub use crate::{
+    arm::Transport,
     class::{AzureNodeClass, AzureNodeClassSpec, CLASS_KIND},
     instance::vm_name,
     options::{Cloud, CredentialKind, Options, SetupError},

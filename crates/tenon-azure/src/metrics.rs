@@ -56,7 +56,7 @@ impl Metrics {
         // Zero until the first success, so that an alert on its age fires then too.
         let gauge = self.refreshed_at.get_or_create(&[("source", source.into())]);
         if result == "ok" {
-            gauge.set(jiff::Timestamp::now().as_second());
+            gauge.set(tenon_runtime::now().as_second());
         }
     }
 }

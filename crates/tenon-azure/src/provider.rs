@@ -15,7 +15,7 @@ use tenon_planner::{Catalog, Quota};
 use tokio::sync::watch;
 
 use crate::{
-    arm::Arm,
+    arm::{Arm, Transport, network},
     bootstrap::Tokens,
     catalog::{Market, Settings},
     class::{self, AzureNodeClassSpec, Classes, Controller, Resolved, Resolver},
@@ -39,9 +39,19 @@ impl AzureProvider {
         registry: &mut Registry,
         gate: WriteGate,
     ) -> Result<Self, SetupError> {
+        Self::with_transport(network(&options)?, client, options, registry, gate).await
+    }
+
+    pub async fn with_transport(
+        transport: Arc<dyn Transport>,
+        client: Client,
+        options: Options,
+        registry: &mut Registry,
+        gate: WriteGate,
+    ) -> Result<Self, SetupError> {
         let options = Arc::new(options);
         let metrics = Metrics::new(registry);
-        let arm = Arc::new(Arm::new(options.clone(), gate.clone(), metrics.clone())?);
+        let arm = Arc::new(Arm::new(options.clone(), transport, gate.clone(), metrics.clone())?);
         let namespace = crate::in_time(Api::<Namespace>::all(client.clone()).get("kube-system")).await;
         let uid = namespace.and_then(|namespace| namespace.metadata.uid.ok_or("it has none".into()));
         let inventory = Arc::new(Inventory::new(

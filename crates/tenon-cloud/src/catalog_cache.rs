@@ -1,11 +1,9 @@
 //! The sizes that a cloud has listed, and the judgement of when one is gone.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use crate::Presence;
+use tokio::time::Instant;
 
 /// Counted listings in a row that must lack a size before it is gone.
 const MISSES_UNTIL_GONE: u64 = 3;

@@ -1,12 +1,13 @@
 //! What every [`CloudProvider`] must do. A failed check panics, as in any test.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tenon_api::{
     Choice, NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec,
     names::{ON_DEMAND, SPOT, label},
 };
+use tokio::time::Instant;
 
 use crate::{
     Blocked, Claimed, ClassState, CloudError, CloudProvider, Deletion, Drift, Instance, InstanceState, Pause,

@@ -1,8 +1,9 @@
 //! The one switch that every write, to the cloud or to Kubernetes, passes just before it is sent.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {

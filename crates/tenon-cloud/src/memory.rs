@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tenon_api::{Choice, NodeClaim, NodePool, validation::Problem};
 use tenon_planner::{Catalog, InstanceType, Quota};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::{
     CatalogCache, Claimed, ClassKind, ClassState, CloudError, CloudProvider, Deletion, Drift, Instance,
@@ -196,7 +197,7 @@ impl CloudProvider for MemoryProvider {
             provider_id: self.provider_id(claim.name()),
             choice: choice.clone(),
             state: InstanceState::Alive,
-            created_at: Some(jiff::Timestamp::now()),
+            created_at: Some(tenon_runtime::now()),
             image_id: Some("image".into()),
             labels: size.labels_with(offering),
             annotations: [(REVISION.into(), state.revision.to_string())].into(),

@@ -10,7 +10,7 @@ pub fn after(start: Timestamp, wait: Duration) -> Timestamp {
 
 /// The time left until `deadline`, or `None` once it has come.
 pub fn until(deadline: Timestamp) -> Option<Duration> {
-    Duration::try_from(deadline.duration_since(Timestamp::now())).ok().filter(|left| !left.is_zero())
+    Duration::try_from(deadline.duration_since(tenon_runtime::now())).ok().filter(|left| !left.is_zero())
 }
 
 /// What is left of a wait that began at `start`, or `None` once it is over.

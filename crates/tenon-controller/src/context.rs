@@ -17,11 +17,12 @@ use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
 use tokio::sync::Notify;
 
 use crate::{
-    Settings,
+    Error, Settings,
     api::Client,
     events::Recorder,
     history::History,
-    index::{Change, Index, View},
+    index::{Change, Index, Transition, View},
+    metrics::Recorded,
 };
 
 type Subscriber = Box<dyn Fn(&Change) + Send + Sync>;
@@ -33,6 +34,7 @@ pub struct Context {
     pub gate: WriteGate,
     pub client: Client,
     pub events: Recorder,
+    pub(crate) metrics: Recorded,
     pub(crate) started_at: Timestamp,
     /// Held from taking a snapshot to writing the claims planned on it, so that no room is spent twice.
     pub planning: tokio::sync::Mutex<()>,
@@ -62,7 +64,8 @@ impl Context {
             cloud,
             gate,
             events: Recorder::default(),
-            started_at: Timestamp::now(),
+            metrics: Recorded::new(),
+            started_at: tenon_runtime::now(),
             planning: tokio::sync::Mutex::default(),
             launching: Mutex::default(),
             provided_for: Mutex::default(),
@@ -79,16 +82,35 @@ impl Context {
 
     /// Changes the index, and tells the subscribers.
     pub fn update<T>(&self, change: impl FnOnce(&mut Index) -> T) -> T {
-        let (result, changes) = {
+        let (result, changes, transitions) = {
             let mut index = self.index.write();
             let result = change(&mut index);
             self.gate.set_pause(index.pause());
-            (result, index.take_changes())
+            (result, index.take_changes(), index.take_transitions())
         };
+        // A standby's watches see the same transitions, and must not count them.
+        for transition in transitions.into_iter().filter(|_| self.gate.is_leading()) {
+            match transition {
+                Transition::PoolRemoved(pool) if self.manages(pool.class()) => {
+                    self.metrics.pool_removed(&pool)
+                }
+                Transition::PoolRemoved(_) => {}
+                Transition::NodeConditions { old, new } => self.metrics.node_changed(&old, &new),
+                Transition::PodStarted { created_at } => self.metrics.pod_started(created_at),
+            }
+        }
         for subscriber in self.subscribers.read().iter() {
             changes.iter().for_each(subscriber);
         }
         result
+    }
+
+    /// Logs and counts a failure of `controller`, on the object `name` if there is one.
+    pub(crate) fn report(&self, controller: &str, name: Option<&str>, error: &Error) {
+        if !matches!(error, Error::Blocked(_)) {
+            tracing::error!(controller, name, %error, "reconcile failed");
+            self.metrics.reconcile_failed(controller);
+        }
     }
 
     /// `subscriber` runs on the watch's task, so it should only wake something.
@@ -159,7 +181,7 @@ impl Context {
         let mut snapshot = {
             let index = self.index();
             let mut snapshot =
-                index.snapshot(&View { manages: &manages, catalog: &catalog, now: Timestamp::now() });
+                index.snapshot(&View { manages: &manages, catalog: &catalog, now: tenon_runtime::now() });
             snapshot.pending.retain(|pod| self.is_in_scope(&index, pod));
             snapshot.spare.retain(|pod| self.is_in_scope(&index, pod));
             snapshot

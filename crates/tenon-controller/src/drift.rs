@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tenon_api::{
     Condition, HASH_VERSION, NodeClaim, NodePool, Status,
     names::{
@@ -53,7 +52,7 @@ pub async fn run(context: Arc<Context>) {
             stranded.chain(others).for_each(|claim| queue.add(claim.name()));
         }
     };
-    tokio::join!(feed, queue.run("drift", AT_ONCE, |name| reconcile(context.clone(), name)));
+    tokio::join!(feed, queue.run(&context, "drift", AT_ONCE, |name| reconcile(context.clone(), name)));
 }
 
 fn drift_reason(claim: &NodeClaim) -> Option<&str> {
@@ -106,7 +105,7 @@ pub(crate) fn restamp(claim: &mut NodeClaim, pool: &NodePool) {
 
 /// Judges a launched claim, and writes nothing. The first cause found is the one reported.
 pub fn assess(context: &Context, claim: &NodeClaim, pool: &NodePool) -> Verdict {
-    let own = || daemon_drift(context, claim).or_else(|| drift::from_age(claim, Timestamp::now()));
+    let own = || daemon_drift(context, claim).or_else(|| drift::from_age(claim, tenon_runtime::now()));
     // Only its own provisioner knows what another kind of class asks for.
     let is_foreign = context.only_observes(claim.class());
     let of_provider = || if is_foreign { tenon_cloud::Drift::Unknown } else { context.cloud.drift(claim) };

@@ -16,18 +16,14 @@ pub enum Error {
     Contended,
     #[error(transparent)]
     Cloud(CloudError),
+    #[error(transparent)]
+    Panic(#[from] tenon_runtime::Panic),
     /// Not a failure: the write waits for a pause to end.
     #[error(transparent)]
     Blocked(#[from] Blocked),
 }
 
 impl Error {
-    /// Logs and counts a failure of `controller`, on the object `name` if there is one.
-    pub fn report(&self, controller: &str, name: Option<&str>) {
-        tracing::error!(controller, name, error = %self, "reconcile failed");
-        crate::metrics::reconcile_failed(controller);
-    }
-
     /// Whether the API server left it open if a request was carried out.
     pub(crate) fn is_unanswered(&self) -> bool {
         match self {

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -17,6 +17,7 @@ use tenon_api::{Condition, Conditions, NodeClaim, NodePool, Status, names::condi
 use tenon_cloud::Write;
 use tenon_planner::Pod;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::{Error, api::Client, index::NodeInfo};
 
@@ -97,7 +98,7 @@ impl Event {
             reason: reason.to_owned(),
             message: text::shorten(message.as_ref(), LONGEST_MESSAGE),
             repeat_after: REPEAT_AFTER,
-            at: Timestamp::now(),
+            at: tenon_runtime::now(),
         }
     }
 

@@ -1,15 +1,12 @@
 //! Releases claims whose machine or Node is gone, and sweeps cloud resources that no claim names.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use parking_lot::Mutex;
 use tenon_cloud::{CloudError, InstanceState, Write};
+use tokio::time::Instant;
 
 use crate::{
     Context, Result,
@@ -25,7 +22,7 @@ type Asked = Arc<Mutex<HashMap<String, Instant>>>;
 pub async fn run(context: Arc<Context>) {
     let (claims, asked) = (Queue::of_claims(&context), Asked::default());
     tokio::join!(
-        claims.run("garbage-collection", CLAIMS_AT_ONCE, |name| collect(
+        claims.run(&context, "garbage-collection", CLAIMS_AT_ONCE, |name| collect(
             context.clone(),
             asked.clone(),
             name
@@ -72,7 +69,7 @@ async fn collect(context: Arc<Context>, asked: Asked, name: String) -> Result<Re
     if let Some(cause) = cause {
         context.events.warning(claim, "InstanceGone", format!("{cause}, so the claim is released"));
         context.delete_claim(claim).await?;
-        crate::metrics::claim_disrupted(claim, "GarbageCollected");
+        context.metrics.claim_disrupted(claim, "GarbageCollected");
     }
     asked.lock().insert(name, Instant::now());
     Ok(Some(interval))

@@ -96,7 +96,8 @@ pub async fn record_success(context: &Context, claim: &NodeClaim) -> Result<()> 
 }
 
 pub async fn record_failure(context: &Context, claim: &NodeClaim, reason: &str, message: &str) -> Result<()> {
-    record(context, claim, |history| history.fail(made_at(claim), reason, message, Timestamp::now())).await
+    record(context, claim, |history| history.fail(made_at(claim), reason, message, tenon_runtime::now()))
+        .await
 }
 
 fn made_at(claim: &NodeClaim) -> Option<Timestamp> {
@@ -147,7 +148,7 @@ mod tests {
     #[test]
     fn a_failed_burst_is_one_round_and_later_rounds_double_the_wait() {
         let (mut history, first_wait) = (History::default(), Duration::from_secs(600));
-        let now = Timestamp::now();
+        let now = tenon_runtime::now();
         let burst = now.checked_sub(Duration::from_secs(30)).ok();
         (0..50).for_each(|_| history.fail(burst, "BootstrapFailed", "exit 50", now));
         assert_eq!(history.why_waiting(first_wait), None);

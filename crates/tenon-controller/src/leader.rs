@@ -1,14 +1,14 @@
 //! Lease election. Expiry is judged on this process's monotonic clock, never on another's wall clock.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
 use kube::{Api, api::PostParams};
 use tenon_cloud::WriteGate;
+use tokio::time::Instant;
 use tokio::time::{sleep, timeout};
 
 use crate::{Error, Result, Settings};
@@ -148,7 +148,7 @@ impl Election {
     }
 
     fn held(&self, mut lease: Lease) -> Lease {
-        let (now, is_renewal) = (Some(MicroTime(Timestamp::now())), self.is_holder(&lease));
+        let (now, is_renewal) = (Some(MicroTime(tenon_runtime::now())), self.is_holder(&lease));
         let spec: &mut LeaseSpec = lease.spec.get_or_insert_default();
         if !is_renewal {
             spec.acquire_time.clone_from(&now);

@@ -31,5 +31,5 @@ mod watch;
 
 pub use context::Context;
 pub use error::{Error, Result};
-pub use manager::{Stopped, run};
+pub use manager::{Stopped, run, run_without_servers};
 pub use settings::Settings;

@@ -2,7 +2,10 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use futures::future::{LocalBoxFuture, OptionFuture};
+use futures::{
+    FutureExt,
+    future::{LocalBoxFuture, OptionFuture},
+};
 use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
@@ -46,16 +49,37 @@ async fn manage(
         nix::unistd::gethostname().map_err(io::Error::from)?.display(),
         server.health_port()?
     );
+    let observer = context.settings.observe.then(|| Observer::new(&mut registry));
+    let serving = server.serve(context.clone(), registry);
+    let stop = async {
+        tokio::select! { () = shutdown => Ok(()), served = serving => served.map_err(Stopped::from), }
+    };
+    run_until(context, identity, observer, stop).await
+}
+
+/// As [`run`], with no listener and no observe mode. `identity` is the replica's name in the Lease.
+pub fn run_without_servers(
+    context: Arc<Context>,
+    identity: String,
+    shutdown: LocalBoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, Result<(), Stopped>> {
+    Box::pin(run_until(context, identity, None, shutdown.map(Ok)))
+}
+
+async fn run_until(
+    context: Arc<Context>,
+    identity: String,
+    observer: Option<Observer>,
+    stop: impl Future<Output = Result<(), Stopped>>,
+) -> Result<(), Stopped> {
     let mut election = (!context.settings.disable_leader_election)
         .then(|| Election::new(context.client.kube(), &context.settings, identity, context.gate.clone()));
 
     let (mut background, mut controllers) = (JoinSet::new(), JoinSet::new());
     let listings = watch::start(&context, &mut background);
-    let observer = context.settings.observe.then(|| Observer::new(&mut registry));
     background.spawn(context.cloud.clone().run());
 
     let mut has_led = false;
-    let serving = server.serve(context.clone(), registry);
     let leading = async {
         futures::future::join_all(listings).await;
         context.update(Index::track_changes);
@@ -75,10 +99,9 @@ async fn manage(
         }
     };
     let outcome = tokio::select! {
-        () = shutdown => Ok(()),
+        outcome = stop => outcome,
         stopped = leading => Err(stopped),
         stopped = first_to_end(&mut background) => Err(stopped),
-        served = serving => served.map_err(Stopped::from),
     };
 
     context.gate.resign();
@@ -96,7 +119,7 @@ async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopp
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     tracing::info!("leading");
-    crate::metrics::began_leading(context);
+
     let sender = context.clone();
     controllers.spawn(async move { sender.events.run(&sender.client).await });
     controllers.spawn(pool::run(context.clone()));

@@ -17,11 +17,12 @@ use tenon_planner::{
     drift::Drift,
     replicas,
 };
+use tenon_runtime::compute;
 use tokio::time::Instant;
 
 use crate::{
     Context,
-    disruption::{compute, rules},
+    disruption::rules,
     drift::{self, Verdict},
     provisioning::{self, Batches},
 };
@@ -84,7 +85,7 @@ impl Observer {
         loop {
             let (started, shared) = (Instant::now(), context.clone());
             let search = compute(move || {
-                let (mut snapshot, rules, now) = (shared.snapshot(), rules(&shared), Timestamp::now());
+                let (mut snapshot, rules, now) = (shared.snapshot(), rules(&shared), tenon_runtime::now());
                 let drifted = mark_drift(&shared, &mut snapshot, now);
                 let question = Some(Survey::new(&snapshot, &rules, now).fingerprint());
                 (question != searched).then(|| (question, drifted, savings(&snapshot, &rules, now)))
@@ -150,7 +151,7 @@ impl Observer {
 
 /// The snapshot with spare pods pending, and what static pools lack.
 fn demand(context: &Context) -> (Snapshot, Plan) {
-    let (mut snapshot, now) = (context.snapshot(), Timestamp::now());
+    let (mut snapshot, now) = (context.snapshot(), tenon_runtime::now());
     snapshot.pending.append(&mut snapshot.spare);
     let scalings = snapshot.pools.iter().map(|pool| replicas::scale(&snapshot, &context.planner, pool, now));
     let new_nodes = scalings.flat_map(|scaling| scaling.launch).collect();

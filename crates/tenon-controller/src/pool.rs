@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tenon_api::{
     Condition, HASH_VERSION, NodeClaim, NodePool, Quantity, ResourceList, Resources, Status,
     names::{
@@ -42,7 +41,7 @@ pub async fn run(context: Arc<Context>) {
             }
         }
     };
-    tokio::join!(follow_cloud, queue.run("nodepool", 4, |name| reconcile(context.clone(), name)));
+    tokio::join!(follow_cloud, queue.run(&context, "nodepool", 4, |name| reconcile(context.clone(), name)));
 }
 
 async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
@@ -65,7 +64,7 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
                 status.node_class_observed_generation = Some(generation);
             }
             let dependents = [VALIDATION_SUCCEEDED, NODE_CLASS_READY];
-            status.conditions.summarize(&dependents, pool.metadata.generation, Timestamp::now());
+            status.conditions.summarize(&dependents, pool.metadata.generation, tenon_runtime::now());
         })
         .await?;
     Ok(None)

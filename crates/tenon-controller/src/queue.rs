@@ -115,11 +115,16 @@ impl Queue {
     }
 
     /// Runs for ever. Dropping the future cancels every reconcile.
-    pub async fn run<F>(&self, controller: &'static str, at_once: usize, reconcile: impl Fn(String) -> F)
-    where
+    pub async fn run<F>(
+        &self,
+        context: &Context,
+        controller: &'static str,
+        at_once: usize,
+        reconcile: impl Fn(String) -> F,
+    ) where
         F: Future<Output = Result<Requeue>> + Send + 'static,
     {
-        crate::metrics::controller_started(controller);
+        context.metrics.controller_started(controller);
         // Not Tokio's tasks: those are over-aligned, and one for each change fragments glibc's heap.
         let mut tasks = FuturesUnordered::new();
         loop {
@@ -140,10 +145,9 @@ impl Queue {
             tokio::select! {
                 Some((name, outcome)) = tasks.next() => {
                     // A bug that one object triggers must not stop the others.
-                    let outcome = outcome.unwrap_or_else(|_| Err(CloudError::retry("the reconcile panicked").into()));
-                    match &outcome {
-                        Ok(_) | Err(Error::Blocked(_)) => {}
-                        Err(error) => error.report(controller, Some(&name)),
+                    let outcome = outcome.unwrap_or_else(|panic| Err(Error::Panic(panic.into())));
+                    if let Err(error) = &outcome {
+                        context.report(controller, Some(&name), error);
                     }
                     self.state.lock().finish(&name, &outcome);
                 }

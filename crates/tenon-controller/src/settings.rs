@@ -7,7 +7,7 @@ use clap::{
     builder::{BoolishValueParser, OsStringValueParser, TypedValueParser},
 };
 use tenon_api::{Labels, Operator, Requirement, parse_duration, validation::is_label_key};
-use tenon_planner::{MinValuesPolicy, PreferencePolicy};
+use tenon_planner::{MinValuesPolicy, Options, PreferencePolicy};
 
 #[derive(clap::Args, Clone, Debug)]
 #[group(id = "controller")]
@@ -116,6 +116,17 @@ pub struct Settings {
     /// Name=true|false pairs: NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer
     #[arg(long, env, default_value = "")]
     pub feature_gates: FeatureGates,
+}
+
+impl Settings {
+    /// Without the default spreads of `--scheduler-config`, which the caller reads.
+    pub fn planner_options(&self) -> Options {
+        Options {
+            preference_policy: self.preference_policy,
+            min_values_policy: self.min_values_policy,
+            ..Options::default()
+        }
+    }
 }
 
 /// A duration that a loop may wait for, so not zero.

@@ -174,7 +174,7 @@ impl Uninstaller {
     /// Deletes the pools, and drains and deletes whatever nodes are left. After `force_after`, pods are
     /// deleted whatever protects them.
     pub async fn drain(&self, force_after: Option<Duration>, tell: &impl Fn(String)) -> Result<()> {
-        let deadline = force_after.map(|wait| clock::after(Timestamp::now(), wait));
+        let deadline = force_after.map(|wait| clock::after(tenon_runtime::now(), wait));
         let mut workers = JoinSet::new();
         let sender = self.context.clone();
         workers.spawn(async move { sender.events.run(&sender.client).await });

@@ -1,6 +1,6 @@
 //! Feeds the index from the API server.
 
-use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
@@ -8,6 +8,7 @@ use kube::{
     Resource,
     runtime::watcher::{self, Event},
 };
+use rustc_hash::FxHashSet;
 use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
 use tokio::{sync::oneshot, task::JoinSet};
 
@@ -77,7 +78,7 @@ async fn watch(context: Arc<Context>, kind: Kind, need: Need, synced: oneshot::S
     let mut events = pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE_SIZE)));
     let (mut synced, mut failures) = (Some(synced), 0_u32);
     // What the watch has shown, and the part of it that a new listing has not shown again yet.
-    let (mut known, mut unseen) = (HashSet::<Box<str>>::new(), HashSet::new());
+    let (mut known, mut unseen) = (FxHashSet::<Box<str>>::default(), FxHashSet::default());
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Init) => {

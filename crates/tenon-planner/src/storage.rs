@@ -17,6 +17,8 @@ pub struct Storage {
     claims: BTreeMap<String, Claim>,
     volumes: BTreeMap<String, Source>,
     classes: BTreeMap<String, Class>,
+    /// Grows with each change.
+    pub(crate) revision: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +81,7 @@ fn csi_driver(provisioner: &str) -> String {
 impl Storage {
     /// `None` removes the claim. The same goes for volumes and classes.
     pub fn set_claim(&mut self, id: &str, claim: Option<&PersistentVolumeClaim>) {
+        self.revision += 1;
         let Some(claim) = claim else { return drop(self.claims.remove(id)) };
         let named = |name: Option<&String>| name.filter(|name| !name.is_empty()).cloned();
         let spec = claim.spec.as_ref();
@@ -96,6 +99,7 @@ impl Storage {
     }
 
     pub fn set_volume(&mut self, name: &str, volume: Option<&PersistentVolume>) {
+        self.revision += 1;
         let Some(spec) = volume.and_then(|volume| volume.spec.as_ref()) else {
             return drop(self.volumes.remove(name));
         };
@@ -112,6 +116,7 @@ impl Storage {
     }
 
     pub fn set_class(&mut self, name: &str, class: Option<&StorageClass>) {
+        self.revision += 1;
         let Some(class) = class else { return drop(self.classes.remove(name)) };
         let terms = class.allowed_topologies.iter().flatten().map(|term| {
             let expressions = term.match_label_expressions.iter().flatten();

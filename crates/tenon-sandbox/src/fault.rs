@@ -101,6 +101,11 @@ pub enum Fault {
         #[arg(long, default_value = "0", value_parser = parse_duration)]
         jitter: Duration,
     },
+    /// Set how long it takes from now on to create, update or delete a VM; a long time makes those operations hang
+    OperationTime {
+        #[arg(value_parser = parse_duration)]
+        time: Duration,
+    },
     /// Set the health of a simulated node
     NodeHealth { node: String, health: NodeHealth },
     /// Choose whether new nodes advertise their GPUs

@@ -29,6 +29,8 @@ pub use fault::{
     AllocationError, CatalogMode, Chaos, DetachMode, Eviction, Fault, NodeHealth, ResourceKind, Role, Switch,
 };
 pub use handle::{Handle, Info};
+pub use kubelet::rules as kubelet_rules;
+pub use pki::new_ca_certificate;
 pub use request_log::LoggedRequest;
 pub use sandbox::{CONTROLLER_USER, Manifests, Options, Sandbox};
 pub use supervisor::ControllerStatus;

@@ -56,6 +56,11 @@ impl Authority {
     }
 }
 
+/// The certificate of a new CA, in PEM.
+pub fn new_ca_certificate() -> Result<String> {
+    Ok(Authority::new("tenon-sandbox")?.identity().certificate)
+}
+
 /// A kubelet's certificate request, and its key.
 pub(crate) fn node_request(node: &str) -> Result<(String, String)> {
     let key = KeyPair::generate()?;

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use futures::future::BoxFuture;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::{Api, Client};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::azure::Hooks;
+use crate::azure::{Hooks, Machine};
 use crate::cluster::{ControlPlane, Credential, apply, service_account_token};
 use crate::handle::INFO_FILE;
 use crate::kubelet::Fleet;
@@ -113,7 +114,7 @@ impl Sandbox {
             health_url: format!("http://127.0.0.1:{health_port}"),
             state: Mutex::new(State::new(options.controller_flags)),
         });
-        azure.connect(Hooks { fleet: fleet.clone(), supervisor: supervisor.clone() });
+        azure.connect(Arc::new(Surroundings { fleet: fleet.clone(), supervisor: supervisor.clone() }));
         let mut kubeconfig = plane.access.kubeconfig(account.as_ref().unwrap_or(&administrator));
         let mut proxy = None;
         if options.api_proxy {
@@ -194,6 +195,23 @@ impl Parts {
             fault => self.azure.inject(fault)?,
         }
         Ok(())
+    }
+}
+
+struct Surroundings {
+    fleet: Arc<Fleet>,
+    supervisor: Arc<Supervisor>,
+}
+
+impl Hooks for Surroundings {
+    fn run_script(&self, machine: Machine, script: String) -> BoxFuture<'static, Result<()>> {
+        let fleet = self.fleet.clone();
+        Box::pin(async move { fleet.join(machine, &script).await })
+    }
+
+    fn kill_controller(&self) {
+        // A controller that the sandbox did not start just loses the reply.
+        let _ = self.supervisor.kill();
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use ring::digest::{SHA256, digest};
 use rustls::crypto::CryptoProvider;
 use tokio_util::sync::CancellationToken;
@@ -44,7 +44,7 @@ pub(crate) fn uuid() -> String {
 
 /// The time in whole seconds, as Kubernetes stores it.
 pub(crate) fn now() -> String {
-    format!("{:.0}", Timestamp::now())
+    format!("{:.0}", tenon_runtime::now())
 }
 
 /// Writes a file that only its owner can read, and that no reader sees half written.

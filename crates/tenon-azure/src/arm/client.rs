@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use reqwest::{Method, header::HeaderMap};
+use http::{
+    HeaderMap, Method, Request,
+    header::{AUTHORIZATION, CONTENT_TYPE},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 use tenon_cloud::{Write, WriteGate};
@@ -15,7 +18,7 @@ use super::{
     credential::{Credential, SharedHttp},
     operation::Operation,
     throttle::Throttle,
-    with_sources,
+    transport::{Transport, exchange, is_loopback},
 };
 use crate::{
     metrics::Metrics,
@@ -33,7 +36,7 @@ pub(crate) struct Arm {
     pub scope: Scope,
     pub(super) options: Arc<Options>,
     endpoint: Url,
-    http: reqwest::Client,
+    transport: Arc<dyn Transport>,
     credential: Credential,
     throttle: Throttle,
     in_flight: Semaphore,
@@ -66,22 +69,27 @@ impl Reply {
 }
 
 impl Arm {
-    pub fn new(options: Arc<Options>, gate: WriteGate, metrics: Metrics) -> Result<Self, SetupError> {
+    pub fn new(
+        options: Arc<Options>,
+        transport: Arc<dyn Transport>,
+        gate: WriteGate,
+        metrics: Metrics,
+    ) -> Result<Self, SetupError> {
         let scope = Scope::new(&options)?;
         let endpoint = options.resource_manager();
-        let loopback = matches!(endpoint.host_str(), Some("127.0.0.1" | "[::1]" | "localhost"));
-        if endpoint.scheme() != "https" && !(endpoint.scheme() == "http" && loopback) {
+
+        if endpoint.scheme() != "https" && !(endpoint.scheme() == "http" && is_loopback(&endpoint)) {
             return Err(SetupError::Invalid(
                 "resource-manager-endpoint",
                 "must use https, unless it is on loopback".into(),
             ));
         }
-        let http = http_client(&options, loopback)?;
-        let credential = Credential::new(&options, Arc::new(SharedHttp(http.clone())))?;
+        let http = SharedHttp(transport.clone(), options.request_timeout);
+        let credential = Credential::new(&options, Arc::new(http))?;
         Ok(Self {
             scope,
             endpoint,
-            http,
+            transport,
             credential,
             throttle: Throttle::new(options.request_share),
             in_flight: Semaphore::new(IN_FLIGHT),
@@ -137,7 +145,7 @@ impl Arm {
 
     /// Reads from outside Resource Manager, with no token and no retry.
     pub async fn get_anonymously<T: DeserializeOwned>(&self, url: Url) -> Result<T, ArmError> {
-        let reply = exchange(self.http.get(url)).await?;
+        let reply = self.exchange(Request::get(url.as_str()).body(Bytes::new())).await?;
         if reply.status == 200 {
             reply.json()
         } else {
@@ -195,14 +203,18 @@ impl Arm {
             self.throttle.admit(&method, is_network(url.path())).await;
             let turn = self.in_flight.acquire().await;
             let token = self.credential.token().await?;
-            let mut request = self.http.request(method.clone(), url.clone()).bearer_auth(token.secret());
-            if let Some(body) = body {
-                request = request.json(body);
-            }
+            let request = Request::builder()
+                .method(method.clone())
+                .uri(url.as_str())
+                .header(AUTHORIZATION, format!("Bearer {}", token.secret()));
+            let request = match body {
+                Some(body) => request.header(CONTENT_TYPE, "application/json").body(body.to_string().into()),
+                None => request.body(Bytes::new()),
+            };
             // Leadership may have ended during the waits above.
             permitted()?;
             let sent = Instant::now();
-            let outcome = exchange(request).await;
+            let outcome = self.exchange(request).await;
             drop(turn);
             let status = outcome.as_ref().ok().map(|reply| reply.status);
             self.metrics.request(method.as_str(), resource_type(url.path()), status, sent.elapsed());
@@ -219,6 +231,12 @@ impl Arm {
             }
             tokio::time::sleep(wait).await;
         }
+    }
+
+    async fn exchange(&self, request: http::Result<Request<Bytes>>) -> Result<Reply, ArmError> {
+        let response = exchange(&*self.transport, request, self.options.request_timeout).await;
+        let (head, body) = response.map_err(ArmError::Unanswered)?.into_parts();
+        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
     }
 
     /// How long to wait before asking again, or an error if asking again is no use.
@@ -261,13 +279,6 @@ impl Arm {
     }
 }
 
-async fn exchange(request: reqwest::RequestBuilder) -> Result<Reply, ArmError> {
-    let unanswered = |error: reqwest::Error| ArmError::Unanswered(with_sources(&error.without_url()));
-    let mut response = request.send().await.map_err(unanswered)?;
-    let (status, headers) = (response.status().as_u16(), std::mem::take(response.headers_mut()));
-    Ok(Reply { status, headers, body: response.bytes().await.map_err(unanswered)? })
-}
-
 fn unreadable(error: serde_json::Error) -> ArmError {
     ArmError::Unanswered(format!("the reply cannot be read: {error}"))
 }
@@ -277,28 +288,6 @@ pub(crate) fn follow(from: &Url, link: &str) -> Result<Url, ArmError> {
     let url =
         from.join(link).ok().filter(|url| url.scheme() == from.scheme() && url.origin() == from.origin());
     url.ok_or_else(|| ArmError::Unanswered("the reply links to another host".into()))
-}
-
-fn http_client(options: &Options, loopback: bool) -> Result<reqwest::Client, SetupError> {
-    // Fails only if a provider is installed already.
-    #[expect(deprecated, reason = "kube uses ring too")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut builder = reqwest::Client::builder()
-        .user_agent(concat!("tenon/", env!("CARGO_PKG_VERSION")))
-        .timeout(options.request_timeout)
-        .pool_max_idle_per_host(8)
-        .redirect(reqwest::redirect::Policy::none());
-    if loopback {
-        builder = builder.no_proxy();
-    }
-    if let Some(path) = &options.ca_bundle {
-        let pem = std::fs::read(path).map_err(|error| SetupError::File(path.clone(), error))?;
-        let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
-        builder = builder.tls_certs_only(
-            roots.ok_or(SetupError::Invalid("ca-bundle", "holds no PEM certificate".into()))?,
-        );
-    }
-    builder.build().map_err(|error| SetupError::Http(with_sources(&error)))
 }
 
 fn is_network(path: &str) -> bool {

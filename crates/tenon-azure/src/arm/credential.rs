@@ -1,10 +1,6 @@
 //! Tokens for Azure Resource Manager, from the one credential that the operator chose.
 
-use std::{
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use azure_core_v1::{
     cloud::CustomConfiguration,
@@ -18,6 +14,7 @@ use azure_identity::{
     WorkloadIdentityCredentialOptions,
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{ArmError, with_sources};
 use crate::options::{CredentialKind, Options, SetupError, required};
@@ -110,22 +107,19 @@ fn client_secret(file: Option<&Path>) -> Result<Secret, SetupError> {
 
 /// Lets azure_identity use Tenon's HTTP client, with its timeouts and certificate roots.
 #[derive(Debug)]
-pub(super) struct SharedHttp(pub reqwest::Client);
+pub(super) struct SharedHttp(pub Arc<dyn super::Transport>, pub Duration);
 
 #[async_trait::async_trait]
 impl HttpClient for SharedHttp {
     async fn execute_request(&self, request: &Request) -> azure_core_v1::Result<AsyncRawResponse> {
-        let failed = |error: reqwest::Error| azure_core_v1::Error::new(ErrorKind::Io, error);
-        let mut outgoing = match request.method() {
-            azure_core_v1::http::Method::Get => self.0.get(request.url().clone()),
-            _ => self.0.post(request.url().clone()).body(bytes::Bytes::from(request.body())),
-        };
+        let mut outgoing =
+            http::Request::builder().method(request.method().as_str()).uri(request.url().as_str());
         for (name, value) in request.headers().iter() {
             outgoing = outgoing.header(name.as_str(), value.as_str());
         }
-        let reply = outgoing.send().await.map_err(failed)?;
-        let status = reply.status().as_u16().into();
-        Ok(AsyncRawResponse::from_bytes(status, Headers::new(), reply.bytes().await.map_err(failed)?))
+        let reply = super::transport::exchange(&*self.0, outgoing.body(request.body().into()), self.1).await;
+        let reply = reply.map_err(|cause| azure_core_v1::Error::with_message(ErrorKind::Io, cause))?;
+        Ok(AsyncRawResponse::from_bytes(reply.status().as_u16().into(), Headers::new(), reply.into_body()))
     }
 }
 

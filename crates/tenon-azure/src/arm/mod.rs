@@ -9,10 +9,14 @@ mod error;
 mod operation;
 mod scope;
 mod throttle;
+mod transport;
+
+pub use self::transport::Transport;
 
 pub(crate) use self::{
     client::{Arm, follow},
     error::{ArmError, Refusal, with_sources},
     operation::{Operation, Pace},
     scope::{Kind, Scope, segment},
+    transport::network,
 };

@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use azure_core::auth::Secret;
-use jiff::Timestamp;
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::{Api, Client};
 use tenon_api::names::MANAGER;
@@ -36,7 +35,7 @@ impl Tokens {
     /// A new token for the claim, in place of any that it had.
     pub async fn issue(&self, claim: &str, class: &AzureNodeClassSpec) -> Result<Secret, CloudError> {
         let (id, secret) = (token_id(claim), random_secret()?);
-        let expiration = Timestamp::now() + self.lifetime;
+        let expiration = tenon_runtime::now() + self.lifetime;
         let fields = [
             ("token-id", id.clone()),
             ("token-secret", secret.clone()),

@@ -1,15 +1,13 @@
 //! The live catalog: sizes, prices, quota and marks, and the loops that keep them fresh.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tenon_api::{Choice, names::SPOT};
 use tenon_cloud::{CatalogCache, Listing, Presence};
 use tenon_planner::{Catalog, InstanceType, Quota};
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::{
@@ -239,7 +237,7 @@ impl Market {
             let next = self.state.lock().marks.iter().map(|(_, until)| *until).min();
             match next {
                 None => self.marked.notified().await,
-                Some(at) if tokio::time::timeout_at(at.into(), self.marked.notified()).await.is_err() => {
+                Some(at) if tokio::time::timeout_at(at, self.marked.notified()).await.is_err() => {
                     let mut state = self.state.lock();
                     state.marks.retain(|(_, until)| *until > at);
                     self.marks_changed(&mut state);

@@ -1,13 +1,10 @@
 //! vCPU quota: what Azure last reported, less the launches that its report may not include.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use tenon_planner::Quota;
+use tokio::time::Instant;
 
 use super::sku::Sku;
 use crate::arm::{Arm, ArmError};

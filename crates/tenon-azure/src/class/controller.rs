@@ -8,7 +8,6 @@ use std::{
 };
 
 use futures::StreamExt;
-use jiff::Timestamp;
 use kube::{
     Api, ResourceExt,
     api::{ListParams, Patch, PatchParams},
@@ -247,7 +246,7 @@ impl Controller {
 
         let before = class.status.clone().unwrap_or_default();
         let mut status = before.clone();
-        let (generation, now) = (class.metadata.generation, Timestamp::now());
+        let (generation, now) = (class.metadata.generation, tenon_runtime::now());
         checks.conditions().for_each(|condition| status.conditions.set(condition, generation, now));
         status.conditions.summarize(&checks.outcomes.each_ref().map(|(kind, _)| *kind), generation, now);
         if let Some(resolved) = &checks.resolved {

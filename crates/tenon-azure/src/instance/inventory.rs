@@ -1,15 +1,12 @@
 //! Finds, releases and deletes this cluster's machines. Nothing here writes to a resource
 //! before its tags and its name have both shown it to be ours.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde_json::json;
 use tenon_cloud::{Claimed, CloudError, Deletion, Instance};
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::{

@@ -1,11 +1,12 @@
 //! Creates a claim's VM, or adopts the one that it has.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use kube::Client;
 use tenon_api::{Choice, Labels, NodeClaim};
 use tenon_cloud::{CloudError, Instance, Write};
 use tenon_planner::Catalog;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{
@@ -71,7 +72,7 @@ impl Launcher {
             claim: claim.name().into(),
             provider_id: self.arm.scope.provider_id(&name),
             choice: choice.clone(),
-            created_at: Some(jiff::Timestamp::now()),
+            created_at: Some(tenon_runtime::now()),
             image_id: Some(image.id.clone()),
             annotations: class::annotations(class, &class.hash, &class.version.to_string()),
             ..Instance::default()

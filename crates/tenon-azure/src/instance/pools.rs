@@ -1,9 +1,10 @@
 //! The load balancer backend pools that new NICs join.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     arm::{Arm, ArmError, Refusal},

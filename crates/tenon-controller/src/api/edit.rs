@@ -3,7 +3,6 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{
     Api,
@@ -22,7 +21,6 @@ use crate::{
     Context, Error, Result,
     events::Subject,
     index::{Index, Indexed, NodeInfo},
-    metrics,
 };
 
 const ATTEMPTS: usize = 8;
@@ -216,11 +214,11 @@ impl Context {
             let status = claim.status.get_or_insert_default();
             change(status);
             let steps = [condition::LAUNCHED, condition::REGISTERED, condition::INITIALIZED];
-            status.conditions.summarize(&steps, claim.metadata.generation, Timestamp::now());
+            status.conditions.summarize(&steps, claim.metadata.generation, tenon_runtime::now());
         };
         let Some((old, new)) = self.edit(name, Part::Status, &change).await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
-        metrics::claim_changed(old.conditions(), new.conditions());
+        self.metrics.claim_changed(old.conditions(), new.conditions());
         Ok(true)
     }
 
@@ -243,7 +241,7 @@ impl Context {
         let change = |pool: &mut NodePool| change(pool.status.get_or_insert_default());
         let Some((old, new)) = self.edit(name, Part::Status, &change).await? else { return Ok(false) };
         self.events.transitions(new.reference(), old.conditions(), new.conditions());
-        metrics::pool_changed(old.conditions(), new.conditions());
+        self.metrics.pool_changed(old.conditions(), new.conditions());
         Ok(true)
     }
 
@@ -292,7 +290,7 @@ impl Context {
             Err(error) if error.is_unanswered() => self.read_back(&api, claim.name()).await.ok_or(error)?,
             reply => reply?,
         };
-        metrics::claim_created(self, &created);
+        self.metrics.claim_created(self, &created);
         // A claim has no quantity that was not read on the way here.
         let _ = self.update(|index| index.apply(created.clone()));
         Ok(created)
@@ -314,7 +312,7 @@ impl Context {
 
 /// Sets a condition that describes `object` as it is now.
 pub fn set(conditions: &mut Conditions, object: &impl kube::Resource, condition: Condition) {
-    conditions.set(condition, object.meta().generation, Timestamp::now());
+    conditions.set(condition, object.meta().generation, tenon_runtime::now());
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
-use crate::{Context, Error, Result, index::Change};
+use crate::{Context, Result, index::Change};
 
 /// Back-offs and quotas end without any change in the cluster.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -36,21 +36,26 @@ pub fn spawn(context: &Arc<Context>, controllers: &mut JoinSet<()>) {
 
 /// Paces a controller that looks at all of its objects at once.
 struct Passes {
+    context: Arc<Context>,
     controller: &'static str,
     changed: Arc<Notify>,
     started: Instant,
 }
 
 impl Passes {
-    fn new(context: &Context, controller: &'static str, matters: fn(&Change) -> bool) -> Self {
-        Self { controller, changed: context.waker(matters), started: Instant::now() }
+    fn new(context: &Arc<Context>, controller: &'static str, matters: fn(&Change) -> bool) -> Self {
+        Self {
+            context: context.clone(),
+            controller,
+            changed: context.waker(matters),
+            started: Instant::now(),
+        }
     }
 
     /// One object's failure is logged, and stops no other.
     fn note(&self, name: &str, outcome: Result<()>) {
-        match outcome {
-            Ok(()) | Err(Error::Blocked(_)) => {}
-            Err(error) => error.report(self.controller, Some(name)),
+        if let Err(error) = outcome {
+            self.context.report(self.controller, Some(name), &error);
         }
     }
 

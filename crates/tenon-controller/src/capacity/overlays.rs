@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use kube::{Api, Resource};
 use tenon_api::{
     Choice, Condition, Labels, NodeClaim, NodeOverlay, Status,
@@ -43,7 +42,7 @@ async fn report(context: &Context, overlay: &NodeOverlay, overlaid: &Overlaid) -
     let old = overlay.status.clone().unwrap_or_default();
     let mut new = old.clone();
     set_condition(&mut new.conditions, overlay, condition);
-    new.conditions.summarize(&[VALIDATION_SUCCEEDED], overlay.metadata.generation, Timestamp::now());
+    new.conditions.summarize(&[VALIDATION_SUCCEEDED], overlay.metadata.generation, tenon_runtime::now());
     if context.write_status(&Api::all(context.client.kube()), overlay, &old, &new).await? {
         context.events.transitions(overlay.object_ref(&()), &old.conditions, &new.conditions);
     }
@@ -53,7 +52,7 @@ async fn report(context: &Context, overlay: &NodeOverlay, overlaid: &Overlaid) -
 impl Context {
     fn overlaid(&self) -> Arc<Overlaid> {
         let (manages, catalog) = (|class: &_| self.manages(class), |class: &_| self.catalog(class));
-        self.index().overlaid(&View { manages: &manages, catalog: &catalog, now: Timestamp::now() })
+        self.index().overlaid(&View { manages: &manages, catalog: &catalog, now: tenon_runtime::now() })
     }
 
     /// The catalog of the claim's class, under the overlays of its pool.

@@ -19,7 +19,9 @@ const HELD_RECHECK: Duration = Duration::from_secs(10);
 const HELD_REPEAT: Duration = Duration::from_secs(15 * 60);
 
 pub async fn run(context: Arc<Context>) {
-    Queue::of_claims(&context).run("repair", AT_ONCE, |name| reconcile(context.clone(), name)).await;
+    Queue::of_claims(&context)
+        .run(&context, "repair", AT_ONCE, |name| reconcile(context.clone(), name))
+        .await;
 }
 
 /// The policy that the node breaks soonest, and when. A condition without a time is never due.
@@ -61,9 +63,9 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     // Deletion goes first: a deadline left on a claim that then recovers would cut a later drain short.
     if claim.deleted_at().is_none() {
         context.delete_claim(&claim).await?;
-        crate::metrics::claim_disrupted(&claim, "Unhealthy");
+        context.metrics.claim_disrupted(&claim, "Unhealthy");
     }
-    context.end_drain_at(&name, Timestamp::now()).await?;
+    context.end_drain_at(&name, tenon_runtime::now()).await?;
     let RepairPolicy { condition, status, toleration } = policy;
     let lasting =
         if toleration.is_zero() { "".into() } else { format!(" for {}", text::duration(*toleration)) };

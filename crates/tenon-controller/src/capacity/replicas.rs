@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use tenon_api::{Condition, NodePool, Status, names::condition::REPLICAS_LAUNCHED, text};
 use tenon_cloud::Write;
 use tenon_planner::replicas::{self, Scaling};
+use tenon_runtime::compute;
 
 use super::Passes;
-use crate::{Context, Result, api::set_condition, disruption::compute, index::Change, provisioning};
+use crate::{Context, Result, api::set_condition, index::Change, provisioning};
 
 pub async fn run(context: Arc<Context>) {
     let mut passes = Passes::new(&context, "static", |change| matches!(change, Change::Pool(_)));
@@ -40,7 +40,7 @@ async fn hold(context: &Arc<Context>, pool: &NodePool) -> Result<()> {
     let _planning = context.planning.lock().await;
     let (shared, name) = (context.clone(), pool.name().to_owned());
     let (snapshot, scaling) = compute(move || {
-        let (snapshot, now) = (shared.snapshot(), Timestamp::now());
+        let (snapshot, now) = (shared.snapshot(), tenon_runtime::now());
         let scaling = snapshot.pool(&name).map(|pool| replicas::scale(&snapshot, &shared.planner, pool, now));
         (snapshot, scaling.unwrap_or_default())
     })
@@ -55,7 +55,7 @@ async fn hold(context: &Arc<Context>, pool: &NodePool) -> Result<()> {
     context.edit_pool_status(pool.name(), report).await?;
     for claim in scaling.remove.iter().filter_map(|node| node.claim.as_ref()) {
         context.delete_claim(claim).await?;
-        crate::metrics::claim_disrupted(claim, "ScaledDown");
+        context.metrics.claim_disrupted(claim, "ScaledDown");
         let message = format!("Removing the node, because NodePool {} has replicas: {replicas}", pool.name());
         context.events.normal(claim, "ScaledDown", message);
     }

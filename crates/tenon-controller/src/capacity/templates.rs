@@ -1,9 +1,6 @@
 //! Turns each CapacityBuffer into its spare pods. It only reads, so a standby and an observer run it too.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1 as core;
 use kube::{
@@ -16,6 +13,7 @@ use tenon_planner::{
     pod::{Owner, Protection, SPARE_OWNER, Shapes},
 };
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use crate::{
     Context, Error, Result,
@@ -42,7 +40,9 @@ pub async fn start(context: &Arc<Context>, tasks: &mut JoinSet<()>) {
     });
     context.index().buffers().for_each(|(key, _)| queue.add(key));
     let shared = context.clone();
-    tasks.spawn(async move { queue.run("buffer", AT_ONCE, |key| reconcile(shared.clone(), key)).await });
+    tasks.spawn(
+        async move { queue.run(&shared, "buffer", AT_ONCE, |key| reconcile(shared.clone(), key)).await },
+    );
     let started = Instant::now();
     while started.elapsed() < FIRST_READ && context.index().buffers().any(|(_, b)| b.resolution.is_none()) {
         tokio::time::sleep(Duration::from_millis(50)).await;

@@ -20,9 +20,10 @@ use tenon_planner::{
     disruption::{Mark, Rollout, Started, Step, Stop, progress},
     pod::Shapes,
 };
+use tenon_runtime::compute;
 use tokio::time::Instant;
 
-use super::{Disruption, compute, log_failure, report, rollouts, rules, start::write_mark};
+use super::{Disruption, report, rollouts, rules, start::write_mark};
 use crate::{Context, Result, history::History};
 
 /// How often deadlines are looked at.
@@ -80,7 +81,7 @@ impl Outline {
         for pool in index.pools().filter(|pool| context.manages(pool.class())) {
             let rollout = Rollout::of(pool);
             outline.is_busy |= rollout.is_watching();
-            let is_halted = rollout.halt(Timestamp::now()).is_some();
+            let is_halted = rollout.halt(tenon_runtime::now()).is_some();
             outline.pools.push((
                 pool.metadata.generation,
                 rollouts::revision(context, pool),
@@ -98,7 +99,7 @@ impl Disruption {
         let mut memory = Memory::default();
         loop {
             let began = Instant::now();
-            let is_well = log_failure(self.drive_once(&mut memory).await).is_some();
+            let is_well = self.log_failure(self.drive_once(&mut memory).await).is_some();
             // However large the cluster, this loop leaves most of a core to the others.
             let rest = (began.elapsed() * 2).clamp(GATHER, 5 * TICK);
             tokio::time::sleep(if is_well { rest } else { rest.max(TICK) }).await;
@@ -109,7 +110,7 @@ impl Disruption {
     async fn drive_once(&self, memory: &mut Memory) -> Result<()> {
         let context = &self.context;
         if context.gate.check(Write::Removal).is_err() {
-            memory.paused_at = Some(Timestamp::now());
+            memory.paused_at = Some(tenon_runtime::now());
         }
         let _acting = self.acting.lock().await;
         let outline = Outline::of(context);
@@ -117,7 +118,7 @@ impl Disruption {
             return Ok(());
         }
         for claim in &outline.strays {
-            log_failure(release(context, claim).await);
+            self.log_failure(release(context, claim).await);
         }
         let snapshot = Arc::new(context.snapshot());
         let advanced = rollouts::advance(context, &snapshot).await;
@@ -126,7 +127,7 @@ impl Disruption {
         let passes: Vec<_> =
             commands.into_iter().map(|started| self.carry_on(&snapshot, started, memory)).collect();
         let tainted: Vec<_> = stream::iter(passes).buffer_unordered(AT_ONCE).collect().await;
-        for id in tainted.into_iter().filter_map(log_failure).flatten() {
+        for id in tainted.into_iter().filter_map(|outcome| self.log_failure(outcome)).flatten() {
             memory.tainted_at.entry(id).or_insert_with(Instant::now);
         }
         advanced?;
@@ -169,7 +170,7 @@ impl Disruption {
             return call_off(context, &started, &stop, began).await.map(|()| None);
         }
         if step == Step::Admit {
-            let mark = Mark { queued: false, since: Timestamp::now(), ..started.mark };
+            let mark = Mark { queued: false, since: tenon_runtime::now(), ..started.mark };
             return write_mark(context, started.waiting[0].claim_name(), Some(&mark)).await.map(|()| None);
         }
         for node in started.admitted() {
@@ -189,7 +190,7 @@ impl Disruption {
     async fn step(&self, snapshot: &Arc<Snapshot>, started: &Started) -> Result<Step> {
         let (snapshot, started, rules) = (snapshot.clone(), started.clone(), rules(&self.context));
         let timeout = self.context.settings.disruption.disruption_timeout;
-        compute(move || progress(&snapshot, &rules, &started, timeout, Timestamp::now())).await
+        Ok(compute(move || progress(&snapshot, &rules, &started, timeout, tenon_runtime::now())).await?)
     }
 }
 
@@ -231,7 +232,7 @@ async fn read_again(context: &Context, started: &mut Started, count: usize) -> R
             }
         }
         let guards = |pods: &[Arc<tenon_planner::Pod>]| -> BTreeSet<_> {
-            pods.iter().map(|pod| (pod.uid.clone(), pod.is_protected(Timestamp::now()))).collect()
+            pods.iter().map(|pod| (pod.uid.clone(), pod.is_protected(tenon_runtime::now()))).collect()
         };
         differs |= guards(&pods) != guards(&node.pods);
         Arc::make_mut(node).pods = pods;
@@ -240,13 +241,13 @@ async fn read_again(context: &Context, started: &mut Started, count: usize) -> R
 }
 
 async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count: usize) -> Result<()> {
-    let (reason, now) = (started.mark.reason, Timestamp::now());
+    let (reason, now) = (started.mark.reason, tenon_runtime::now());
     for node in started.waiting.iter().take(count) {
         let (Some(claim), Some(pool)) = (&node.claim, node.pool()) else { continue };
         rollouts::edit(context, pool, |rollout, pool| rollout.begin_drain(snapshot, pool, node, reason, now))
             .await?;
         context.delete_claim(claim).await?;
-        crate::metrics::claim_disrupted(claim, &reason.to_string());
+        context.metrics.claim_disrupted(claim, &reason.to_string());
         report::tell(
             context,
             node,
@@ -262,7 +263,7 @@ async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count:
 }
 
 async fn call_off(context: &Context, started: &Started, stop: &Stop, began: Timestamp) -> Result<()> {
-    let (pace, now) = (context.settings.disruption.pace(), Timestamp::now());
+    let (pace, now) = (context.settings.disruption.pace(), tenon_runtime::now());
     let mut cause = stop.to_string();
     let first = &started.waiting[0];
     if let Some((fault, pool)) = stop.fault().zip(first.pool().and_then(|name| context.pool(name))) {
@@ -290,7 +291,7 @@ async fn call_off(context: &Context, started: &Started, stop: &Stop, began: Time
             &format!("The node stays: {cause}"),
         );
     }
-    crate::metrics::disruption_called_off(started);
+    context.metrics.disruption_called_off(started);
     Ok(())
 }
 

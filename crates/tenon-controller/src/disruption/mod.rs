@@ -22,7 +22,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
 /// The shortest time between two searches, however often they are asked for.
 const SPACING: Duration = Duration::from_millis(500);
@@ -49,21 +49,6 @@ pub fn rules(context: &Context) -> Rules {
     }
 }
 
-/// Runs planning off the threads that serve the watches and the other controllers.
-pub(crate) async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let failed = |error| tenon_cloud::CloudError::retry(format!("planning stopped: {error}")).into();
-    tokio::task::spawn_blocking(work).await.map_err(failed)
-}
-
-fn log_failure<T>(outcome: Result<T>) -> Option<T> {
-    match outcome {
-        Ok(value) => return Some(value),
-        Err(Error::Blocked(_)) => {}
-        Err(error) => error.report("disruption", None),
-    }
-    None
-}
-
 /// Consolidation that waits to see whether the cluster stays as it is.
 struct Proposal {
     commands: Vec<Command>,
@@ -77,7 +62,7 @@ impl Disruption {
             (Searcher::default(), report::Reporter::default(), None);
         loop {
             if self.context.gate.check(Write::Removal).is_ok() {
-                log_failure(self.decide_once(&mut searcher, &mut reporter, &mut proposal).await);
+                self.log_failure(self.decide_once(&mut searcher, &mut reporter, &mut proposal).await);
             }
             let next = Instant::now() + settings.disruption_interval;
             let is_open = self.context.gate.check(Write::Removal).is_ok();
@@ -108,5 +93,11 @@ impl Disruption {
             *proposal = Some(Proposal { commands, due });
         }
         self.start(drifted).await
+    }
+}
+
+impl Disruption {
+    fn log_failure<T>(&self, outcome: Result<T>) -> Option<T> {
+        outcome.inspect_err(|error| self.context.report("disruption", None, error)).ok()
     }
 }

@@ -1,6 +1,5 @@
 //! Stores each pool's [`Rollout`], and shows a halt as a condition.
 
-use jiff::Timestamp;
 use tenon_api::{
     Condition, NodePool, Status,
     names::{annotation, condition::ROLLOUT_HALTED},
@@ -38,7 +37,7 @@ pub(super) async fn edit(
     context.edit_pool(name, store).await?;
 
     let Some(pool) = context.pool(name) else { return Ok(()) };
-    let halted = Rollout::of(&pool).halt(Timestamp::now()).map(|halt| {
+    let halted = Rollout::of(&pool).halt(tenon_runtime::now()).map(|halt| {
         let message = format!(
             "{}. The old nodes stay. The rollout resumes when the NodePool or its class changes, or at {}",
             halt.message, halt.until
@@ -57,7 +56,7 @@ pub(super) async fn edit(
 
 /// Brings every pool's record up to date. One that cannot be written does not hold up the others.
 pub(super) async fn advance(context: &Context, snapshot: &Snapshot) -> Result<()> {
-    let (pace, now) = (context.settings.disruption.pace(), Timestamp::now());
+    let (pace, now) = (context.settings.disruption.pace(), tenon_runtime::now());
     let mut outcome = Ok(());
     for pool in &snapshot.pools {
         let advance = |rollout: &mut Rollout, pool: &NodePool| {

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use tenon_api::DisruptionReason;
 use tenon_planner::{
     Snapshot,
     disruption::{Decision, Survey},
 };
+use tenon_runtime::compute;
 
-use super::{compute, rules};
+use super::rules;
 use crate::{Context, Result};
 
 /// Remembers which cluster has been searched to the end without a find.
@@ -32,12 +32,12 @@ impl Searcher {
         let exhausted = (self.rounds_left == 0).then(|| self.question.clone());
         let found = compute(move || {
             let (snapshot, rules) = (context.snapshot(), rules(&context));
-            let survey = Survey::new(&snapshot, &rules, Timestamp::now());
-            let started = std::time::Instant::now();
+            let survey = Survey::new(&snapshot, &rules, tenon_runtime::now());
+            let started = tokio::time::Instant::now();
             let question = (survey.fingerprint(), reasons);
             let decision =
                 (exhausted.as_ref() != Some(&question)).then(|| survey.decide(&question.1, round))?;
-            crate::metrics::searched(started, &decision);
+            context.metrics.searched(started, &decision);
             Some((question, snapshot, decision))
         });
         let Some((question, snapshot, decision)) = found.await? else { return Ok(None) };

@@ -11,8 +11,9 @@ use tenon_planner::{
     disruption::{Command, Mark, Survey},
     launch,
 };
+use tenon_runtime::compute;
 
-use super::{Disruption, compute, log_failure, report, rollouts, rules};
+use super::{Disruption, report, rollouts, rules};
 use crate::{
     Context, Result,
     drift::{self, Verdict},
@@ -31,12 +32,12 @@ impl Disruption {
             // A new revision starts slowly, and must not inherit the last one's pace.
             let _acting = self.acting.lock().await;
             // A pool that cannot be written drains nothing, and must not hold up the others.
-            log_failure(rollouts::advance(context, &context.snapshot()).await);
+            self.log_failure(rollouts::advance(context, &context.snapshot()).await);
         }
         let shared = context.clone();
         let commands = compute(move || {
             let (snapshot, rules) = (shared.snapshot(), rules(&shared));
-            let verdicts = Survey::new(&snapshot, &rules, Timestamp::now()).validate(&proposed);
+            let verdicts = Survey::new(&snapshot, &rules, tenon_runtime::now()).validate(&proposed);
             let passed = verdicts.into_iter().zip(&proposed).filter_map(|(verdict, command)| {
                 verdict.map_err(|kept| report::rejected(&shared, command, &kept)).ok()
             });
@@ -48,7 +49,7 @@ impl Disruption {
         for batch in commands.chunks(BATCH) {
             let _planning = context.planning.lock().await;
             context.gate.check(Write::Removal)?;
-            let (snapshot, rules, now) = (context.snapshot(), rules(context), Timestamp::now());
+            let (snapshot, rules, now) = (context.snapshot(), rules(context), tenon_runtime::now());
             let verdicts = Survey::new(&snapshot, &rules, now).confirm(batch);
             let holding = batch.iter().zip(verdicts).filter_map(|(command, verdict)| {
                 verdict.map(|()| command).map_err(|kept| report::rejected(context, command, &kept)).ok()
@@ -69,7 +70,7 @@ impl Disruption {
             // One that fails half-way has no whole mark, and is treated like one that a crash cut short.
             let outcomes =
                 join_all(batch.iter().map(|command| begin(context, &snapshot, command, now))).await;
-            outcomes.into_iter().for_each(|outcome| _ = log_failure(outcome));
+            outcomes.into_iter().for_each(|outcome| _ = self.log_failure(outcome));
         }
         Ok(())
     }
@@ -146,7 +147,7 @@ async fn begin(context: &Context, snapshot: &Snapshot, command: &Command, now: T
     }
     mark_all(Some(replacements)).await?;
     report::started(context, command);
-    crate::metrics::disruption_began(command);
+    context.metrics.disruption_began(command);
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use tenon_api::{DisruptionPolicy, NodeClaim, NodePool, QuantityError, names::ann
 use tenon_cloud::Pause;
 use tenon_planner::{PodBudget, pod};
 
-use super::{Change, ClaimEntry, Index, NodeInfo};
+use super::{Change, ClaimEntry, Index, NodeInfo, Transition};
 
 type Applied = Result<(), QuantityError>;
 
@@ -116,7 +116,9 @@ impl Indexed for NodePool {
         if pool.as_ref().map(declared) != index.pool(key).map(|pool| declared(pool)) {
             index.note(Change::PoolSpec(key.to_owned()));
         }
-        index.pool(key).filter(|_| pool.is_none()).inspect(|old| crate::metrics::pool_removed(old));
+        index
+            .transitions
+            .extend(index.pool(key).filter(|_| pool.is_none()).cloned().map(Transition::PoolRemoved));
         if put(&mut index.pools, key, pool.map(Arc::new)) {
             index.note(Change::Pool(key.to_owned()));
         }
@@ -179,9 +181,12 @@ impl Indexed for Node {
         if let Some(id) = &new.provider_id {
             index.nodes_by_id.entry(id.to_lowercase()).or_default().insert(key.to_owned());
         }
-        old.iter().for_each(|old| crate::metrics::node_changed(old, &new));
+        let new = Arc::new(new);
+        if let Some(old) = old.clone().filter(|old| old.conditions != new.conditions) {
+            index.transitions.push(Transition::NodeConditions { old, new: new.clone() });
+        }
         let changed = old.is_none_or(|old| old.differs_from(&new));
-        index.nodes.insert(key.to_owned(), Arc::new(new));
+        index.nodes.insert(key.to_owned(), new);
         if changed {
             index.note_node(key);
         }

@@ -51,6 +51,14 @@ pub enum Change {
     Other,
 }
 
+/// A change that metrics count.
+#[derive(Debug)]
+pub enum Transition {
+    PoolRemoved(Arc<NodePool>),
+    NodeConditions { old: Arc<NodeInfo>, new: Arc<NodeInfo> },
+    PodStarted { created_at: Timestamp },
+}
+
 #[derive(Debug, Default)]
 pub struct Index {
     pools: BTreeMap<String, Arc<NodePool>>,
@@ -80,6 +88,7 @@ pub struct Index {
     nominations: HashMap<String, Timestamp>,
     /// `None` until [`Index::track_changes`].
     changes: Option<Vec<Change>>,
+    transitions: Vec<Transition>,
     revision: u64,
 }
 
@@ -102,6 +111,10 @@ impl Index {
 
     pub fn take_changes(&mut self) -> Vec<Change> {
         self.changes.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub fn take_transitions(&mut self) -> Vec<Transition> {
+        std::mem::take(&mut self.transitions)
     }
 
     /// Grows with each change that a snapshot could show.

@@ -6,14 +6,16 @@ use std::{
 };
 
 use jiff::Timestamp;
-use tenon_planner::Pod;
+use rustc_hash::FxHashMap;
+use tenon_planner::{Pod, pod::Phase};
 
-use super::{Change, Index};
+use super::{Change, Index, Transition};
 
 /// Each map is keyed by `namespace/name`.
 #[derive(Debug, Default)]
 pub(super) struct Pods {
-    pub all: HashMap<Arc<str>, Arc<Pod>>,
+    /// Its order is the same in every process, so a simulation repeats.
+    pub all: FxHashMap<Arc<str>, Arc<Pod>>,
     pub by_node: HashMap<String, BTreeMap<Arc<str>, Arc<Pod>>>,
     pub unbound: BTreeMap<Arc<str>, Arc<Pod>>,
     /// The node that each unschedulable DaemonSet pod is meant for.
@@ -62,7 +64,13 @@ impl Index {
         let old = self.pods.remove(id);
         if let Some(new) = &new {
             self.pods.insert(id.into(), new.clone());
-            old.iter().for_each(|old| crate::metrics::pod_changed(old, new));
+            let has_started =
+                old.as_ref().is_some_and(|old| (old.phase, new.phase) == (Phase::Pending, Phase::Running));
+            self.transitions.extend(
+                new.created_at
+                    .filter(|_| has_started)
+                    .map(|created_at| Transition::PodStarted { created_at }),
+            );
         }
 
         let (before, after) = (occupancy(old.as_ref()), occupancy(new.as_ref()));
@@ -70,7 +78,7 @@ impl Index {
             for (node, _) in
                 before.into_iter().chain(after).filter(|(node, _)| self.nodes.contains_key(*node))
             {
-                self.pods.last_event.insert(node.clone(), Timestamp::now());
+                self.pods.last_event.insert(node.clone(), tenon_runtime::now());
             }
         }
         let was_waiting =

@@ -22,7 +22,7 @@ fn snapshot(index: &Index) -> Snapshot {
     let view = View {
         manages: &|class| class.group == "ours",
         catalog: &|_| Some(catalog.clone()),
-        now: Timestamp::now(),
+        now: tenon_runtime::now(),
     };
     index.snapshot(&view)
 }

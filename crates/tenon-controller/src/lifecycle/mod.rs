@@ -45,10 +45,10 @@ pub async fn run(context: Arc<Context>) {
         }
     });
     tokio::join!(
-        pools.run("lifecycle", 1, follow_pool),
-        launches.run("lifecycle", CLAIMS_AT_ONCE, |name| launch::reconcile(context.clone(), name)),
-        joins.run("lifecycle", CLAIMS_AT_ONCE, |name| reconcile(context.clone(), name)),
-        bootstraps.run("lifecycle", usize::MAX, |name| bootstrap::reconcile(context.clone(), name)),
+        pools.run(&context, "lifecycle", 1, follow_pool),
+        launches.run(&context, "lifecycle", CLAIMS_AT_ONCE, |name| launch::reconcile(context.clone(), name)),
+        joins.run(&context, "lifecycle", CLAIMS_AT_ONCE, |name| reconcile(context.clone(), name)),
+        bootstraps.run(&context, "lifecycle", usize::MAX, |name| bootstrap::reconcile(context.clone(), name)),
     );
 }
 
@@ -65,13 +65,13 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     };
     if let Some(reason) = claim.annotation(annotation::FAILED) {
         context.delete_claim(&claim).await?;
-        crate::metrics::claim_disrupted(&claim, reason.trim_end_matches("Error"));
+        context.metrics.claim_disrupted(&claim, reason.trim_end_matches("Error"));
         return Ok(None);
     }
     let expiry = claim.expires_at().map(clock::until);
     if expiry == Some(None) {
         context.delete_claim(&claim).await?;
-        crate::metrics::claim_disrupted(&claim, "Expired");
+        context.metrics.claim_disrupted(&claim, "Expired");
         let message = format!("The node has reached its expireAfter of {}", claim.spec.node.expire_after);
         context.events.normal(&claim, "Expired", message);
         return Ok(None);
@@ -122,7 +122,7 @@ struct Deadline {
 impl Deadline {
     /// The time left, or `None` after giving the claim up.
     async fn enforce(self, context: &Context, claim: &NodeClaim, cause: &str) -> Result<Requeue> {
-        match clock::left(self.since.unwrap_or_else(Timestamp::now), self.allowed) {
+        match clock::left(self.since.unwrap_or_else(tenon_runtime::now), self.allowed) {
             Some(left) => Ok(Some(left)),
             None => {
                 let message = format!("Gave up after {}: {cause}", text::duration(self.allowed));

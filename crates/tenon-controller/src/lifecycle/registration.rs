@@ -52,7 +52,7 @@ async fn adopt(context: &Context, claim: &NodeClaim, node: &NodeInfo) -> Result<
         if !context.edit_node_and_annotate(&node.name, &annotations, |node| sync(claim, node)).await? {
             return Ok(None);
         }
-        crate::metrics::node_created(claim);
+        context.metrics.node_created(claim);
     }
     if let Err(error) = context.cloud.registered(claim).await {
         // What the join needed expires by itself, so this is no reason to keep pods waiting.

@@ -65,7 +65,7 @@ fn advise_pods(context: &Context, node: &str) {
                 );
                 Some(Event::warning(pod, "InvalidDoNotDisruptAnnotation", message))
             }
-            _ => pod.protected_until().filter(|end| Timestamp::now() < *end).map(|end| {
+            _ => pod.protected_until().filter(|end| tenon_runtime::now() < *end).map(|end| {
                 Event::normal(pod, "DoNotDisruptUntil", format!("The pod will not be evicted until {end}"))
             }),
         };

@@ -1,42 +1,30 @@
 //! Voluntary disruption: what was decided, what it saves, and what failed.
 
-use std::{
-    fmt,
-    sync::{LazyLock, atomic::AtomicU64},
-    time::Instant,
-};
+use std::{fmt, sync::atomic::AtomicU64};
 
-use jiff::Timestamp;
-use prometheus_client::{
-    encoding::prometheus_text,
-    metrics::{counter::Counter, histogram::Histogram},
-    registry::Registry,
-};
+use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 use tenon_api::DisruptionReason::{self, Drifted, Empty, Underutilized};
 use tenon_planner::{
     Snapshot,
     disruption::{Command, Decision, Started, Survey},
 };
+use tokio::time::Instant;
 
 use super::{
-    Page,
+    Page, Recorded,
     families::{Builder, Labelled},
 };
 use crate::{Context, disruption::rules};
 
-static RECORDED: LazyLock<Recorded> = LazyLock::new(Recorded::new);
-
-struct Recorded {
+pub(super) struct Counts {
     decisions: Labelled<Counter, 3>,
     failures: Labelled<Counter, 3>,
     searches: Labelled<Histogram, 2>,
     savings: Labelled<Counter<f64, AtomicU64>, 1>,
-    registry: Registry,
 }
 
-impl Recorded {
-    fn new() -> Self {
-        let mut add = Builder::default();
+impl Counts {
+    pub fn new(add: &mut Builder) -> Self {
         let name = |suffix| format!("karpenter_voluntary_disruption_{suffix}");
         let labels = ["decision", "reason", "consolidation_type"];
         let timeouts = add.counter(
@@ -60,7 +48,6 @@ impl Recorded {
                 ["reason"],
                 Counter::default,
             ),
-            registry: add.0,
         };
         // Without a zero, Prometheus would miss the first saving.
         recorded.savings.with([reason_label(Empty)]);
@@ -91,28 +78,29 @@ fn labels_of(command: &Command) -> [&'static str; 3] {
     labels(command.reason, command.nodes.len(), command.replacements.len())
 }
 
-pub fn searched(started: Instant, decision: &Decision) {
-    let [_, reason, consolidation_type] = decision.commands.first().map(labels_of).unwrap_or_default();
-    RECORDED.searches.with([reason, consolidation_type]).observe(started.elapsed().as_secs_f64());
-}
+impl Recorded {
+    pub fn searched(&self, started: Instant, decision: &Decision) {
+        let [_, reason, consolidation_type] = decision.commands.first().map(labels_of).unwrap_or_default();
+        self.disruption.searches.with([reason, consolidation_type]).observe(started.elapsed().as_secs_f64());
+    }
 
-pub fn disruption_began(command: &Command) {
-    RECORDED.decisions.with(labels_of(command)).inc();
-    if command.reason != Drifted {
-        RECORDED.savings.with([reason_label(command.reason)]).inc_by(command.savings().max(0.0));
+    pub fn disruption_began(&self, command: &Command) {
+        self.disruption.decisions.with(labels_of(command)).inc();
+        if command.reason != Drifted {
+            self.disruption.savings.with([reason_label(command.reason)]).inc_by(command.savings().max(0.0));
+        }
+    }
+
+    pub fn disruption_called_off(&self, Started { mark, waiting, .. }: &Started) {
+        // A mark lacks its list only while replacements are being created.
+        let replacements = mark.replacements.as_ref().map_or(1, Vec::len);
+        self.disruption.failures.with(labels(mark.reason, mark.place + waiting.len(), replacements)).inc();
     }
 }
 
-pub fn disruption_called_off(Started { mark, waiting, .. }: &Started) {
-    // A mark lacks its list only while replacements are being created.
-    let replacements = mark.replacements.as_ref().map_or(1, Vec::len);
-    RECORDED.failures.with(labels(mark.reason, mark.place + waiting.len(), replacements)).inc();
-}
-
 pub(super) fn write(out: &mut impl fmt::Write, context: &Context, snapshot: &Snapshot) -> fmt::Result {
-    prometheus_text::encode(out, &RECORDED.registry)?;
     let (page, rules) = (&mut Page::new(out), rules(context));
-    let survey = Survey::new(snapshot, &rules, Timestamp::now());
+    let survey = Survey::new(snapshot, &rules, tenon_runtime::now());
     page.gauge(
         "karpenter_voluntary_disruption_eligible_nodes",
         "Nodes that may be disrupted, budgets aside",

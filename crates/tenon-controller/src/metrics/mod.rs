@@ -13,9 +13,8 @@ mod summary;
 
 use std::fmt::{self, Write};
 
-pub(crate) use disruption::{disruption_began, disruption_called_off, searched};
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
-pub(crate) use recorded::*;
+pub(crate) use recorded::Recorded;
 
 use crate::Context;
 use page::Page;
@@ -23,7 +22,7 @@ use page::Page;
 /// Writes every metric in Prometheus's text format. `registry` holds those of other crates.
 pub(crate) fn write(out: &mut impl Write, context: &Context, registry: &Registry) -> fmt::Result {
     prometheus_text::encode(out, registry)?;
-    write_recorded(out)?;
+    context.metrics.write(out)?;
     process::write(&mut Page::new(out), context)?;
     // A standby knows the cluster too, but a sum over the replicas would then count all twice.
     if !context.gate.is_leading() {

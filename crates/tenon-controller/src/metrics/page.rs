@@ -64,7 +64,7 @@ pub fn word(value: bool) -> &'static str {
 
 /// Never negative, whatever another machine's clock said.
 pub fn seconds_since(time: Timestamp) -> f64 {
-    Timestamp::now().duration_since(time).as_secs_f64().max(0.0)
+    tenon_runtime::now().duration_since(time).as_secs_f64().max(0.0)
 }
 
 #[cfg(test)]

@@ -1,12 +1,8 @@
 //! Counts and durations of what has happened, with one function for each kind of happening.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    sync::{LazyLock, OnceLock},
-    time::Instant,
-};
+use std::{collections::BTreeMap, fmt};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::prometheus_text,
@@ -17,8 +13,9 @@ use tenon_api::{
     Conditions, NodeClaim, NodePool,
     names::{annotation, condition, label},
 };
-use tenon_cloud::{ClassKind, CloudError};
-use tenon_planner::{Pod, disruption::Mark, pod::Phase};
+use tenon_cloud::CloudError;
+use tenon_planner::disruption::Mark;
+use tokio::time::Instant;
 
 use super::{
     Page,
@@ -29,12 +26,8 @@ use super::{
 };
 use crate::{Context, index::NodeInfo};
 
-/// One for the process, as with logs, so that code which has no context can count too.
-static RECORDED: LazyLock<Recorded> = LazyLock::new(Recorded::new);
-/// Set once this process leads. A standby's watches see the same changes, and must not count them.
-static LEADING: OnceLock<ClassKind> = OnceLock::new();
-
-struct Recorded {
+pub struct Recorded {
+    pub(super) disruption: super::disruption::Counts,
     claims_created: Labelled<Counter, 3>,
     claims_disrupted: Labelled<Counter, 3>,
     claims_terminated: Labelled<Counter, 3>,
@@ -55,9 +48,10 @@ struct Recorded {
 }
 
 impl Recorded {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut add = Builder::default();
         Self {
+            disruption: super::disruption::Counts::new(&mut add),
             claims_created: add.counter(
                 "karpenter_nodeclaims_created",
                 "Claims that Tenon created",
@@ -162,36 +156,103 @@ impl Lives {
     }
 }
 
-pub(super) fn write_recorded(out: &mut impl fmt::Write) -> fmt::Result {
-    prometheus_text::encode(out, &RECORDED.registry)?;
-    let page = &mut Page::new(out);
-    let (startup, termination) =
-        (RECORDED.pod_startup.lock().clone(), RECORDED.node_termination.lock().clone());
-    page.family("summary", "karpenter_pods_startup_duration_seconds", "From a pod's creation until it runs")?;
-    startup.write(page, &[])?;
-    page.family(
-        "summary",
-        "karpenter_nodes_termination_duration_seconds",
-        "From a Node's deletion until it is gone",
-    )?;
-    termination.iter().try_for_each(|(pool, summary)| summary.write(page, &[("nodepool", pool)]))
-}
+impl Recorded {
+    pub(super) fn write(&self, out: &mut impl fmt::Write) -> fmt::Result {
+        prometheus_text::encode(out, &self.registry)?;
+        let page = &mut Page::new(out);
+        let (startup, termination) = (self.pod_startup.lock().clone(), self.node_termination.lock().clone());
+        page.family(
+            "summary",
+            "karpenter_pods_startup_duration_seconds",
+            "From a pod's creation until it runs",
+        )?;
+        startup.write(page, &[])?;
+        page.family(
+            "summary",
+            "karpenter_nodes_termination_duration_seconds",
+            "From a Node's deletion until it is gone",
+        )?;
+        termination.iter().try_for_each(|(pool, summary)| summary.write(page, &[("nodepool", pool)]))
+    }
 
-pub fn began_leading(context: &Context) {
-    LEADING.get_or_init(|| context.cloud.class_kind());
-}
+    /// Serves a zero, without which Prometheus would miss the first error.
+    pub fn controller_started(&self, controller: &str) {
+        self.reconcile_errors.with([controller]);
+    }
 
-/// Serves a zero, without which Prometheus would miss the first error.
-pub fn controller_started(controller: &str) {
-    RECORDED.reconcile_errors.with([controller]);
-}
+    pub fn reconcile_failed(&self, controller: &str) {
+        self.reconcile_errors.with([controller]).inc();
+    }
 
-pub fn reconcile_failed(controller: &str) {
-    RECORDED.reconcile_errors.with([controller]).inc();
-}
+    pub fn planned(&self, started: Instant) {
+        self.scheduling.with(["provisioner"]).observe(started.elapsed().as_secs_f64());
+    }
 
-pub fn planned(started: Instant) {
-    RECORDED.scheduling.with(["provisioner"]).observe(started.elapsed().as_secs_f64());
+    pub fn claim_created(&self, context: &Context, claim: &NodeClaim) {
+        let mark = claim.plan().replaces.iter().find_map(|name| Mark::on(&*context.claim(name)?));
+        // Past its replacements, a disruption only leaves pods that are provisioned for like any others.
+        let cause = mark.filter(|mark| mark.replacements.is_none());
+        let reason = cause.map_or("provisioned", |mark| super::disruption::reason_label(mark.reason));
+        let relaxed = claim.annotation(annotation::MIN_VALUES_RELAXED).unwrap_or("false");
+        self.claims_created.with([reason, claim.pool().unwrap_or_default(), relaxed]).inc();
+    }
+
+    /// `reason` is in CamelCase, as in events.
+    pub fn claim_disrupted(&self, claim: &NodeClaim, reason: &str) {
+        let [pool, capacity_type, _] = placement(claim);
+        let mut snake_case = String::new();
+        for letter in reason.chars() {
+            snake_case.extend((letter.is_ascii_uppercase() && !snake_case.is_empty()).then_some('_'));
+            snake_case.push(letter.to_ascii_lowercase());
+        }
+        self.claims_disrupted.with([&snake_case, pool, capacity_type]).inc();
+    }
+
+    pub fn claim_terminated(&self, claim: &NodeClaim) {
+        let labels @ [pool, ..] = placement(claim);
+        self.claims_terminated.with(labels).inc();
+        let took = claim.deleted_at().map_or(0.0, seconds_since);
+        self.claim_termination.with([pool]).observe(took);
+        self.claims.termination.with([]).observe(took);
+        let deleting = claim.conditions().true_since(condition::INSTANCE_TERMINATING);
+        self.instance_termination.with([pool]).observe(deleting.map_or(0.0, seconds_since));
+    }
+
+    pub fn claim_changed(&self, old: &Conditions, new: &Conditions) {
+        self.claims.changed(&State::all(old), &State::all(new));
+    }
+
+    pub fn pool_changed(&self, old: &Conditions, new: &Conditions) {
+        self.pools.changed(&State::all(old), &State::all(new));
+    }
+
+    /// Only a deletion in the foreground takes any time.
+    pub fn pool_removed(&self, pool: &NodePool) {
+        let took = pool.metadata.deletion_timestamp.as_ref().map_or(0.0, |time| seconds_since(time.0));
+        self.pools.termination.with([]).observe(took);
+    }
+
+    pub fn node_created(&self, claim: &NodeClaim) {
+        let [pool, _, zone] = placement(claim);
+        self.nodes_created.with([pool, zone]).inc();
+    }
+
+    pub fn node_changed(&self, old: &NodeInfo, new: &NodeInfo) {
+        self.nodes.changed(&State::of_node(old), &State::of_node(new));
+    }
+
+    pub fn node_terminated(&self, node: &NodeInfo) {
+        let labels @ [pool, _] =
+            [label::NODE_POOL, label::ZONE].map(|key| node.label(key).unwrap_or_default());
+        self.nodes_terminated.with(labels).inc();
+        let took = node.deleted_at.map_or(0.0, seconds_since);
+        self.node_termination.lock().entry(pool.to_owned()).or_default().observe(took);
+        self.nodes.termination.with([]).observe(took);
+    }
+
+    pub fn pod_started(&self, created_at: Timestamp) {
+        self.pod_startup.lock().observe(seconds_since(created_at));
+    }
 }
 
 impl Context {
@@ -205,12 +266,12 @@ impl Context {
         let (started, provider) = (Instant::now(), self.cloud.name());
         let outcome = call.await;
         if !matches!(outcome, Err(CloudError::Blocked(_))) {
-            RECORDED
+            self.metrics
                 .cloud_calls
                 .with([controller, method, provider])
                 .observe(started.elapsed().as_secs_f64());
             if let Err(error) = &outcome {
-                RECORDED.cloud_errors.with([controller, method, provider, error.kind()]).inc();
+                self.metrics.cloud_errors.with([controller, method, provider, error.kind()]).inc();
             }
         }
         outcome
@@ -219,76 +280,4 @@ impl Context {
 
 fn placement(claim: &NodeClaim) -> [&str; 3] {
     [label::NODE_POOL, label::CAPACITY_TYPE, label::ZONE].map(|key| claim.label(key).unwrap_or_default())
-}
-
-pub fn claim_created(context: &Context, claim: &NodeClaim) {
-    let mark = claim.plan().replaces.iter().find_map(|name| Mark::on(&*context.claim(name)?));
-    // Past its replacements, a disruption only leaves pods that are provisioned for like any others.
-    let cause = mark.filter(|mark| mark.replacements.is_none());
-    let reason = cause.map_or("provisioned", |mark| super::disruption::reason_label(mark.reason));
-    let relaxed = claim.annotation(annotation::MIN_VALUES_RELAXED).unwrap_or("false");
-    RECORDED.claims_created.with([reason, claim.pool().unwrap_or_default(), relaxed]).inc();
-}
-
-/// `reason` is in CamelCase, as in events.
-pub fn claim_disrupted(claim: &NodeClaim, reason: &str) {
-    let [pool, capacity_type, _] = placement(claim);
-    let mut snake_case = String::new();
-    for letter in reason.chars() {
-        snake_case.extend((letter.is_ascii_uppercase() && !snake_case.is_empty()).then_some('_'));
-        snake_case.push(letter.to_ascii_lowercase());
-    }
-    RECORDED.claims_disrupted.with([&snake_case, pool, capacity_type]).inc();
-}
-
-pub fn claim_terminated(claim: &NodeClaim) {
-    let labels @ [pool, ..] = placement(claim);
-    RECORDED.claims_terminated.with(labels).inc();
-    let took = claim.deleted_at().map_or(0.0, seconds_since);
-    RECORDED.claim_termination.with([pool]).observe(took);
-    RECORDED.claims.termination.with([]).observe(took);
-    let deleting = claim.conditions().true_since(condition::INSTANCE_TERMINATING);
-    RECORDED.instance_termination.with([pool]).observe(deleting.map_or(0.0, seconds_since));
-}
-
-pub fn claim_changed(old: &Conditions, new: &Conditions) {
-    RECORDED.claims.changed(&State::all(old), &State::all(new));
-}
-
-pub fn pool_changed(old: &Conditions, new: &Conditions) {
-    RECORDED.pools.changed(&State::all(old), &State::all(new));
-}
-
-/// Only a deletion in the foreground takes any time.
-pub fn pool_removed(pool: &NodePool) {
-    if LEADING.get().is_some_and(|kind| kind.matches(pool.class())) {
-        let took = pool.metadata.deletion_timestamp.as_ref().map_or(0.0, |time| seconds_since(time.0));
-        RECORDED.pools.termination.with([]).observe(took);
-    }
-}
-
-pub fn node_created(claim: &NodeClaim) {
-    let [pool, _, zone] = placement(claim);
-    RECORDED.nodes_created.with([pool, zone]).inc();
-}
-
-pub fn node_changed(old: &NodeInfo, new: &NodeInfo) {
-    if LEADING.get().is_some() && old.conditions != new.conditions {
-        RECORDED.nodes.changed(&State::of_node(old), &State::of_node(new));
-    }
-}
-
-pub fn node_terminated(node: &NodeInfo) {
-    let labels @ [pool, _] = [label::NODE_POOL, label::ZONE].map(|key| node.label(key).unwrap_or_default());
-    RECORDED.nodes_terminated.with(labels).inc();
-    let took = node.deleted_at.map_or(0.0, seconds_since);
-    RECORDED.node_termination.lock().entry(pool.to_owned()).or_default().observe(took);
-    RECORDED.nodes.termination.with([]).observe(took);
-}
-
-pub fn pod_changed(old: &Pod, new: &Pod) {
-    let has_started = (old.phase, new.phase) == (Phase::Pending, Phase::Running);
-    if let Some(created_at) = new.created_at.filter(|_| has_started && LEADING.get().is_some()) {
-        RECORDED.pod_startup.lock().observe(seconds_since(created_at));
-    }
 }

@@ -1,12 +1,9 @@
 //! Quantiles of recent durations.
 
-use std::{
-    collections::VecDeque,
-    fmt,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, fmt, time::Duration};
 
 use super::Page;
+use tokio::time::Instant;
 
 const QUANTILES: [f64; 5] = [0.0, 0.5, 0.9, 0.99, 1.0];
 const WINDOW: Duration = Duration::from_secs(600);

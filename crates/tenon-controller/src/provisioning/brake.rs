@@ -1,12 +1,9 @@
 //! Slows the launches for a pod that gets node after node and never runs.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tenon_planner::Pod;
+use tokio::time::Instant;
 
 use crate::{Context, events::Event};
 

@@ -22,7 +22,7 @@ impl Context {
         let price = node.offering.price;
         let mut record =
             PlanRecord { choice: Some(node.choice()), price, why: why.to_owned(), ..PlanRecord::default() };
-        (record.replaces, record.at) = (replaces.to_vec(), Some(jiff::Timestamp::now()));
+        (record.replaces, record.at) = (replaces.to_vec(), Some(tenon_runtime::now()));
         record.catalog_size = self.catalog(pool.class()).map_or(0, |catalog| catalog.instance_types().len());
         {
             let index = self.index();

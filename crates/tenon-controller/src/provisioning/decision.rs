@@ -13,10 +13,10 @@ pub async fn decide(context: &Arc<Context>, mut snapshot: Snapshot) -> Option<(S
         return None;
     }
     let context = context.clone();
-    let planning = tokio::task::spawn_blocking(move || {
-        let started = std::time::Instant::now();
+    let planning = tenon_runtime::compute(move || {
+        let started = tokio::time::Instant::now();
         let plan = checked_plan(&mut snapshot, &context.planner);
-        crate::metrics::planned(started);
+        context.metrics.planned(started);
         (snapshot, plan)
     });
     planning.await.inspect_err(|error| tracing::error!(%error, "the planner failed")).ok()

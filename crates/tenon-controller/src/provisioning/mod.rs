@@ -8,7 +8,6 @@ mod decision;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
 use tenon_api::{NodeClaim, NodePool};
 use tenon_cloud::Write;
 use tenon_planner::{NewNode, Placement, Pod, Snapshot, Stage};
@@ -76,7 +75,7 @@ async fn provision(context: &Arc<Context>, brake: &mut Brake) {
     let errors =
         bought.iter().filter_map(|r| r.as_ref().err()).chain(placed.iter().filter_map(|r| r.as_ref().err()));
     if let Some(error) = errors.into_iter().find(|error| !matches!(error, Error::Blocked(_))) {
-        error.report("provisioning", None);
+        context.report("provisioning", None, error);
     }
     for unplaced in &plan.unplaced {
         for pod in &unplaced.pods {
@@ -148,7 +147,7 @@ async fn place(context: &Context, snapshot: &Snapshot, placement: &Placement) ->
         }
         None => {
             let window = context.settings.batch_max_duration.saturating_mul(2).max(SHORTEST_NOMINATION);
-            context.update(|index| index.nominate(&node.name, clock::after(Timestamp::now(), window)));
+            context.update(|index| index.nominate(&node.name, clock::after(tenon_runtime::now(), window)));
             announce(context, &placement.pods, &format!("node/{}", node.name));
         }
     }

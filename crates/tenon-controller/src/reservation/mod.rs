@@ -75,9 +75,7 @@ async fn take(context: Arc<Context>, claim: String, step: Step, done: Arc<Notify
         Step::MakeRoom { daemon, intruders } => squeeze::make_room(&context, &daemon, &intruders).await,
     };
     if let Err(error) = outcome {
-        if !matches!(error, Error::Blocked(_)) {
-            error.report("reservation", Some(&claim));
-        }
+        context.report("reservation", Some(&claim), &error);
         sleep(RETRY).await;
     }
     done.notify_one();

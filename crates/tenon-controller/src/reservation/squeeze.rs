@@ -3,7 +3,6 @@
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tenon_api::{
     NodeClaim,
     names::{condition, taint},
@@ -70,7 +69,7 @@ pub fn intruders(
     let raced = |pod: &Pod| {
         pod.started_at.is_none_or(|started| Some(clock::after(started, RACE)) >= daemon.created_at)
     };
-    let now = Timestamp::now();
+    let now = tenon_runtime::now();
     let movable =
         |pod: &&Arc<Pod>| pod.is_reschedulable() && pod.shape.owner.is_some() && !pod.is_protected(now);
     let mut candidates: Vec<_> = pods()

@@ -1,10 +1,6 @@
 //! Evicts a node's pods.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -14,6 +10,7 @@ use tenon_planner::{
     Pod,
     pod::{Protection, Surge},
 };
+use tokio::time::Instant;
 
 use super::{
     surge,
@@ -59,7 +56,7 @@ impl Drainer {
     /// Takes the drain as far as it can go now. `None` means that it is over.
     pub async fn drain(&self, node: &NodeInfo, deadline: Option<Timestamp>) -> Result<Option<Remaining>> {
         let pods = self.context.index().pods_on(&node.name).cloned().collect();
-        let actions = actions(pods, deadline, Timestamp::now());
+        let actions = actions(pods, deadline, tenon_runtime::now());
         if actions.is_empty() {
             return Ok(None);
         }

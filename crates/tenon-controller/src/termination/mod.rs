@@ -39,10 +39,10 @@ pub async fn run(context: Arc<Context>) {
         }
     });
     context.index().nodes().for_each(|node| orphans.add(&node.name));
-    let drainer = Arc::new(Drainer::new(context));
+    let drainer = Arc::new(Drainer::new(context.clone()));
     tokio::join!(
-        claims.run("termination", NODES_AT_ONCE, |name| terminate_claim(drainer.clone(), name)),
-        orphans.run("termination", NODES_AT_ONCE, |name| terminate_orphan(drainer.clone(), name)),
+        claims.run(&context, "termination", NODES_AT_ONCE, |name| terminate_claim(drainer.clone(), name)),
+        orphans.run(&context, "termination", NODES_AT_ONCE, |name| terminate_orphan(drainer.clone(), name)),
     );
 }
 
@@ -75,8 +75,8 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
     }
     context.set_claim_condition(&claim, Condition::met(INSTANCE_TERMINATING, "Deleting the VM")).await?;
     if context.metered("termination", "Delete", context.cloud.delete(&name)).await? == Deletion::InProgress {
-        let since = claim.conditions().true_since(INSTANCE_TERMINATING).unwrap_or_else(Timestamp::now);
-        let waited = Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
+        let since = claim.conditions().true_since(INSTANCE_TERMINATING).unwrap_or_else(tenon_runtime::now);
+        let waited = Duration::try_from(tenon_runtime::now().duration_since(since)).unwrap_or_default();
         return Ok(Some((waited / 2).max(RECHECK).min(context.settings.deletion_poll_interval)));
     }
     // Read again: the machine may have joined while it was being deleted.
@@ -87,7 +87,7 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
     let remove = |claim: &mut NodeClaim| claim.metadata.finalizers.iter_mut().for_each(remove_finalizer);
     // The index can still hold a claim that an earlier pass has released.
     if context.edit_claim(&name, remove).await? {
-        crate::metrics::claim_terminated(&claim);
+        context.metrics.claim_terminated(&claim);
         context.events.normal(&claim, "Finalized", "The VM and the Node are gone");
     }
     Ok(None)
@@ -123,8 +123,10 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
         return Ok(Some(PROVISIONING_POLL));
     }
     let remaining = drainer.drain(node, deadline).await?;
-    let began =
-        claim.conditions().get(DRAINED).map_or_else(Timestamp::now, |drained| drained.last_transition_time);
+    let began = claim
+        .conditions()
+        .get(DRAINED)
+        .map_or_else(tenon_runtime::now, |drained| drained.last_transition_time);
     let settling = clock::left(began, context.settings.min_drain_duration)
         .filter(|_| !claim.conditions().is_true(DRAINED));
     if let Some(wait) = remaining.as_ref().map(|remaining| remaining.recheck).or(settling) {
@@ -183,7 +185,7 @@ async fn await_volumes(
             .map(str::to_owned)
             .collect()
     };
-    let drained = claim.conditions().true_since(DRAINED).unwrap_or_else(Timestamp::now);
+    let drained = claim.conditions().true_since(DRAINED).unwrap_or_else(tenon_runtime::now);
     let patience = clock::after(drained, context.settings.volume_detach_timeout);
     let volumes = format!("volumes are still attached: {}", text::list(&attached, 5));
     let (condition, wait) = match (deadline.map(clock::until), clock::until(patience)) {
@@ -211,7 +213,7 @@ async fn release(context: &Context, node: &NodeInfo) -> Result<()> {
     }
     let remove = |node: &mut NodeInfo| remove_finalizer(&mut node.finalizers);
     if node.has_finalizer() && context.edit_node(&node.name, remove).await? {
-        crate::metrics::node_terminated(node);
+        context.metrics.node_terminated(node);
         context.events.normal(node, "Finalized", "The Node is released");
     }
     Ok(())

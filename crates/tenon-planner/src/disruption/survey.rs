@@ -1,12 +1,12 @@
 //! The cheap look at every node: what guards it, and for which reasons it could go.
 
 use std::{
-    hash::{Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher},
     sync::Arc,
 };
 
 use jiff::Timestamp;
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 use tenon_api::{ConsolidationPolicy, DisruptionReason, names::condition, text};
 
 use super::{Kept, Rules, allowance::Allowances};
@@ -72,8 +72,15 @@ impl<'a> Survey<'a> {
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = FxHasher::default();
         let h = &mut hasher;
-        let hash_pods = |pods: &[Arc<Pod>], h: &mut FxHasher| {
-            pods.iter().for_each(|pod| (&pod.uid, Arc::as_ptr(&pod.shape), pod.deleted_at).hash(h));
+        // Equal pods share a shape, which is hashed once. Its address would not do: a later shape can reuse it.
+        let mut shapes = FxHashMap::default();
+        let mut hash_pods = |pods: &[Arc<Pod>], h: &mut FxHasher| {
+            for pod in pods {
+                let shape = shapes
+                    .entry(Arc::as_ptr(&pod.shape))
+                    .or_insert_with(|| FxBuildHasher.hash_one(&pod.shape));
+                (&pod.uid, shape, pod.deleted_at).hash(h);
+            }
         };
         for node in &self.snapshot.nodes {
             (&node.name, node.stage as u8, node.ready, node.nominated, &node.labels, &node.taints).hash(h);
@@ -90,7 +97,7 @@ impl<'a> Survey<'a> {
         }
         self.snapshot.daemon_sets.iter().for_each(|set| set.shape.hash(h));
         (&self.snapshot.quota, self.snapshot.spend_left.map(f64::to_bits), &self.snapshot.namespaces).hash(h);
-        Arc::as_ptr(&self.snapshot.storage).hash(h);
+        self.snapshot.storage.revision.hash(h);
         self.snapshot.policies.iter().for_each(|p| (&p.metadata.uid, p.metadata.generation).hash(h));
         for candidate in &self.candidates {
             (candidate.index, candidate.drifted_since, candidate.consolidation.as_ref().map_err(Kept::code))

@@ -42,9 +42,13 @@ pub(super) async fn serve(cloud: Arc<Mutex<Cloud>>, stop: &CancellationToken) ->
         )?;
     let tcp = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("https://{}", tcp.local_addr()?);
-    let app = Router::new().route("/{tenant}/oauth2/v2.0/token", post(token)).with_state(cloud);
+    let app = routes().with_state(cloud);
     spawn_until(stop, axum::serve(TlsListener { tcp, tls: Arc::new(config).into() }, app).into_future());
     Ok((url, ca.identity().certificate))
+}
+
+pub(super) fn routes() -> Router<Arc<Mutex<Cloud>>> {
+    Router::new().route("/{tenant}/oauth2/v2.0/token", post(token))
 }
 
 async fn token(

@@ -8,7 +8,7 @@ use super::protocol::{ArmError, Outcome, Reply, Request, server_error};
 use super::{LOCATION, ZONES};
 use crate::CatalogMode;
 
-pub(super) const PRICES_PATH: &str = "/api/retail/prices";
+pub const PRICES_PATH: &str = "/api/retail/prices";
 const PRICES_PER_PAGE: usize = 1000;
 const SMALLEST_OS_DISK_MIB: u64 = 30 * 1024;
 

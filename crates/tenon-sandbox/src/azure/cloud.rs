@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tokio_util::sync::CancellationToken;
 
 use super::disks::Disk;
@@ -27,14 +28,14 @@ pub(super) struct Cloud {
     pub disks: BTreeMap<String, Disk>,
     pub images: Vec<Image>,
     pub pools: Vec<Pool>,
-    pub operations: HashMap<String, Operation>,
+    pub operations: FxHashMap<String, Operation>,
     /// Each access token, and whether it is still valid.
     pub tokens: HashMap<String, bool>,
     pub addresses_given: u32,
     pub buckets: Buckets,
     pub faults: Faults,
     pub log: RequestLog,
-    pub hooks: Option<Hooks>,
+    pub hooks: Option<Arc<dyn Hooks>>,
     pub stop: CancellationToken,
     pub this: Weak<Mutex<Cloud>>,
 }
@@ -50,7 +51,7 @@ impl Cloud {
                 disks: BTreeMap::new(),
                 images: images::initial(),
                 pools: network::initial_pools(),
-                operations: HashMap::new(),
+                operations: FxHashMap::default(),
                 tokens: HashMap::new(),
                 addresses_given: 0,
                 buckets: Buckets::default(),

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::Timestamp;
 
 use super::LOCATION;
 use super::cloud::Cloud;
@@ -153,7 +152,7 @@ impl Cloud {
                 vm.provisioning = Provisioning::Failed(server_error());
             }
             Fault::CreateResource { kind, name, tags, age } => {
-                let created = Timestamp::now().checked_sub(age)?;
+                let created = tenon_runtime::now().checked_sub(age)?;
                 self.create_foreign(kind, &name, tags.into_iter().collect(), created)?;
             }
             Fault::TagPolicy { tags } => self.faults.forced_tags = tags.into_iter().collect(),
@@ -165,6 +164,7 @@ impl Cloud {
                 self.pools.retain(|it| it.name != pool);
             }
             Fault::NicReservation { time } => self.options.nic_reservation = time,
+            Fault::OperationTime { time } => self.options.operation_time = time,
             Fault::ArmChaos(chaos) => self.faults.chaos = Some((chaos, fastrand::Rng::with_seed(chaos.seed))),
             Fault::ExpireTokens => self.tokens.values_mut().for_each(|valid| *valid = false),
             Fault::AzureRole { role } => self.faults.role = role,
@@ -187,7 +187,7 @@ impl Cloud {
         ensure!(matches!(numbers[..], [Ok(_), Ok(_), Ok(_)]), "{version:?} is not a version such as 1.2.0");
         for image in &mut self.images {
             image.versions.retain(|(name, _)| name != version);
-            image.versions.push((version.to_owned(), Timestamp::now()));
+            image.versions.push((version.to_owned(), tenon_runtime::now()));
         }
         Ok(())
     }

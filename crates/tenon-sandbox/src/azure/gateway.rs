@@ -8,7 +8,6 @@ use axum::body::Bytes;
 use axum::extract::{Query, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, Method, Uri};
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -45,8 +44,7 @@ pub(super) async fn receive(
         let lost_answer = takes_effect_unheard.then(|| cloud.route(&request));
         cloud.record(&request, &fate, lost_answer);
         if let (Fate::KillController, Some(hooks)) = (&fate, &cloud.hooks) {
-            // A controller that the sandbox did not start just loses the reply.
-            let _ = hooks.supervisor.kill();
+            hooks.kill_controller();
         }
         fate
     };
@@ -142,7 +140,7 @@ impl Cloud {
             Fate::KillController => (0, Some(CONTROLLER_KILLED)),
         };
         self.log.push(LoggedRequest {
-            time: Timestamp::now(),
+            time: tenon_runtime::now(),
             method: request.method.to_string(),
             path: request.uri.path().to_owned(),
             status,

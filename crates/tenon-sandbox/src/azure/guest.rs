@@ -18,7 +18,7 @@ type ScriptOutcome = Result<(), ScriptFailure>;
 
 /// What a VM can learn about itself.
 #[derive(Clone)]
-pub(crate) struct Machine {
+pub struct Machine {
     pub hostname: String,
     pub provider_id: String,
     pub size: Size,
@@ -114,7 +114,7 @@ async fn run(cloud: &Weak<Mutex<Cloud>>, vm: &str, script: &str) -> ScriptOutcom
         (cloud.prepare_script(vm)?, cloud.hooks.clone())
     };
     match hooks {
-        Some(hooks) => Ok(hooks.fleet.join(machine, script).await?),
+        Some(hooks) => Ok(hooks.run_script(machine, script.to_owned()).await?),
         None => Ok(()),
     }
 }

@@ -32,7 +32,7 @@ pub(super) fn initial() -> Vec<Image> {
         (AZURE_LINUX, azure_linux("V2"), aks_versions),
         (AZURE_LINUX, azure_linux("V3"), aks_versions),
     ];
-    let days_ago = |days: i64| Timestamp::now() - SignedDuration::from_hours(24 * days);
+    let days_ago = |days: i64| tenon_runtime::now() - SignedDuration::from_hours(24 * days);
     let mut images = Vec::new();
     for (gallery, names, [old, new]) in families {
         for (name, (arch, generation)) in

@@ -28,16 +28,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::catalog::Size;
+pub use self::catalog::{PRICES_PATH, Size};
 use self::cloud::Cloud;
-pub(crate) use self::guest::Machine;
+pub use self::guest::Machine;
 pub use self::inventory::{DiskInfo, NicInfo, Resources, VmDetails, VmInfo};
-use crate::kubelet::Fleet;
-use crate::supervisor::Supervisor;
+
 use crate::support::{spawn_until, write_private};
 use crate::tripwire::Tripwire;
 use crate::{Fault, LoggedRequest};
@@ -81,11 +81,13 @@ impl EmulatorOptions {
     }
 }
 
-/// The rest of the sandbox, when the emulator does not run alone.
-#[derive(Clone)]
-pub(crate) struct Hooks {
-    pub fleet: Arc<Fleet>,
-    pub supervisor: Arc<Supervisor>,
+/// The rest of the world, when the emulator does not run alone.
+pub trait Hooks: Send + Sync {
+    /// Does what `script` would do on `machine`, and ends when its node is registered.
+    fn run_script(&self, machine: Machine, script: String) -> BoxFuture<'static, Result<()>>;
+
+    /// The moment of a `kill-at-write` has come.
+    fn kill_controller(&self) {}
 }
 
 /// Serves until it is dropped. When it runs alone, a bootstrap script succeeds whatever it holds.
@@ -121,13 +123,21 @@ impl Emulator {
             ("AZURE_AUTHORITY_HOST", &authority_host),
             ("AZURE_CA_BUNDLE", &ca_file.to_string_lossy()),
             ("AZURE_RESOURCE_MANAGER_ENDPOINT", &endpoint),
-            ("AZURE_PRICES_ENDPOINT", &format!("{endpoint}{}", catalog::PRICES_PATH)),
+            ("AZURE_PRICES_ENDPOINT", &format!("{endpoint}{PRICES_PATH}")),
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned()));
         Ok(Self { cloud, environment: environment.into(), _stop: guard })
     }
 
-    pub(crate) fn connect(&self, hooks: Hooks) {
+    /// Listens nowhere. The router answers for Resource Manager, prices and tokens, all at `endpoint`.
+    pub fn in_memory(endpoint: &str, options: EmulatorOptions) -> (Self, Router) {
+        let stop = CancellationToken::new();
+        let cloud = Cloud::new(options, endpoint.to_owned(), stop.clone());
+        let router = authority::routes().fallback(gateway::receive).with_state(cloud.clone());
+        (Self { cloud, environment: BTreeMap::new(), _stop: stop.drop_guard() }, router)
+    }
+
+    pub fn connect(&self, hooks: Arc<dyn Hooks>) {
         self.cloud.lock().hooks = Some(hooks);
     }
 
@@ -154,7 +164,7 @@ impl Emulator {
         self.requests_from(0)
     }
 
-    pub(crate) fn requests_from(&self, first: usize) -> Vec<LoggedRequest> {
+    pub fn requests_from(&self, first: usize) -> Vec<LoggedRequest> {
         self.cloud.lock().log.starting_at(first)
     }
 

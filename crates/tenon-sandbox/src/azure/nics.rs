@@ -1,10 +1,10 @@
 //! Network interfaces.
 
 use std::net::Ipv4Addr;
-use std::time::Instant;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::cloud::Cloud;
 use super::protocol::{Outcome, Reply, Request, Tags, bad, check_name, id, items, not_found, text};
@@ -80,7 +80,7 @@ impl Cloud {
     pub fn add_nic(&mut self, name: &str, tags: Tags, properties: Value) -> &mut Nic {
         self.addresses_given += 1;
         let address = Ipv4Addr::from_bits(Ipv4Addr::new(10, 224, 0, 4).to_bits() + self.addresses_given);
-        let (name, created) = (name.to_owned(), Timestamp::now());
+        let (name, created) = (name.to_owned(), tenon_runtime::now());
         let nic =
             Nic { name, tags, properties, address, created, vm: None, reserved_until: None, deleting: false };
         self.nics.entry(nic.name.to_lowercase()).or_insert(nic)

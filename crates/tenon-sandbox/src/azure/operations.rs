@@ -32,7 +32,7 @@ impl Cloud {
         event: impl Future<Output = T> + Send + 'static,
         finish: impl FnOnce(&mut Self, T) -> Outcome<()> + Send + 'static,
     ) -> Reply {
-        let (id, now) = (uuid(), Timestamp::now());
+        let (id, now) = (uuid(), tenon_runtime::now());
         if self.operations.len() == self.operations.capacity() {
             self.operations.retain(|_, it| it.end.as_ref().is_none_or(|(ended, _)| *ended + RETENTION > now));
         }
@@ -44,7 +44,7 @@ impl Cloud {
         );
         self.when(event, move |cloud, happened| {
             let outcome = finish(cloud, happened);
-            cloud.operations.entry(id).and_modify(|it| it.end = Some((Timestamp::now(), outcome)));
+            cloud.operations.entry(id).and_modify(|it| it.end = Some((tenon_runtime::now(), outcome)));
         });
         let reply =
             if reply.status == 202 { reply.header("location", format!("{url}&monitor=true")) } else { reply };

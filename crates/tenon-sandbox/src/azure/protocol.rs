@@ -50,7 +50,7 @@ impl Request {
 
     /// Whether the answer includes a resource that was created at this time.
     pub fn sees(&self, created: Timestamp) -> bool {
-        !self.stale || created + Duration::from_secs(10) < Timestamp::now()
+        !self.stale || created + Duration::from_secs(10) < tenon_runtime::now()
     }
 
     /// The index of the first item of the page that is asked for.

@@ -1,10 +1,11 @@
 //! Azure's rate limits, as token buckets.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome};
+use tokio::time::Instant;
 
 /// A bucket's name, its size, and its refill per minute.
 #[derive(Clone, Copy)]

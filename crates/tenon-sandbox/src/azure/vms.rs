@@ -219,7 +219,7 @@ impl Cloud {
 
     /// Records a VM, attaches its NIC and creates its OS disk, which takes the VM's tags.
     pub fn add_vm(&mut self, name: &str, spec: VmSpec, body: Value, tags: Tags) -> &mut Vm {
-        let (name, created) = (name.to_owned(), Timestamp::now());
+        let (name, created) = (name.to_owned(), tenon_runtime::now());
         self.nics.entry(spec.nic.clone()).and_modify(|nic| nic.vm = Some(name.clone()));
         if !spec.os_disk.ephemeral {
             let disk = Disk {

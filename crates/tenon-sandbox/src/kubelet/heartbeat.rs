@@ -26,7 +26,7 @@ pub(super) fn owner(node: &Node) -> Value {
 }
 
 /// The kubelet's own conditions. A strategic patch leaves all others alone.
-pub(super) fn conditions(health: NodeHealth) -> Value {
+pub fn conditions(health: NodeHealth) -> Value {
     let (status, reason) = match health {
         NodeHealth::Ready => ("True", "KubeletReady"),
         NodeHealth::NotReady => ("False", "KubeletNotReady"),

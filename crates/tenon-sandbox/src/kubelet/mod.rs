@@ -9,6 +9,7 @@ mod pod_model;
 mod pods;
 mod quantity;
 mod registration;
+pub mod rules;
 mod storage;
 
 use std::collections::{HashMap, HashSet};

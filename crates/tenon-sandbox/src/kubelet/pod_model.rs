@@ -19,7 +19,7 @@ const UNHEALTHY: (&str, &str) = ("kwok.x-k8s.io/stage", "unhealthy");
 
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Pod)]
-pub(super) struct BoundPod {
+pub struct BoundPod {
     pub metadata: ObjectMeta,
     pub spec: Spec,
     #[serde(default)]
@@ -28,7 +28,7 @@ pub(super) struct BoundPod {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Spec {
+pub struct Spec {
     pub node_name: String,
     pub containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -40,7 +40,7 @@ pub(super) struct Spec {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Container {
+pub struct Container {
     pub name: String,
     pub image: String,
     resources: ResourceRequirements,
@@ -75,7 +75,7 @@ struct Claim {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Status {
+pub struct Status {
     pub phase: String,
     conditions: Vec<Condition>,
 }

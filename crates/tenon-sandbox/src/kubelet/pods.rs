@@ -191,7 +191,8 @@ impl Runner {
     }
 }
 
-fn status(pod: &BoundPod, phase: &str, ready: bool, started: Timestamp) -> Value {
+/// The status that a kubelet reports for a pod.
+pub fn status(pod: &BoundPod, phase: &str, ready: bool, started: Timestamp) -> Value {
     let (started, time) = (format!("{started:.0}"), now());
     let state = match phase {
         "Running" => json!({"running": {"startedAt": started}}),

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 /// Thousandths of each resource.
-pub(super) type Amounts = BTreeMap<String, i128>;
+pub type Amounts = BTreeMap<String, i128>;
 
-pub(super) fn millis(text: &str) -> Option<i128> {
+pub fn millis(text: &str) -> Option<i128> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let power = |letter| "KMGTPE".find(letter).map(|index| index as i32 + 1);
     let scale = match &text[digits.len()..] {

@@ -20,7 +20,7 @@ use crate::azure::{LOCATION, Machine};
 use crate::support::{retry, spawn_until};
 use crate::{NodeHealth, Switch};
 
-const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 const DEFAULT_EVICTION: &str = "memory.available<100Mi,nodefs.available<10%";
 const GPU_DELAY: Duration = Duration::from_millis(500);
 
@@ -112,6 +112,25 @@ fn resources(
     Ok((capacity, allocatable))
 }
 
+/// What the disk driver publishes about a node.
+pub fn csi_node(node: &Node, machine: &Machine) -> Value {
+    let name = node.name_any();
+    let driver = json!({
+        "name": DRIVER, "nodeID": name, "topologyKeys": [ZONE_LABEL],
+        "allocatable": {"count": machine.size.max_data_disks},
+    });
+    json!({"metadata": {"name": name, "ownerReferences": [owner(node)]}, "spec": {"drivers": [driver]}})
+}
+
+/// The labels that cloud-node-manager adds.
+pub fn cloud_labels(machine: &Machine) -> [(&'static str, &str); 3] {
+    [
+        ("node.kubernetes.io/instance-type", &machine.size.name),
+        ("topology.kubernetes.io/region", LOCATION),
+        ("topology.kubernetes.io/zone", &machine.zone),
+    ]
+}
+
 impl Fleet {
     /// Runs the kubelet of a registered node, and the agents that would run beside it.
     pub(super) fn start_node(self: &Arc<Self>, node: Node, machine: Machine, gpus: Switch) {
@@ -126,13 +145,7 @@ impl Fleet {
 
     async fn bring_up(&self, node: &Node, machine: &Machine, gpus: Switch) -> Result<()> {
         let name = node.name_any();
-        let driver = json!({
-            "name": DRIVER,
-            "nodeID": name,
-            "topologyKeys": [ZONE_LABEL],
-            "allocatable": {"count": machine.size.max_data_disks},
-        });
-        let csi_node = json!({"metadata": {"name": name, "ownerReferences": [owner(node)]}, "spec": {"drivers": [driver]}});
+        let csi_node = csi_node(node, machine);
         retry(PATIENCE, || self.create::<CSINode>(None, &csi_node)).await?;
         retry(PATIENCE, || self.initialize(&name, machine)).await?;
         retry(PATIENCE, || self.set_health(&name, NodeHealth::Ready)).await?;
@@ -162,10 +175,9 @@ impl Fleet {
         if !waiting.is_empty() {
             let provider_id = spec.provider_id.as_ref().unwrap_or(&machine.provider_id);
             patch["spec"] = json!({"taints": taints, "providerID": provider_id});
-            let labels = &mut patch["metadata"]["labels"];
-            labels["node.kubernetes.io/instance-type"] = machine.size.name.as_str().into();
-            labels["topology.kubernetes.io/region"] = LOCATION.into();
-            labels["topology.kubernetes.io/zone"] = machine.zone.as_str().into();
+            for (key, value) in cloud_labels(machine) {
+                patch["metadata"]["labels"][key] = value.into();
+            }
         }
         Ok(self.patch::<Node>(None, name, &patch).await?)
     }

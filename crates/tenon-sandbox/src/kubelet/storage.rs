@@ -18,8 +18,8 @@ use crate::DetachMode;
 use crate::azure::LOCATION;
 use crate::support::{retry, spawn_until};
 
-pub(super) const DRIVER: &str = "disk.csi.azure.com";
-pub(super) const ZONE_LABEL: &str = "topology.disk.csi.azure.com/zone";
+pub const DRIVER: &str = "disk.csi.azure.com";
+pub const ZONE_LABEL: &str = "topology.disk.csi.azure.com/zone";
 const FINALIZER: &str = "external-attacher/disk-csi-azure-com";
 
 impl Fleet {

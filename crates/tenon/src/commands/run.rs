@@ -39,8 +39,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Result<()> {
     let shutdown = crate::signals::interruption()?;
     let planner = tenon_planner::Options {
-        preference_policy: settings.preference_policy,
-        min_values_policy: settings.min_values_policy,
         default_spreads: settings
             .scheduler_config
             .as_deref()
@@ -48,7 +46,7 @@ async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Res
             .map(default_spreads)
             .transpose()?
             .unwrap_or_default(),
-        ..tenon_planner::Options::default()
+        ..settings.planner_options()
     };
     let mut config = kube::Config::infer().await.context("cannot find a cluster: set KUBECONFIG")?;
     // Each caller has its own back-off. The client's would sit on a refused eviction for minutes.

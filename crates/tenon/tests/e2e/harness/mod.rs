@@ -1,6 +1,5 @@
 //! A sandbox for one test, driven as a user would: `tenon sandbox up`, kubectl and the API.
 
-pub mod objects;
 mod reads;
 pub mod tools;
 pub mod witness;
@@ -24,6 +23,7 @@ use tempfile::TempDir;
 use tenon_sandbox::{Fault, Handle};
 
 pub use reads::{is_ready, node_name};
+pub use tenon_sim::scenario::manifests as objects;
 
 pub const TENON: &str = env!("CARGO_BIN_EXE_tenon");
 /// Only a failing test waits this long.

@@ -1,0 +1,156 @@
+//! The parts of a pod that the scheduler and the workload controllers read.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tenon_sandbox::kubelet_rules::BoundPod;
+
+use super::object::parse;
+
+pub(crate) type Labels = BTreeMap<String, String>;
+
+#[derive(Debug)]
+pub(crate) struct Pod {
+    pub kubelet: BoundPod,
+    /// CPU, memory and one pod, in thousandths.
+    pub requests: [i128; 3],
+    pub priority: i64,
+    /// The kind and name of its controller.
+    pub owner: Option<(String, String)>,
+    pub nominated_node: Option<String>,
+    pub tolerations: Vec<Toleration>,
+    pub node_selector: Labels,
+    pub required_nodes: Vec<NodeTerm>,
+    pub preferred_nodes: Vec<NodeTerm>,
+    pub near: Vec<PodTerm>,
+    pub apart: Vec<PodTerm>,
+    pub preferably_apart: Vec<PodTerm>,
+    pub spreads: Vec<PodTerm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Toleration {
+    key: String,
+    operator: String,
+    value: String,
+    effect: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct NodeTerm {
+    match_expressions: Vec<Requirement>,
+    match_fields: Vec<Requirement>,
+}
+
+/// Scenarios use only the operator `In`.
+#[derive(Debug, Deserialize)]
+struct Requirement {
+    key: String,
+    values: Vec<String>,
+}
+
+/// An affinity term or a spread constraint.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct PodTerm {
+    pub topology_key: String,
+    label_selector: Selector,
+    pub max_skew: usize,
+    pub when_unsatisfiable: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Selector {
+    match_labels: Labels,
+}
+
+fn selects(selector: &Labels, labels: &Labels) -> bool {
+    selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+impl PodTerm {
+    pub fn selects(&self, labels: &Labels) -> bool {
+        selects(&self.label_selector.match_labels, labels)
+    }
+}
+
+impl NodeTerm {
+    pub fn all(selector: &Value) -> Vec<Self> {
+        parse(&selector["nodeSelectorTerms"])
+    }
+
+    pub fn selects(&self, name: &str, labels: &Labels) -> bool {
+        let has = |it: &Requirement| labels.get(&it.key).is_some_and(|value| it.values.contains(value));
+        self.match_expressions.iter().all(has)
+            && self.match_fields.iter().all(|it| it.values.iter().any(|value| value == name))
+    }
+}
+
+impl Pod {
+    pub fn new(json: &Value) -> Self {
+        const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+        let (spec, affinity) = (&json["spec"], &json["spec"]["affinity"]);
+        let preferred = |kind: &str| {
+            affinity[kind]["preferredDuringSchedulingIgnoredDuringExecution"].as_array().into_iter().flatten()
+        };
+        let kubelet = BoundPod::deserialize(json).expect("the simulated world makes only valid pods");
+        let (requests, owner) = (kubelet.requests(), &json["metadata"]["ownerReferences"][0]);
+        Self {
+            kubelet,
+            requests: ["cpu", "memory", "pods"].map(|name| requests.get(name).copied().unwrap_or(0)),
+            priority: parse(&spec["priority"]),
+            owner: owner.is_object().then(|| (parse(&owner["kind"]), parse(&owner["name"]))),
+            nominated_node: parse(&json["status"]["nominatedNodeName"]),
+            tolerations: parse(&spec["tolerations"]),
+            node_selector: parse(&spec["nodeSelector"]),
+            required_nodes: NodeTerm::all(&affinity["nodeAffinity"][REQUIRED]),
+            preferred_nodes: preferred("nodeAffinity").map(|it| parse(&it["preference"])).collect(),
+            near: parse(&affinity["podAffinity"][REQUIRED]),
+            apart: parse(&affinity["podAntiAffinity"][REQUIRED]),
+            preferably_apart: preferred("podAntiAffinity").map(|it| parse(&it["podAffinityTerm"])).collect(),
+            spreads: parse(&spec["topologySpreadConstraints"]),
+        }
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        Some(self.kubelet.spec.node_name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.kubelet.status.phase == "Running"
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.kubelet.is_finished()
+    }
+
+    pub fn is_owned_by(&self, kind: &str) -> bool {
+        self.owner.as_ref().is_some_and(|(own, _)| own == kind)
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|it| {
+            (it.key.is_empty() || it.key == taint.key)
+                && (it.effect.is_empty() || it.effect == taint.effect)
+                && (it.operator == "Exists" || it.value == taint.value)
+        })
+    }
+
+    pub fn selects_node(&self, name: &str, labels: &Labels) -> bool {
+        let terms = &self.required_nodes;
+        selects(&self.node_selector, labels)
+            && (terms.is_empty() || terms.iter().any(|term| term.selects(name, labels)))
+    }
+}

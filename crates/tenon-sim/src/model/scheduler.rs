@@ -1,0 +1,109 @@
+//! kube-scheduler's queue: priority, back-off, binding, and preemption with nomination.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tenon_runtime::now;
+
+use super::{
+    Alarm,
+    placement::{Filter, Host, hosts},
+    set_condition, volumes,
+};
+use crate::{
+    kube::{Kind, Object},
+    world::World,
+};
+
+const LONGEST_BACKOFF: u64 = 10;
+
+#[derive(Default)]
+pub(super) struct Scheduler {
+    /// By pod UID.
+    failures: BTreeMap<String, Failure>,
+}
+
+struct Failure {
+    count: u32,
+    retry_at: Timestamp,
+    /// The versions of the pods and the nodes then. The pod is tried again only once one has changed.
+    versions: [u64; 2],
+}
+
+impl Scheduler {
+    pub fn step(&mut self, world: &mut World, alarm: &mut Alarm) {
+        let versions =
+            |world: &mut World| [Kind::Pod, Kind::Node].map(|kind| *world.store.log(kind).latest.borrow());
+        let current = versions(world);
+        let mut queue: Vec<_> =
+            world.store.all(Kind::Pod).filter(|it| it.pod().node().is_none()).cloned().collect();
+        let mut earlier = std::mem::take(&mut self.failures);
+        self.failures = queue.iter().filter_map(|pod| earlier.remove_entry(pod.uid())).collect();
+        queue.retain(|pod| {
+            self.failures.get(pod.uid()).is_none_or(|it| it.versions != current && alarm.is_due(it.retry_at))
+        });
+        if queue.is_empty() {
+            return;
+        }
+        queue.sort_by_cached_key(|pod| (Reverse(pod.pod().priority), pod.created_at()));
+        let mut hosts = hosts(&world.store);
+        let failed: Vec<_> = queue.iter().filter(|pod| !schedule(world, &mut hosts, pod)).collect();
+        let versions = if failed.len() == queue.len() { versions(world) } else { current };
+        for pod in failed {
+            let count = self.failures.get(pod.uid()).map_or(0, |it| it.count) + 1;
+            let retry_at = now() + Duration::from_secs(LONGEST_BACKOFF.min(1 << (count - 1).min(8)));
+            self.failures.insert(pod.uid().to_owned(), Failure { count, retry_at, versions });
+        }
+    }
+}
+
+/// Returns whether the pod is now bound.
+fn schedule(world: &mut World, hosts: &mut BTreeMap<String, Host>, pod: &Arc<Object>) -> bool {
+    let filter = Filter::new(pod, hosts, &world.store);
+    let admitting: Vec<_> = hosts.values().filter(|host| filter.admits(&host.node, "")).collect();
+    let is_nominated = |host: &Host| pod.pod().nominated_node.as_ref() == Some(&host.node.name);
+    let feasible = admitting.iter().filter(|host| host.has_room(pod, &[]));
+    let best = feasible.max_by_key(|host| (is_nominated(host), filter.score(host), fastrand::u32(..)));
+    if let Some(node) = best.map(|host| host.node.clone()) {
+        volumes::provision(world, pod, &node);
+        let bound = world.store.edit(Kind::Pod, &pod.name, |json| {
+            json_patch::merge(
+                json,
+                &json!({"spec": {"nodeName": node.name}, "status": {"nominatedNodeName": null}}),
+            );
+            set_condition(json, "PodScheduled", "True", "");
+        });
+        hosts.values_mut().for_each(|host| host.nominated.retain(|it| it.name != pod.name));
+        hosts.entry(node.name.clone()).and_modify(|host| host.pods.extend(bound));
+        return true;
+    }
+
+    let is_lower = |other: &&Arc<Object>| other.pod().priority < pod.pod().priority;
+    let awaited = admitting.iter().find(|host| {
+        is_nominated(host) && host.pods.iter().filter(is_lower).any(|victim| victim.deleted_at.is_some())
+    });
+    let victims_on = |host: &Host| {
+        let mut lower: Vec<_> = host.pods.iter().filter(is_lower).cloned().collect();
+        lower.sort_by_key(|it| (it.pod().priority, Reverse(it.pod().requests)));
+        let enough = (1..=lower.len()).find(|count| host.has_room(pod, &lower[..*count]))?;
+        Some((host.node.name.clone(), lower[..enough].to_vec()))
+    };
+    let preemption = match awaited {
+        Some(host) => Some((host.node.name.clone(), Vec::new())),
+        None => admitting.into_iter().filter_map(victims_on).min_by_key(|(_, victims)| victims.len()),
+    };
+    for victim in preemption.iter().flat_map(|(_, victims)| victims) {
+        world.trace.reach("a pod was preempted");
+        world.store.delete(Kind::Pod, &victim.name, None);
+    }
+    let nominated = preemption.as_ref().map_or(Value::Null, |(node, _)| node.as_str().into());
+    world.store.edit(Kind::Pod, &pod.name, |json| {
+        set_condition(json, "PodScheduled", "False", "Unschedulable");
+        json_patch::merge(json, &json!({"status": {"nominatedNodeName": nominated}}));
+    });
+    if preemption.is_some() {
+        *hosts = super::placement::hosts(&world.store);
+    }
+    false
+}

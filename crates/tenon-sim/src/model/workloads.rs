@@ -1,0 +1,165 @@
+//! The controllers of Deployments, StatefulSets, Jobs and DaemonSets. ReplicaSets exist only as owners' names.
+
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    kube::{Kind, Object, Taint},
+    world::World,
+};
+
+const TEMPLATE_HASH: &str = "pod-template-hash";
+
+/// The kind and name of the workload that a pod belongs to.
+pub(super) fn workload_of(pod: &Object) -> Option<(Kind, &str)> {
+    let (kind, name) = pod.pod().owner.as_ref()?;
+    match kind.as_str() {
+        "ReplicaSet" => Some((Kind::Deployment, name.rsplit_once('-')?.0)),
+        other => Some((Kind::named(other)?, name)),
+    }
+}
+
+pub(super) fn replicas(workload: &Object) -> usize {
+    workload.spec()["replicas"].as_u64().unwrap_or(1) as usize
+}
+
+pub(super) fn step(world: &mut World) {
+    let all = world.store.copies(Kind::Pod);
+    let mut owned = BTreeMap::<_, Vec<&Object>>::new();
+    for pod in &all {
+        match workload_of(pod) {
+            // A ReplicaSet releases a pod that its selector no longer matches.
+            Some((Kind::Deployment, _)) if pod.label(TEMPLATE_HASH).is_none() => {
+                world.store.merge(Kind::Pod, &pod.name, &json!({"metadata": {"ownerReferences": null}}));
+            }
+            Some(workload) => owned.entry(workload).or_default().push(pod),
+            None => {}
+        }
+    }
+    let workloads = [Kind::Deployment, Kind::StatefulSet, Kind::Job, Kind::DaemonSet]
+        .map(|kind| world.store.copies(kind));
+    for workload in workloads.iter().flatten() {
+        let pods = owned.remove(&(workload.kind, workload.name.as_str())).unwrap_or_default();
+        match workload.kind {
+            Kind::Deployment => deployment(world, workload, pods),
+            Kind::StatefulSet => stateful_set(world, workload, &pods),
+            Kind::Job => job(world, workload, &pods),
+            _ => daemon_set(world, workload, &pods),
+        }
+    }
+    owned.into_values().flatten().for_each(|orphan| delete(world, orphan));
+}
+
+fn delete(world: &mut World, pod: &Object) {
+    if pod.deleted_at.is_none() {
+        world.store.delete(Kind::Pod, &pod.name, None);
+    }
+}
+
+fn new_pod(workload: &Object, name: Option<String>) -> Value {
+    let mut pod = workload.spec()["template"].clone();
+    let name = name.unwrap_or_else(|| format!("{}-{:06x}", workload.name, fastrand::u32(..1 << 24)));
+    let owner = json!({
+        "apiVersion": workload.kind.api_version(), "kind": workload.kind.name(), "name": workload.name,
+        "uid": workload.uid(), "controller": true,
+    });
+    let metadata = json!({"name": name, "namespace": "default", "ownerReferences": [owner]});
+    json_patch::merge(&mut pod, &json!({"metadata": metadata, "status": {"phase": "Pending"}}));
+    pod
+}
+
+/// A rolling update with the default 25% of surge and of unavailability.
+fn deployment(world: &mut World, workload: &Object, mut pods: Vec<&Object>) {
+    let mut hasher = DefaultHasher::new();
+    workload.spec()["template"].hash(&mut hasher);
+    let (hash, wanted) = (format!("{:04x}", hasher.finish() >> 48), replicas(workload));
+    pods.retain(|pod| pod.deleted_at.is_none());
+    // The order in which a ReplicaSet deletes: unbound, unready, newest.
+    pods.sort_by_key(|pod| {
+        (
+            pod.pod().node().is_some(),
+            pod.is_ready,
+            std::cmp::Reverse(pod.uid().len()),
+            std::cmp::Reverse(pod.uid()),
+        )
+    });
+    let (new, old): (Vec<&Object>, Vec<&Object>) =
+        pods.iter().partition(|pod| pod.label(TEMPLATE_HASH) == Some(&hash));
+
+    new.iter().take(new.len().saturating_sub(wanted)).for_each(|pod| delete(world, pod));
+    let room = (wanted + wanted.div_ceil(4)).saturating_sub(pods.len());
+    for _ in 0..wanted.saturating_sub(new.len()).min(room) {
+        let mut pod = new_pod(workload, None);
+        pod["metadata"]["labels"][TEMPLATE_HASH] = hash.as_str().into();
+        let owner = json!({"kind": "ReplicaSet", "name": format!("{}-{hash}", workload.name)});
+        json_patch::merge(&mut pod["metadata"]["ownerReferences"][0], &owner);
+        world.store.create(Kind::Pod, pod);
+    }
+    let available = old.len() + new.iter().filter(|pod| pod.is_ready).count();
+    for pod in old.iter().take(available.saturating_sub(wanted - wanted / 4)) {
+        world.trace.reach("a Deployment rolled");
+        delete(world, pod);
+    }
+}
+
+/// With `podManagementPolicy: Parallel`. A pod's successor has its name, so it comes only once the pod is gone.
+fn stateful_set(world: &mut World, workload: &Object, pods: &[&Object]) {
+    let names: Vec<_> =
+        (0..replicas(workload)).map(|ordinal| format!("{}-{ordinal}", workload.name)).collect();
+    pods.iter().filter(|pod| !names.contains(&pod.name)).for_each(|pod| delete(world, pod));
+    for name in names.into_iter().filter(|name| pods.iter().all(|pod| pod.name != *name)) {
+        let mut pod = new_pod(workload, Some(name.clone()));
+        for template in workload.list("/spec/volumeClaimTemplates") {
+            let metadata = json!({"name": format!("data-{name}"), "namespace": "default"});
+            pod["spec"]["volumes"] =
+                json!([{"name": "data", "persistentVolumeClaim": {"claimName": metadata["name"]}}]);
+            world
+                .store
+                .create(Kind::PersistentVolumeClaim, json!({"metadata": metadata, "spec": template["spec"]}));
+        }
+        world.store.create(Kind::Pod, pod);
+    }
+}
+
+/// It runs `parallelism` pods to their end, and is then deleted, as with `ttlSecondsAfterFinished: 0`.
+fn job(world: &mut World, workload: &Object, pods: &[&Object]) {
+    let wanted = workload.spec()["parallelism"].as_u64().unwrap_or(1) as usize;
+    if pods.iter().filter(|pod| pod.pod().is_finished()).count() >= wanted {
+        world.trace.reach("a Job finished");
+        world.store.delete(Kind::Job, &workload.name, None);
+        return;
+    }
+    for _ in pods.iter().filter(|pod| pod.deleted_at.is_none()).count()..wanted {
+        world.store.create(Kind::Pod, new_pod(workload, None));
+    }
+}
+
+fn daemon_set(world: &mut World, workload: &Object, pods: &[&Object]) {
+    let tolerates_all = workload.spec()["template"]["spec"]["tolerations"][0]["operator"] == "Exists";
+    let is_tolerated = |taint: &Taint| {
+        tolerates_all || (taint.effect == "NoExecute" && taint.key.starts_with("node.kubernetes.io/"))
+    };
+    let target = |pod: &'_ Object| pod.annotation("node").map(str::to_owned).unwrap_or_default();
+    let served: BTreeMap<_, _> = pods.iter().map(|pod| (target(pod), *pod)).collect();
+    for (_, pod) in
+        served.iter().filter(|(node, _)| world.store.get(Kind::Node, node).is_none()).collect::<Vec<_>>()
+    {
+        delete(world, pod);
+    }
+    let lacks =
+        |node: &&Arc<Object>| !served.contains_key(&node.name) && node.taints.iter().all(is_tolerated);
+    for node in world.store.all(Kind::Node).filter(lacks).cloned().collect::<Vec<_>>() {
+        let mut pod = new_pod(workload, None);
+        let term =
+            json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]});
+        pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+            json!({"nodeSelectorTerms": [term]});
+        pod["metadata"]["annotations"]["node"] = node.name.as_str().into();
+        world.store.create(Kind::Pod, pod);
+    }
+}

@@ -1,0 +1,115 @@
+//! A scenario from a seed: a cluster, a storm of changes and faults, sometimes a fault that lasts, and a calm.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde_json::json;
+
+use super::{
+    Action, Pause, Scenario, Setup, Step,
+    demand::Demand,
+    faults::{self, TROUBLES},
+};
+use crate::Kind;
+
+/// Random choices, in the words that the generators use.
+pub(super) struct Dice(pub Rng);
+
+impl Dice {
+    pub fn percent(&mut self, chance: u8) -> bool {
+        self.0.u8(..100) < chance
+    }
+
+    pub fn one_of<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.0.usize(..choices.len())].clone()
+    }
+
+    pub fn seconds(&mut self, least: u64, most: u64) -> Duration {
+        Duration::from_secs(self.0.u64(least..=most))
+    }
+}
+
+const GATES: &str = "NodeRepair=true,StaticCapacity=true,CapacityBuffer=true,SpotToSpotConsolidation=true";
+
+impl Scenario {
+    pub fn from_seed(seed: u64) -> Self {
+        let dice = &mut Dice(Rng::with_seed(seed));
+        let has_gates = dice.percent(40);
+        let setup = setup(dice, seed, has_gates);
+        let (mut demand, objects) = Demand::new(dice, &setup, has_gates);
+        let mut steps: Vec<_> = objects.into_iter().map(|object| Step::Do(Action::Apply(object))).collect();
+        steps.push(Step::Wait(dice.seconds(20, 300)));
+
+        // A few kinds of trouble for each seed, so that each comes often enough there to meet the others.
+        let troubles: Vec<_> = (0..dice.0.usize(..=4)).map(|_| dice.one_of(TROUBLES)).collect();
+        for _ in 0..dice.0.usize(8..24) {
+            if !troubles.is_empty() && dice.percent(45) {
+                steps.extend(dice.one_of(&troubles)(dice, &setup));
+            } else {
+                steps.extend(demand.change(dice));
+            }
+            let longest = dice.one_of(&[3, 30, 120, 300]);
+            steps.push(Step::Wait(dice.seconds(0, longest)));
+        }
+
+        steps.extend([Step::Heal, Step::Do(Action::Pause(Pause::Off))]);
+        // Nodes that expire within the hour would never let the cluster rest.
+        let lasting = json!({"spec": {"template": {"spec": {"expireAfter": "720h"}}}});
+        steps.extend(
+            demand
+                .pools
+                .iter()
+                .map(|pool| Step::Do(Action::Patch(Kind::NodePool, pool.as_str().into(), lasting.clone()))),
+        );
+        if dice.percent(35) {
+            steps.push(Step::Break(faults::lasting(dice, &setup), Duration::from_hours(24)));
+            steps.extend((0..3).flat_map(|_| demand.change(dice)).collect::<Vec<_>>());
+            steps.extend([Step::HoldStill, Step::Heal]);
+        }
+        let elapsed: Duration = steps
+            .iter()
+            .filter_map(|step| if let Step::Wait(time) = step { Some(*time) } else { None })
+            .sum();
+        steps.extend([Step::Wait(Duration::from_mins(30).saturating_sub(elapsed)), Step::Settle]);
+        Self { setup, steps }
+    }
+}
+
+fn setup(dice: &mut Dice, seed: u64, has_gates: bool) -> Setup {
+    let mut flags = Vec::from_iter(has_gates.then(|| format!("--feature-gates={GATES}")));
+    for (chance, flag) in [
+        (8, "--reserve-nodes=false"),
+        (10, "--max-disrupted-nodes=2"),
+        (5, "--max-hourly-spend=3"),
+        (15, "--consolidation-validation=2s"),
+        (15, "--disruption-interval=2s"),
+        (15, "--disruption-backoff=10m"),
+        (10, "--batch-idle-duration=100ms"),
+        (10, "--preference-policy=Ignore"),
+        (10, "--kube-client-qps=10"),
+        (10, "--kube-client-burst=10"),
+        (15, "--catalog-refresh=1m"),
+        (15, "--node-repair-toleration=2m"),
+        (15, "--orphan-grace=1m"),
+    ] {
+        flags.extend(dice.percent(chance).then(|| flag.to_owned()));
+    }
+    let mut sizes = Setup::default().sizes;
+    // This region's prices are not those of Tenon's built-in table.
+    for family in sizes.chunk_by_mut(|a, b| a.family == b.family) {
+        let factor = dice.one_of(&[0.6, 0.8, 1.0, 1.3]);
+        family.iter_mut().for_each(|size| size.price = size.price.map(|price| price * factor));
+    }
+    Setup {
+        seed,
+        flags,
+        replicas: dice.one_of(&[1, 1, 2]),
+        sizes,
+        operation_time: dice.seconds(1, 30),
+        boot_delay: dice.seconds(1, 60),
+        boot_jitter: dice.seconds(0, 30),
+        node_startup: dice.seconds(0, 15),
+        watch_lag: Duration::from_millis(dice.one_of(&[0, 5, 50, 500])),
+        longest_computation: Duration::from_millis(dice.one_of(&[2, 50, 500])),
+    }
+}

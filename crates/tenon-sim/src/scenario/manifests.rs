@@ -1,0 +1,184 @@
+//! Manifests for scenarios and tests to start from. Change them by indexing, or with [`With::with`].
+
+use serde_json::{Value, json};
+
+pub const SMALL: &str = "Standard_D2as_v5";
+pub const LARGE: &str = "Standard_D4as_v5";
+
+pub trait With {
+    /// Sets the field at a dotted path, such as `spec.disruption.budgets`.
+    fn with(self, path: &str, value: Value) -> Value;
+
+    /// Sets a field of a workload's pod spec.
+    fn with_pod(self, field: &str, value: Value) -> Value
+    where
+        Self: Sized,
+    {
+        self.with(&format!("spec.template.spec.{field}"), value)
+    }
+}
+
+impl With for Value {
+    fn with(mut self, path: &str, value: Value) -> Value {
+        *path.split('.').fold(&mut self, |object, key| &mut object[key]) = value;
+        self
+    }
+}
+
+/// On-demand nodes of these sizes, or of any size if none is given. All may be disrupted at once.
+pub fn pool(name: &str, sizes: &[&str]) -> Value {
+    let mut requirements = vec![requirement("karpenter.sh/capacity-type", &["on-demand"])];
+    requirements.extend((!sizes.is_empty()).then(|| requirement("node.kubernetes.io/instance-type", sizes)));
+    json!({
+        "apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": name},
+        "spec": {
+            "template": {"spec": {
+                "nodeClassRef": {"group": "tenon.dev", "kind": "AzureNodeClass", "name": "default"},
+                "requirements": requirements,
+            }},
+            "disruption": {"budgets": [{"nodes": "100%"}]},
+        },
+    })
+}
+
+pub fn requirement(key: &str, values: &[&str]) -> Value {
+    json!({"key": key, "operator": "In", "values": values})
+}
+
+fn workload(kind: &str, name: &str, cpu: &str, memory: &str) -> Value {
+    let container =
+        json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
+    json!({
+        "apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name, "namespace": "default"},
+        "spec": {
+            "selector": {"matchLabels": {"app": name}},
+            "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}},
+        },
+    })
+}
+
+/// Its pods have the label `app=<name>`.
+pub fn deployment(name: &str, replicas: usize, cpu: &str, memory: &str) -> Value {
+    workload("Deployment", name, cpu, memory).with("spec.replicas", json!(replicas))
+}
+
+pub fn in_pool(workload: Value, pool: &str) -> Value {
+    workload.with_pod("nodeSelector", json!({"karpenter.sh/nodepool": pool}))
+}
+
+/// It has no tolerations.
+pub fn daemon_set(name: &str, cpu: &str, memory: &str) -> Value {
+    workload("DaemonSet", name, cpu, memory)
+}
+
+pub fn disruption_budget(app: &str, max_unavailable: usize) -> Value {
+    json!({
+        "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app, "namespace": "default"},
+        "spec": {"selector": {"matchLabels": {"app": app}}, "maxUnavailable": max_unavailable},
+    })
+}
+
+/// A node that Tenon did not make, whose pods run.
+pub fn foreign_node(name: &str, provider_id: &str, cpu: &str) -> Value {
+    let room = json!({"cpu": cpu, "memory": "64Gi", "pods": "110"});
+    json!({
+        "apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": name, "annotations": {"kwok.x-k8s.io/node": "fake"}, "labels": {"kubernetes.io/hostname": name}},
+        "spec": {"providerID": provider_id},
+        "status": {"capacity": room, "allocatable": room},
+    })
+}
+
+/// Each object and Azure resource that is not Tenon's has this in its name.
+pub const THEIRS: &str = "theirs";
+pub const DISK_CLASS: &str = "managed-csi";
+pub const LOCAL_CLASS: &str = "local";
+/// No provisioner serves it, so its pods are never bound.
+pub const UNSERVED_CLASS: &str = "unserved";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+
+/// Its pods have a volume of this storage class each.
+pub fn stateful_set(name: &str, replicas: usize, cpu: &str, memory: &str, class: &str) -> Value {
+    let claim = json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    workload("StatefulSet", name, cpu, memory)
+        .with("spec.replicas", json!(replicas))
+        .with("spec.podManagementPolicy", json!("Parallel"))
+        .with("spec.volumeClaimTemplates", json!([{"metadata": {"name": "data"}, "spec": claim}]))
+}
+
+pub fn job(name: &str, pods: usize, cpu: &str, seconds: u64) -> Value {
+    annotated(workload("Job", name, cpu, "128Mi"), "sandbox.tenon.dev/run-for", &format!("{seconds}s"))
+        .with("spec.parallelism", json!(pods))
+}
+
+/// Adds an annotation to a workload's pods.
+pub fn annotated(mut workload: Value, key: &str, value: &str) -> Value {
+    workload["spec"]["template"]["metadata"]["annotations"][key] = value.into();
+    workload
+}
+
+pub fn tolerating_all(workload: Value) -> Value {
+    workload.with_pod("tolerations", json!([{"operator": "Exists"}]))
+}
+
+/// An affinity term for the pods of `app`.
+pub fn pods_of(app: &str, topology_key: &str) -> Value {
+    json!({"topologyKey": topology_key, "labelSelector": {"matchLabels": {"app": app}}})
+}
+
+fn own_pods(workload: &Value, topology_key: &str) -> Value {
+    pods_of(workload["metadata"]["name"].as_str().unwrap_or_default(), topology_key)
+}
+
+/// `when` is `DoNotSchedule` or `ScheduleAnyway`.
+pub fn spread(workload: Value, topology_key: &str, when: &str) -> Value {
+    let constraint =
+        own_pods(&workload, topology_key).with("maxSkew", json!(1)).with("whenUnsatisfiable", json!(when));
+    workload.with_pod("topologySpreadConstraints", json!([constraint]))
+}
+
+/// No two of its pods share a node.
+pub fn apart(workload: Value) -> Value {
+    let terms = json!([own_pods(&workload, HOSTNAME)]);
+    workload.with_pod("affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms)
+}
+
+pub fn storage_class(name: &str) -> Value {
+    let provisioner = if name == DISK_CLASS { "disk.csi.azure.com" } else { "example.com/storage" };
+    json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name},
+        "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer",
+    })
+}
+
+pub fn policy(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "tenon.dev/v1alpha1", "kind": "DisruptionPolicy", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Spare room for `pods` more pods of a Deployment.
+pub fn buffer(deployment: &str, pods: usize) -> Value {
+    json!({
+        "apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer",
+        "metadata": {"name": deployment, "namespace": "default"},
+        "spec": {"scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": deployment}, "replicas": pods},
+    })
+}
+
+/// A patch that drifts every node of a pool.
+pub fn relabel(team: &str) -> Value {
+    json!({"spec": {"template": {"metadata": {"labels": {"team": team}}}}})
+}
+
+/// A pool of Karpenter's, with a claim and a Node that are due for removal by any rule of Tenon's.
+pub(crate) fn karpenters_objects() -> [Value; 3] {
+    let class = json!({"group": "karpenter.azure.com", "kind": "AKSNodeClass", "name": "default"});
+    let pool = pool(THEIRS, &[]).with("spec.template.spec.nodeClassRef", class);
+    let labels = json!({"karpenter.sh/nodepool": THEIRS, "karpenter.azure.com/aksnodeclass": "default"});
+    let metadata = json!({"name": THEIRS, "labels": labels, "finalizers": ["karpenter.sh/termination"]});
+    let spec = pool["spec"]["template"]["spec"].clone().with("expireAfter", json!("1m"));
+    let status = json!({"providerID": "azure:///theirs", "nodeName": THEIRS});
+    let claim = json!({"kind": "NodeClaim", "metadata": metadata, "spec": spec, "status": status});
+    let node = json!({"kind": "Node", "metadata": metadata, "spec": {"providerID": status["providerID"]}});
+    [pool, claim, node]
+}

@@ -1,0 +1,86 @@
+//! Everything outside Tenon: the cluster, the faults in force, and those who watch.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tenon_runtime::now;
+use tenon_sandbox::LoggedRequest;
+
+use crate::{
+    auditor::Auditor,
+    kube::{Kind, Store},
+    model::kubelet::Kubelet,
+    replica::Replicas,
+    scenario::{Fault, Setup},
+    trace::Trace,
+};
+
+pub(crate) struct World {
+    pub store: Store,
+    pub kubelets: BTreeMap<String, Kubelet>,
+    /// Each with its end.
+    pub faults: Vec<(Fault, Timestamp)>,
+    pub replicas: Replicas,
+    /// How far every watch is behind, without any fault.
+    pub usual_lag: Duration,
+    /// The longest time from a node's registration until it is Ready.
+    pub node_startup: Duration,
+    pub auditor: Auditor,
+    pub trace: Trace,
+}
+
+/// There is one thread. The lock is for `kube::Client`, which wants a service that could be sent to another.
+#[derive(Clone)]
+pub(crate) struct Shared(Arc<Mutex<World>>);
+
+impl Shared {
+    pub fn new(setup: &Setup) -> Self {
+        Self(Arc::new(Mutex::new(World {
+            store: Store::default(),
+            kubelets: BTreeMap::new(),
+            faults: Vec::new(),
+            replicas: Replicas::default(),
+            usual_lag: setup.watch_lag,
+            node_startup: setup.node_startup,
+            auditor: Auditor::new(setup),
+            trace: Trace::new(),
+        })))
+    }
+
+    /// Acts on the world, and then shows the auditor what changed.
+    pub fn with<T>(&self, act: impl FnOnce(&mut World) -> T) -> T {
+        let world = &mut *self.0.lock();
+        let result = act(world);
+        for change in std::mem::take(&mut world.store.unseen) {
+            let (kind, name) = (change.object.kind, &change.object.name);
+            let new = (change.verb != "DELETED").then(|| change.object.clone());
+            world.trace.change(world.auditor.objects().get(kind, name).map(Arc::as_ref), new.as_deref());
+            world.auditor.saw_object(kind, name, new);
+        }
+        result
+    }
+}
+
+impl World {
+    pub fn faults(&self) -> impl Iterator<Item = &Fault> {
+        self.faults.iter().map(|(fault, _)| fault)
+    }
+
+    /// Makes every watch and model look again, after a change that is in no object.
+    pub fn wake_all(&mut self) {
+        for kind in Kind::ALL {
+            self.store.log(kind).latest.send_modify(|_| {});
+        }
+    }
+
+    /// A write of the controller's, to Kubernetes or to Azure.
+    pub fn saw_write(&mut self, write: &LoggedRequest) {
+        self.trace.write(write);
+        self.auditor.saw_write(write);
+    }
+}
+
+pub(crate) async fn sleep_until(time: Timestamp) {
+    tokio::time::sleep(time.duration_since(now()).try_into().unwrap_or_default()).await;
+}
