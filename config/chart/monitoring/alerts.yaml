@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: The emergency stop holds back {{ $labels.scope }}. `tenon resume` lifts it.
 
+      - alert: TenonWatchFailing
+        expr: min by (kind) (tenon_watch_healthy and on (instance) tenon_leader == 1) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Tenon cannot watch the kind {{ $labels.kind }}, and holds back what depends on it.
+
       - alert: TenonPodsWaiting
         expr: max(karpenter_scheduler_queue_depth and on (instance) tenon_leader) > 0
         for: 15m

@@ -58,6 +58,8 @@ pub mod annotation {
     pub const DAEMON_OVERHEAD: &str = "tenon.dev/daemon-overhead";
     /// On a pool: the progress and brakes of its drift rollout and its consolidation.
     pub const ROLLOUT: &str = "tenon.dev/rollout";
+    /// Beside it: grows with each change. One of the pool's claims has a copy of both.
+    pub const ROLLOUT_VERSION: &str = "tenon.dev/rollout-version";
     /// On a claim that will never be a working node: why. It is deleted as soon as no pause forbids that.
     pub const FAILED: &str = "tenon.dev/failed";
     /// On a pod: `true` or `false`, whether a Deployment's only pod gets a Ready successor before its eviction.
@@ -68,6 +70,8 @@ pub mod annotation {
     pub const HISTORY: &str = "tenon.dev/history";
     /// On the `kube-system` Namespace: the emergency stop, `disruption` or `all`.
     pub const PAUSE: &str = "tenon.dev/pause";
+    /// Beside it: a word that the leader repeats in an event once it obeys the pause.
+    pub const PAUSE_REQUEST: &str = "tenon.dev/pause-request";
 }
 
 pub mod taint {

@@ -106,6 +106,15 @@ fn taint_problems(spec: &NodeSpec, report: &mut impl FnMut(String, Option<String
 impl NodePool {
     /// All that is wrong with the pool on any cloud.
     pub fn problems(&self) -> Vec<Problem> {
+        let budgets = self.spec.disruption.budgets.iter().enumerate().filter_map(|(index, budget)| {
+            let error = budget.allowance(1).err().or(budget.is_active(Timestamp::UNIX_EPOCH).err())?;
+            Some(Problem::new(format!("spec.disruption.budgets[{index}]"), error.to_string()))
+        });
+        self.launch_problems().into_iter().chain(budgets).collect()
+    }
+
+    /// The problems that keep the pool from launching. A bad budget stops only disruption.
+    pub fn launch_problems(&self) -> Vec<Problem> {
         let mut problems = Vec::new();
         let mut report = |field: String, cause: Option<String>| {
             problems.extend(cause.map(|cause| Problem { field, cause }));
@@ -138,10 +147,7 @@ impl NodePool {
         }
         let bad_weight = self.spec.weight.filter(|weight| !(1..=100).contains(weight));
         report("spec.weight".into(), bad_weight.map(|weight| format!("{weight} is not from 1 to 100")));
-        for (index, budget) in self.spec.disruption.budgets.iter().enumerate() {
-            let error = budget.allowance(1).err().or(budget.is_active(Timestamp::UNIX_EPOCH).err());
-            report(format!("spec.disruption.budgets[{index}]"), error.map(|error| error.to_string()));
-        }
+
         problems
     }
 }

@@ -146,6 +146,19 @@ impl CloudProvider for AzureProvider {
         self.launcher.arm.scope.provider_id(&crate::vm_name(claim))
     }
 
+    fn claim_name(&self, provider_id: &str) -> Option<String> {
+        let claim = provider_id.rsplit('/').next()?.strip_prefix(&crate::vm_name(""))?.to_owned();
+        self.provider_id(&claim).eq_ignore_ascii_case(provider_id).then_some(claim)
+    }
+
+    fn node_name(&self, claim: &str) -> Option<String> {
+        Some(crate::vm_name(claim))
+    }
+
+    fn orphan_grace(&self) -> Duration {
+        self.launcher.options.orphan_grace
+    }
+
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {
         self.launcher.market.quota(unlaunched)
     }

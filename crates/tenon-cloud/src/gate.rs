@@ -1,13 +1,15 @@
 //! The one switch that every write, to the cloud or to Kubernetes, passes just before it is sent.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {
-    /// Buys something.
+    /// Creates a NodeClaim, and so decides to buy.
+    Claim,
+    /// Buys what a claim asks for.
     Launch,
     /// Evicts a pod, or deletes a pod, node, claim or cloud resource.
     Removal,
@@ -59,6 +61,8 @@ pub enum Blocked {
     NotLeader,
     #[error("Tenon is paused")]
     Paused,
+    #[error("a watch is failing, so Tenon's view of the cluster may be stale")]
+    Stale,
 }
 
 /// Shut until [`WriteGate::lead_until`] or [`WriteGate::lead`]. An observer never opens it.
@@ -69,6 +73,26 @@ pub struct WriteGate(Arc<Mutex<State>>);
 struct State {
     leadership: Leadership,
     pause: Pause,
+    /// Whether the watch of each kind works.
+    watches: BTreeMap<String, bool>,
+    /// When this process began to lead, the pause changed, or a watch of [`PURCHASE_INPUTS`] recovered.
+    unsettled_at: Option<Instant>,
+}
+
+/// Without a current view of these kinds, a node could be bought twice. A removal needs every kind.
+const PURCHASE_INPUTS: [&str; 4] = ["Pod", "Node", "NodeClaim", "NodePool"];
+
+impl State {
+    fn sees_purchase_inputs(&self) -> bool {
+        PURCHASE_INPUTS.iter().all(|kind| self.watches.get(*kind) != Some(&false))
+    }
+
+    fn set_leadership(&mut self, leadership: Leadership) {
+        if matches!(self.leadership, Leadership::None) {
+            self.unsettled_at = Some(Instant::now());
+        }
+        self.leadership = leadership;
+    }
 }
 
 #[derive(Debug, Default)]
@@ -88,12 +112,12 @@ impl WriteGate {
     }
 
     pub fn lead(&self) {
-        self.0.lock().leadership = Leadership::Unchallenged;
+        self.0.lock().set_leadership(Leadership::Unchallenged);
     }
 
     /// The gate shuts by itself at `deadline`, even if the task that renews the lease is stuck.
     pub fn lead_until(&self, deadline: Instant) {
-        self.0.lock().leadership = Leadership::Until(deadline);
+        self.0.lock().set_leadership(Leadership::Until(deadline));
     }
 
     pub fn resign(&self) {
@@ -105,7 +129,31 @@ impl WriteGate {
     }
 
     pub fn set_pause(&self, pause: Pause) {
-        self.0.lock().pause = pause;
+        let mut state = self.0.lock();
+        if std::mem::replace(&mut state.pause, pause) != pause {
+            state.unsettled_at = Some(Instant::now());
+        }
+    }
+
+    pub fn set_watch_health(&self, kind: &str, is_healthy: bool) {
+        let mut state = self.0.lock();
+        if state.watches.insert(kind.to_owned(), is_healthy) != Some(is_healthy)
+            && PURCHASE_INPUTS.contains(&kind)
+        {
+            state.unsettled_at = Some(Instant::now());
+        }
+    }
+
+    /// Whether the watch of each kind works.
+    pub fn watch_health(&self) -> BTreeMap<String, bool> {
+        self.0.lock().watches.clone()
+    }
+
+    /// For how long this process has been able to see claims and nodes, and to act as it now can. A deadline
+    /// that passed before then may have passed only because it could not.
+    pub fn settled_for(&self) -> Duration {
+        let state = self.0.lock();
+        state.unsettled_at.filter(|_| state.sees_purchase_inputs()).map_or(Duration::ZERO, |at| at.elapsed())
     }
 
     pub fn pause(&self) -> Pause {
@@ -117,8 +165,11 @@ impl WriteGate {
         match (&state.leadership, state.pause, write) {
             (Leadership::None, ..) => Err(Blocked::NotLeader),
             (Leadership::Until(deadline), ..) if *deadline <= Instant::now() => Err(Blocked::NotLeader),
-            (_, Pause::All, Write::Launch) | (_, Pause::All | Pause::Disruption, Write::Removal) => {
-                Err(Blocked::Paused)
+            (_, Pause::All, Write::Claim | Write::Launch)
+            | (_, Pause::All | Pause::Disruption, Write::Removal) => Err(Blocked::Paused),
+            (_, _, Write::Claim) if !state.sees_purchase_inputs() => Err(Blocked::Stale),
+            (_, _, Write::Removal) if state.watches.values().any(|is_healthy| !is_healthy) => {
+                Err(Blocked::Stale)
             }
             _ => Ok(()),
         }
@@ -141,5 +192,21 @@ mod tests {
         assert_eq!(passing(), [true, false, false]);
         gate.lead_until(Instant::now());
         assert_eq!(passing(), [false, false, false]);
+    }
+
+    #[test]
+    fn a_failing_watch_holds_what_depends_on_it() {
+        let gate = WriteGate::open();
+        let allowed = || {
+            [Write::Claim, Write::Launch, Write::Removal, Write::Upkeep]
+                .map(|write| gate.check(write).is_ok())
+        };
+        gate.set_watch_health("PodDisruptionBudget", false);
+        assert_eq!(allowed(), [true, true, false, true]);
+        gate.set_watch_health("Pod", false);
+        assert_eq!((allowed(), gate.settled_for()), ([false, true, false, true], Duration::ZERO));
+        gate.set_watch_health("Pod", true);
+        gate.set_watch_health("PodDisruptionBudget", true);
+        assert_eq!(allowed(), [true; 4]);
     }
 }

@@ -9,6 +9,7 @@ mod gate;
 #[cfg(test)]
 mod memory;
 mod provider;
+pub mod watch;
 
 pub use catalog_cache::{CatalogCache, Listing, is_suspicious_loss};
 pub use error::CloudError;

@@ -53,6 +53,21 @@ pub trait CloudProvider: Send + Sync {
     /// The provider ID that the claim's machine has, or would have, in any case of letters.
     fn provider_id(&self, claim: &str) -> String;
 
+    /// The claim whose machine has this provider ID, if the ID is of the form that this provider gives.
+    fn claim_name(&self, _provider_id: &str) -> Option<String> {
+        None
+    }
+
+    /// The name that the claim's Node has, or would have, if the provider can tell.
+    fn node_name(&self, _claim: &str) -> Option<String> {
+        None
+    }
+
+    /// How long a machine or a Node may go without a claim before it is removed.
+    fn orphan_grace(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// What is left once every launch under way, and each of these claims, has its machine.
     /// A claim that is both is counted once.
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota;

@@ -1,6 +1,9 @@
 //! What the controllers share.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, RecursiveRwLock, RecursiveRwLockReadGuard, RwLock};
@@ -13,14 +16,14 @@ use tenon_api::{
     validation::Problem,
 };
 use tenon_cloud::{ClassState, CloudProvider, WriteGate};
-use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, launch::Headroom};
+use tenon_planner::{Catalog, Options, Pod, Snapshot, Stage, disruption::Limit, launch::Headroom};
 use tokio::sync::Notify;
 
 use crate::{
     Error, Settings,
     api::Client,
+    brake::Brake,
     events::Recorder,
-    history::History,
     index::{Change, Index, Transition, View},
     metrics::Recorded,
 };
@@ -42,8 +45,10 @@ pub struct Context {
     pub(crate) launching: Mutex<HashSet<String>>,
     /// The leaving claims whose pods provisioning's last pass has found room for, or tried to.
     pub(crate) provided_for: Mutex<HashSet<String>>,
-    /// Makes the pools' histories take turns, or a burst would spend its time on conflicts.
+    /// Makes the pools' brakes take turns, or a burst would spend its time on conflicts.
     pub(crate) recording: tokio::sync::Mutex<()>,
+    /// The brakes that the API server has refused to store, by pool.
+    pub(crate) unstored_brakes: Mutex<HashMap<String, Brake>>,
     index: RecursiveRwLock<Index>,
     subscribers: RwLock<Vec<Subscriber>>,
 }
@@ -70,6 +75,7 @@ impl Context {
             launching: Mutex::default(),
             provided_for: Mutex::default(),
             recording: tokio::sync::Mutex::default(),
+            unstored_brakes: Mutex::default(),
             index: RecursiveRwLock::default(),
             subscribers: RwLock::default(),
         })
@@ -187,7 +193,11 @@ impl Context {
             snapshot
         };
         for pool in &mut snapshot.pools {
-            pool.blocked = self.why_blocked(&pool.object).or(pool.blocked.take());
+            let backing_off = Brake::of(self, &pool.object).why_waiting(self.settings.launch_backoff);
+            pool.blocked = self.why_blocked(&pool.object).or(backing_off.clone()).or(pool.blocked.take());
+            pool.holds.extend(
+                backing_off.map(|cause| Limit::BackingOff { pool: pool.object.name().to_owned(), cause }),
+            );
         }
         self.add_allowances(&mut snapshot);
         snapshot
@@ -240,6 +250,5 @@ impl Context {
         let of_class = self.cloud.class_state(class).problem().map(|it| format!("its class {class} {it}"));
         of_class
             .or_else(|| self.pool_problems(pool).first().map(|problem| format!("it is not valid: {problem}")))
-            .or_else(|| History::of(self, pool).why_waiting(self.settings.launch_backoff))
     }
 }

@@ -117,7 +117,7 @@ impl Event {
         hasher.finish()
     }
 
-    fn to_object(&self) -> core::Event {
+    pub(crate) fn to_object(&self) -> core::Event {
         let name: String = self.subject.name.iter().flat_map(|name| name.chars()).take(200).collect();
         let name = format!("{}.{:x}", name.trim_end_matches(['.', '-']), self.at.as_nanosecond());
         core::Event {

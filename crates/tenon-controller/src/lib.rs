@@ -3,6 +3,7 @@
 //! This crate is an unpublished internal and offers no stable Rust API.
 
 pub mod api;
+pub mod brake;
 mod capacity;
 pub mod clock;
 mod context;
@@ -11,14 +12,13 @@ pub mod drift;
 mod error;
 pub mod events;
 mod garbage;
-pub mod history;
 pub mod index;
 mod leader;
 mod lifecycle;
 mod manager;
 mod metrics;
 mod observe;
-mod pause;
+pub mod pause;
 mod pool;
 mod provisioning;
 pub mod queue;

@@ -115,7 +115,7 @@ async fn run_until(
 
 async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopped {
     while let Err(error) = watch::catch_up(context).await {
-        tracing::warn!(%error, "cannot list claims");
+        tracing::warn!(%error, "cannot read the claims, the pools and the pause");
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     tracing::info!("leading");

@@ -16,7 +16,7 @@ use tenon_cloud::ClassState;
 use crate::{
     Context, Result,
     api::set_condition,
-    history::History,
+    brake::Brake,
     index::Change,
     queue::{Queue, Requeue},
 };
@@ -49,7 +49,7 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     stamp_hash(&context, &pool).await?;
 
     let class = context.cloud.class_state(&pool.class().name);
-    let (validation, health) = (validation(&context, &pool), History::of(&context, &pool).health());
+    let (validation, health) = (validation(&context, &pool), Brake::of(&context, &pool).health());
     let (resources, nodes) = usage(&context, &name);
     context
         .edit_pool_status(&name, |status| {

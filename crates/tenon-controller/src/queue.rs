@@ -20,6 +20,8 @@ pub type Requeue = Option<Duration>;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const BLOCKED_RETRY: Duration = Duration::from_secs(1);
+/// A reconcile that asks to run again at once must not spin.
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 /// Longer waits are split, so that no deadline overflows and a stepped clock is noticed.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
@@ -84,7 +86,10 @@ impl State {
         };
         self.running.remove(name);
         let changed_meanwhile = self.due.remove(name);
-        for at in changed_meanwhile.into_iter().chain(wait.map(|wait| now + wait.min(LONGEST_WAIT))) {
+        for at in changed_meanwhile
+            .into_iter()
+            .chain(wait.map(|wait| now + wait.clamp(SHORTEST_WAIT, LONGEST_WAIT)))
+        {
             self.schedule(name, at);
         }
     }

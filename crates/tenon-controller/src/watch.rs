@@ -1,26 +1,24 @@
 //! Feeds the index from the API server.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
-use kube::{
-    Resource,
-    runtime::watcher::{self, Event},
-};
+use kube::{Resource, api::ListParams};
 use rustc_hash::FxHashSet;
 use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+use tenon_cloud::watch::{Event, Need, follow};
 use tokio::{sync::oneshot, task::JoinSet};
 
 use crate::{
-    Context,
-    api::raw::Kind,
+    Context, Result,
+    api::raw::{Kind, RawObject},
     index::{Indexed, key_of},
+    pause,
 };
 
 /// A page is held whole while it is read, so this bounds the peak of memory.
 const PAGE_SIZE: u32 = 100;
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// A watch that runs for ever, and the signal that its first listing is in the index.
 struct Watch {
@@ -59,13 +57,6 @@ fn always(context: &Arc<Context>) -> Vec<Watch> {
     ]
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Need {
-    Required,
-    /// Without its CRD there can be no such object, so the index is complete without them.
-    IfInstalled,
-}
-
 impl Watch {
     fn of<K: Indexed>(context: &Arc<Context>, need: Need) -> Self {
         let (sender, synced) = oneshot::channel();
@@ -74,69 +65,70 @@ impl Watch {
 }
 
 async fn watch(context: Arc<Context>, kind: Kind, need: Need, synced: oneshot::Sender<()>) {
-    let api = kind.api(&context);
-    let mut events = pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE_SIZE)));
-    let (mut synced, mut failures) = (Some(synced), 0_u32);
+    let mut synced = Some(synced);
     // What the watch has shown, and the part of it that a new listing has not shown again yet.
     let (mut known, mut unseen) = (FxHashSet::<Box<str>>::default(), FxHashSet::default());
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => {
-                unseen.extend(known.drain());
-                unseen.extend((kind.own_writes)(&context.index()));
-            }
-            Ok(Event::Apply(object) | Event::InitApply(object)) => {
-                let key = key_of(object.meta());
-                kind.store(&context, &object, &|_| true);
-                unseen.remove(key.as_str());
-                known.insert(key.into());
-                failures = 0;
-            }
-            Ok(Event::Delete(object)) => {
-                let key = key_of(object.meta());
-                context.update(|index| (kind.remove)(index, &key));
-                known.remove(key.as_str());
-            }
-            Ok(Event::InitDone) => {
-                context.update(|index| {
-                    std::mem::take(&mut unseen).iter().for_each(|key| (kind.remove)(index, key))
-                });
-                synced.take().map(|synced| synced.send(()));
-            }
-            Err(error) => {
-                let not_installed =
-                    matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(s)) if s.code == 404);
-                if not_installed && need == Need::IfInstalled {
-                    synced.take().map(|synced| synced.send(()));
-                } else if failures % 12 == 0 {
-                    let hint = if not_installed {
-                        "; install the CRDs: kubectl apply --server-side -f crds/"
-                    } else {
-                        ""
-                    };
-                    tracing::warn!(kind = kind.resource.kind, %error, "cannot watch{hint}");
-                }
-                failures = failures.wrapping_add(1);
-                tokio::time::sleep((Duration::from_millis(250) * failures.min(100)).min(LONGEST_RETRY)).await;
-            }
+    let handle = |event: Event<RawObject>| match event {
+        Event::ListBegan => {
+            unseen.extend(known.drain());
+            unseen.extend((kind.read_directly)(&context.index()));
+        }
+        Event::Apply(object) => {
+            let key = key_of(object.meta());
+            kind.store(&context, &object, &|_| true);
+            unseen.remove(key.as_str());
+            known.insert(key.into());
+        }
+        Event::Delete(object) => {
+            let key = key_of(object.meta());
+            context.update(|index| (kind.remove)(index, &key));
+            known.remove(key.as_str());
+        }
+        Event::ListEnded => {
+            context
+                .update(|index| std::mem::take(&mut unseen).iter().for_each(|key| (kind.remove)(index, key)));
+            synced.take().map(|synced| synced.send(()));
+        }
+    };
+    follow(kind.api(&context), &kind.resource.kind, need, &context.gate, handle).await;
+}
+
+/// Reads again what the last leader may have written or obeyed. A standby's watches can lag behind it.
+pub async fn catch_up(context: &Context) -> Result<()> {
+    read_all::<NodeClaim>(context).await?;
+    read_all::<NodePool>(context).await?;
+    read_one::<core::Namespace>(context, pause::HOLDER).await.map(drop)
+}
+
+/// Puts an object in the index as the API server has it now, and says whether it exists. A watch that lags
+/// reports no error, so this comes before each step that cannot be undone.
+pub(crate) async fn read_one<K: Indexed>(context: &Context, name: &str) -> Result<bool> {
+    let kind = Kind::of::<K>();
+    let object = context.client.read(kind.api(context).get_opt(name)).await?;
+    object.iter().for_each(|object| store_unless_deleted(context, &kind, object));
+    Ok(object.is_some())
+}
+
+/// As [`read_one`], for every object of a kind.
+pub(crate) async fn read_all<K: Indexed>(context: &Context) -> Result<()> {
+    let (kind, mut params) = (Kind::of::<K>(), ListParams::default().limit(PAGE_SIZE));
+    loop {
+        let page = match context.client.read(kind.api(context).list(&params)).await {
+            // Its CRD is not installed.
+            Err(error) if error.code() == Some(404) => return Ok(()),
+            page => page?,
+        };
+        page.items.iter().for_each(|object| store_unless_deleted(context, &kind, object));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
         }
     }
 }
 
-/// Reads every claim again. A standby's watch may lag behind the last leader's final writes.
-pub async fn catch_up(context: &Context) -> crate::Result<()> {
-    let kind = Kind::of::<NodeClaim>();
-    let api = kind.api(context);
-    let mut params = kube::api::ListParams::default().limit(PAGE_SIZE);
-    loop {
-        let page = context.client.read(api.list(&params)).await?;
-        // One that is being deleted could be gone by now, and must not come back.
-        for claim in page.items.into_iter().filter(|claim| claim.meta().deletion_timestamp.is_none()) {
-            kind.store(context, &claim, &|_| true);
-        }
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params = params.continue_token(&token),
-            None => return Ok(()),
-        }
+/// The watch may have seen the object go by now, and it must not come back.
+fn store_unless_deleted(context: &Context, kind: &Kind, object: &RawObject) {
+    if object.meta().deletion_timestamp.is_none() {
+        kind.store(context, object, &|_| true);
     }
 }

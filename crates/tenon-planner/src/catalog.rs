@@ -19,6 +19,8 @@ pub struct Catalog {
     pub label_keys: BTreeSet<String>,
     /// Labels that every node has, with whichever of these values it asks for. The first is the default.
     pub selectable_labels: BTreeMap<String, Vec<String>>,
+    /// The region's price list has not been read yet, and a built-in table stands in for it.
+    pub prices_are_guessed: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,7 +69,7 @@ impl Catalog {
             keys.extend(size.labels.keys().chain(of_offerings).map(String::as_str));
         }
         let label_keys = keys.into_iter().map(str::to_owned).collect();
-        Self { instance_types, label_keys, selectable_labels: BTreeMap::new() }
+        Self { instance_types, label_keys, ..Self::default() }
     }
 
     pub fn instance_types(&self) -> &[Arc<InstanceType>] {

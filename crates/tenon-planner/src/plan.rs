@@ -1,10 +1,13 @@
 //! Where pending pods are to go, and what to buy for them.
 
-use std::sync::Arc;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use tenon_api::{Choice, Labels, Requirement, Resources};
 
-use crate::{InstanceType, Offering, Pod};
+use crate::{InstanceType, Offering, Pod, Snapshot};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PreferencePolicy {
@@ -90,4 +93,12 @@ impl Plan {
     pub fn hourly_cost(&self) -> f64 {
         self.new_nodes.iter().filter_map(|node| node.offering.price).fold(0.0, |sum, price| sum + price)
     }
+}
+
+/// As [`crate::plan`], but a panic costs only this question: its pods get no place, and the reason says why.
+pub(crate) fn plan_or_unplaced(snapshot: &Snapshot, options: &Options) -> Plan {
+    catch_unwind(AssertUnwindSafe(|| crate::plan(snapshot, options))).unwrap_or_else(|_| {
+        let reason = "the planner panicked, which is a bug".to_owned();
+        Plan { unplaced: vec![Unplaced { pods: snapshot.pending.clone(), reason }], ..Plan::default() }
+    })
 }

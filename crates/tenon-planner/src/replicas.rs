@@ -44,8 +44,11 @@ pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp
 
     let mut scaling = Scaling { nodes: settled.len() + awaiting.len(), ..Scaling::default() };
     if scaling.nodes >= replicas {
-        let mut ranked: Vec<_> =
-            settled.iter().map(|(node, claim)| (worth(node, claim, now), *node)).collect();
+        let local = snapshot.storage.local_claims();
+        let mut ranked: Vec<_> = settled
+            .iter()
+            .map(|(node, claim)| (worth(node, claim, local.contains_key(node.name.as_str()), now), *node))
+            .collect();
         ranked.sort_by(|(a, _), (b, _)| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
         let surplus = ranked.into_iter().take(scaling.nodes - replicas);
         scaling.remove = surplus.map(|(_, node)| node.clone()).collect();
@@ -66,10 +69,13 @@ pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp
     scaling
 }
 
-/// The lowest goes first: unlaunched, then empty, then by what its pods lose, and protected nodes last.
-fn worth(node: &Node, claim: &NodeClaim, now: Timestamp) -> (u8, f64) {
+/// The lowest goes first: unlaunched, then empty, then by what its pods lose, then protected nodes, and
+/// those with a local volume last.
+fn worth(node: &Node, claim: &NodeClaim, has_local_volume: bool, now: Timestamp) -> (u8, f64) {
     let rank = if node.stage == Stage::Planned {
         0
+    } else if has_local_volume {
+        4
     } else if node.do_not_disrupt || node.pods.iter().any(|pod| pod.is_protected(now)) {
         3
     } else if node.movable_pods().next().is_none() {

@@ -5,12 +5,13 @@ use std::{
     sync::Arc,
 };
 
+use jiff::Timestamp;
 use tenon_api::{
     Choice, DisruptionPolicy, Labels, NodeClaim, NodePool, Resources, Taint,
     names::{label, resource},
 };
 
-use crate::{Catalog, Pod, PodShape, Quota, Storage, VolumeSlots, pod::Selector};
+use crate::{Catalog, Pod, PodShape, Quota, Storage, VolumeSlots, disruption::Limit, pod::Selector};
 
 /// Cheap to clone: all that is large is shared.
 #[derive(Clone, Debug, Default)]
@@ -43,6 +44,8 @@ pub struct Pool {
     pub blocked: Option<String>,
     /// What real nodes of this pool have shown, by instance type.
     pub observed: Arc<BTreeMap<String, Observed>>,
+    /// What holds its nodes back from disruption, beyond what the objects in the snapshot say.
+    pub holds: Vec<Limit>,
 }
 
 /// Corrections to the catalog's predictions.
@@ -79,6 +82,8 @@ pub struct Node {
     pub do_not_disrupt: bool,
     /// Pods are on their way to it, so it must not be disrupted.
     pub nominated: bool,
+    /// Since when its pods have asked for little of it, as far as is known; see [`Node::is_idle`].
+    pub idle_since: Option<Timestamp>,
     /// The labels that the node has, and will have once initialized. Always has a hostname.
     pub labels: Arc<Labels>,
     /// The taints that pods must tolerate: not those of start-up or reservation. A cordon is one.
@@ -124,7 +129,7 @@ impl PodBudget {
 
 impl Pool {
     pub fn new(object: Arc<NodePool>, catalog: Arc<Catalog>) -> Self {
-        Self { object, catalog, blocked: None, observed: Arc::default() }
+        Self { object, catalog, blocked: None, observed: Arc::default(), holds: Vec::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -154,6 +159,13 @@ impl Node {
             zone: self.label(label::ZONE)?.to_owned(),
             capacity_type: self.label(label::CAPACITY_TYPE)?.to_owned(),
         })
+    }
+
+    /// Whether pods that request `load` use at most a quarter of a node's CPU and memory, and no device.
+    pub fn is_idle(load: &Resources, allocatable: &Resources) -> bool {
+        load.cpu <= allocatable.cpu / 4
+            && load.memory <= allocatable.memory / 4
+            && load.extended().next().is_none()
     }
 
     pub fn requested(&self) -> Resources {

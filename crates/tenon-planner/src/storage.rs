@@ -29,12 +29,16 @@ struct Claim {
     lost: bool,
     /// Only one node can mount it.
     exclusive: bool,
+    /// A generic ephemeral volume, which goes with its pod.
+    ephemeral: bool,
 }
 
 #[derive(Clone, Debug)]
 struct Source {
     driver: Option<String>,
     terms: Vec<NodeTerm>,
+    /// The values that a volume's affinity leaves no choice of. For a local volume, one is the name of its node.
+    pinned_to: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -92,6 +96,7 @@ impl Storage {
                 .iter()
                 .flat_map(|spec| spec.access_modes.iter().flatten())
                 .any(|mode| mode.ends_with("Many")),
+            ephemeral: claim.metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Pod"),
             deleting: claim.metadata.deletion_timestamp.is_some(),
             lost: claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Lost"),
         };
@@ -106,13 +111,20 @@ impl Storage {
         let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
         let mut terms: Vec<NodeTerm> =
             required.iter().flat_map(|r| &r.node_selector_terms).map(node_term).collect();
+        // Drivers of local disks each have a key of their own for the node.
+        let single = terms
+            .iter()
+            .flatten()
+            .filter(|it| it.operator == Operator::In && it.values.len() == 1 && it.key != label::ZONE);
+        let pinned_to =
+            single.filter(|_| terms.len() == 1).flat_map(|it| it.values.iter().cloned()).collect();
         if spec.local.is_some() || spec.host_path.is_some() {
             // Such a volume is made anew on the pod's next node.
             terms.iter_mut().for_each(|term| term.retain(|requirement| requirement.key != label::HOSTNAME));
         }
         let in_tree = spec.azure_disk.as_ref().map(|_| csi_driver("kubernetes.io/azure-disk"));
         let driver = spec.csi.as_ref().map(|csi| csi.driver.clone()).or(in_tree);
-        self.volumes.insert(name.to_owned(), Source { driver, terms });
+        self.volumes.insert(name.to_owned(), Source { driver, terms, pinned_to });
     }
 
     pub fn set_class(&mut self, name: &str, class: Option<&StorageClass>) {
@@ -122,9 +134,23 @@ impl Storage {
             let expressions = term.match_label_expressions.iter().flatten();
             expressions.map(|e| Requirement::new(&e.key, Operator::In, &e.values).canonical()).collect()
         });
-        let source = Source { driver: Some(csi_driver(&class.provisioner)), terms: terms.collect() };
+        let source = Source {
+            driver: Some(csi_driver(&class.provisioner)),
+            terms: terms.collect(),
+            pinned_to: Vec::new(),
+        };
         let waits_for_pod = class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer");
         self.classes.insert(name.to_owned(), Class { source, waits_for_pod });
+    }
+
+    /// For each node that has data which would be lost with it, the `namespace/name` of one claim of such a volume.
+    /// It holds whether or not a pod is using the claim just now.
+    pub fn local_claims(&self) -> BTreeMap<&str, &str> {
+        let lasting = self.claims.iter().filter(|(_, claim)| !claim.ephemeral && !claim.deleting);
+        let bound = lasting.filter_map(|(id, claim)| Some((id, self.volumes.get(claim.volume.as_ref()?)?)));
+        bound
+            .flat_map(|(id, volume)| volume.pinned_to.iter().map(move |node| (node.as_str(), id.as_str())))
+            .collect()
     }
 
     /// The PersistentVolumes that a pod's claims are bound to.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    io::{Write, stdout},
     ops::Range,
     path::PathBuf,
     process::ExitCode,
@@ -13,6 +14,10 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use parking_lot::Mutex;
 use tenon_sim::scenario::{Scenario, named};
+
+/// A quarter of a run is spent allocating with the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs Tenon in a simulated world, and checks its promises. Exits with 0 if all held.
 #[derive(Parser)]
@@ -73,27 +78,28 @@ fn main() -> Result<ExitCode> {
 
     let Totals { seeds, broken, simulated_seconds, reached } = totals.into_inner();
     for (state, count) in reached.iter().filter(|_| args.coverage) {
-        println!("{count:6}  {state}");
+        writeln!(stdout(), "{count:6}  {state}")?;
     }
     let (hours, seconds) = (simulated_seconds / 3600.0, started.elapsed().as_secs_f64());
-    println!(
+    writeln!(
+        stdout(),
         r#"{{"seeds": {seeds}, "broken": {broken}, "simulatedHours": {hours:.1}, "seconds": {seconds:.1}}}"#
-    );
+    )?;
     Ok(if broken == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn run_seed(args: &Args, seed: u64, totals: &Mutex<Totals>) -> Result<()> {
     let scenario = args.scenario.as_deref().and_then(|name| named::scenario(name, seed));
-    let report = tenon_sim::run(&scenario.unwrap_or_else(|| Scenario::from_seed(seed)))?;
+    let report = tenon_sim::run(scenario.unwrap_or_else(|| Scenario::from_seed(seed)))?;
     if let Some(path) = &args.trace {
         std::fs::write(path, report.trace.text())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let mut totals = totals.lock();
     if let Some(breach) = &report.breach {
-        println!("seed {seed}: {breach}\n{}", report.trace.timeline(&breach.subjects));
+        writeln!(stdout(), "seed {seed}: {breach}\n{}", report.trace.timeline(&breach.subjects))?;
     } else if args.seeds.is_none() {
-        println!("{}", serde_json::to_string(&report.outcome)?);
+        writeln!(stdout(), "{}", serde_json::to_string(&report.outcome)?)?;
     }
     totals.seeds += 1;
     totals.broken += usize::from(report.breach.is_some());

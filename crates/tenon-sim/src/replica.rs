@@ -119,6 +119,9 @@ pub(crate) async fn supervise(world: &Shared, azure: &Azure, config: &Config, re
                 world.trace.reach("the leader lost its Lease");
             }
             world.trace.note(format!("{replica} ended: {cause}"));
+            if cause.contains("background task") && !world.faults().any(|it| matches!(it, Fault::Panics)) {
+                world.auditor.breach(4, format!("the controller met a bug: {cause}"), &[]);
+            }
             world.auditor.saw_restart();
         });
         tokio::time::sleep(Duration::from_millis(fastrand::u64(500..10_000))).await;

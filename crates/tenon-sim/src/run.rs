@@ -1,8 +1,12 @@
 //! Runs a scenario.
 
-use std::{io::Write, time::Duration};
+use std::{
+    io::Write,
+    sync::mpsc::{self, RecvTimeoutError, Sender},
+    time::Duration,
+};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use tenon_runtime::now;
 use tenon_sandbox::azure::CLIENT_SECRET;
@@ -29,6 +33,9 @@ const LONGEST_SETTLING: Duration = Duration::from_mins(150);
 /// Under [`Step::HoldStill`], the time that activity has to die away, and the time over which it is then counted.
 const DYING_AWAY: (Duration, Duration) = (Duration::from_mins(30), Duration::from_mins(15));
 
+/// The real time after which five virtual minutes are taken never to end.
+const STANDSTILL: Duration = Duration::from_mins(3);
+
 pub struct Report {
     /// The first broken promise, at which the run stopped.
     pub breach: Option<Breach>,
@@ -38,12 +45,23 @@ pub struct Report {
 }
 
 /// Runs on a thread of its own, so that nothing of an earlier run is left in a thread's state.
-pub fn run(scenario: &Scenario) -> Result<Report> {
-    let outcome = std::thread::scope(|scope| scope.spawn(|| run_here(scenario)).join());
-    outcome.unwrap_or_else(|_| Err(anyhow!("the simulator panicked")))
+pub fn run(scenario: Scenario) -> Result<Report> {
+    let (progress, audits) = mpsc::channel();
+    let thread = std::thread::spawn(move || run_here(&scenario, progress));
+    loop {
+        match audits.recv_timeout(STANDSTILL) {
+            Ok(()) => {}
+            Err(RecvTimeoutError::Timeout) => {
+                bail!("virtual time stands still, so a task spins or is deadlocked")
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                return thread.join().unwrap_or_else(|_| bail!("the simulator panicked"));
+            }
+        }
+    }
 }
 
-fn run_here(Scenario { setup, steps }: &Scenario) -> Result<Report> {
+fn run_here(Scenario { setup, steps }: &Scenario, progress: Sender<()>) -> Result<Report> {
     let mut secret = tempfile::NamedTempFile::new()?;
     secret.write_all(CLIENT_SECRET.as_bytes())?;
     let config = Config::new(&setup.flags, secret.path().to_owned())?;
@@ -56,14 +74,15 @@ fn run_here(Scenario { setup, steps }: &Scenario) -> Result<Report> {
         let _logs = tracing::subscriber::set_default(logs::subscriber(&world));
         let azure = Azure::start(&world, setup);
         let user = User::install(&world, &azure, setup)?;
-        model::start(&world);
+        let mut models = model::start(&world);
 
         let names = (1..=setup.replicas).map(|number| format!("replica-{number}"));
         let replicas =
             futures::future::join_all(names.map(|name| replica::supervise(&world, &azure, &config, name)));
-        let director = Director { world: &world, azure: &azure, user };
+        let director = Director { world: &world, azure: &azure, user, progress };
         let breach = tokio::select! {
-            _ = replicas => None,
+            _ = replicas => bail!("no replica is left"),
+            _ = models.join_next() => bail!("a model panicked"),
             played = director.play(steps) => played.err(),
         };
         let simulated = now().duration_since(START).unsigned_abs();
@@ -80,6 +99,7 @@ struct Director<'a> {
     world: &'a Shared,
     azure: &'a Azure,
     user: User,
+    progress: Sender<()>,
 }
 
 impl Director<'_> {
@@ -107,6 +127,9 @@ impl Director<'_> {
         while now() < end {
             tokio::time::sleep(AUDIT_INTERVAL.min(end.duration_since(now()).unsigned_abs())).await;
             self.user.end_faults(now());
+            if now().as_second() % 300 < 5 {
+                let _ = self.progress.send(());
+            }
             self.world.with(|world| world.auditor.check())?;
         }
         Ok(())

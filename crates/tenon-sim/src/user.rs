@@ -11,7 +11,7 @@ use tenon_sandbox::{AllocationError, CatalogMode, Chaos, Fault as AzureFault, Re
 use crate::{
     azure::Azure,
     kube::{Kind, server},
-    scenario::{Action, Fault, Setup, Target, manifests},
+    scenario::{Action, Fault, Pause, Setup, Target, manifests},
     world::{Shared, World},
 };
 
@@ -78,19 +78,23 @@ impl User {
             Action::Pause(pause) => {
                 let (world, client) = (self.world.clone(), server::client(&self.world, None));
                 tokio::spawn(async move {
-                    // PAUSE
-                    drop(client);
-                    world.with(|world| {
-                        world.store.merge(
-                            Kind::Namespace,
-                            "kube-system",
-                            &json!({"metadata": {"annotations": {"tenon.dev/pause": pause.annotation()}}}),
-                        );
-                    });
-                    world.with(|world| {
-                        world.trace.reach("a pause was acknowledged");
-                        world.auditor.saw_acknowledgement(pause);
-                    });
+                    let Ok(request) = tenon_controller::pause::request(&client, pause).await else { return };
+                    if pause != Pause::Off {
+                        let is_acknowledged =
+                            request.is_acknowledged(Duration::from_secs(20)).await.unwrap_or(false);
+                        world.with(|world| {
+                            let outcome = if is_acknowledged {
+                                "a pause was acknowledged"
+                            } else {
+                                "a pause was not acknowledged"
+                            };
+                            world.trace.reach(outcome);
+                            world.trace.step(outcome.to_owned());
+                            if is_acknowledged {
+                                world.auditor.saw_acknowledgement(pause);
+                            }
+                        });
+                    }
                 });
             }
             _ => {}

@@ -13,6 +13,7 @@ use tracing::warn;
 use super::{
     Builder, Mark, Prices, Settings, Sku,
     quota::{self, Demand, Ledger},
+    zones::ZoneFailures,
 };
 use crate::{
     arm::{Arm, ArmError},
@@ -35,6 +36,9 @@ struct State {
     sizes: CatalogCache<Sku>,
     /// `None` until the price list has been tried once.
     prices: Option<Prices>,
+    /// The price list has failed every time, and the built-in table stands in.
+    prices_are_guessed: bool,
+    zones: ZoneFailures,
     quota_tried: bool,
     marks: Vec<(Mark, Instant)>,
     built: Vec<Built>,
@@ -53,7 +57,15 @@ const UNUSED: Duration = Duration::from_secs(600);
 impl Market {
     pub fn new(arm: Arc<Arm>, options: Arc<Options>, metrics: Metrics, changed: watch::Sender<()>) -> Self {
         let sizes = CatalogCache::new(options.catalog_refresh);
-        let state = State { sizes, prices: None, quota_tried: false, marks: Vec::new(), built: Vec::new() };
+        let state = State {
+            sizes,
+            prices: None,
+            prices_are_guessed: false,
+            zones: ZoneFailures::default(),
+            quota_tried: false,
+            marks: Vec::new(),
+            built: Vec::new(),
+        };
         let (quota_stale, marked) = Default::default();
         Self {
             arm,
@@ -68,19 +80,17 @@ impl Market {
     }
 
     pub fn catalog(&self, settings: &Settings) -> Option<Arc<Catalog>> {
-        let State { sizes, prices, quota_tried, marks, built } = &mut *self.state.lock();
+        let State { sizes, prices, prices_are_guessed, quota_tried, marks, built, .. } =
+            &mut *self.state.lock();
         let prices = prices.as_ref().filter(|_| *quota_tried && !sizes.is_empty())?;
         let now = Instant::now();
         let index = built.iter().position(|built| built.settings == *settings).unwrap_or_else(|| {
             built.retain(|built| now < built.used + UNUSED);
             let builder =
                 Builder::new(settings, prices, &self.arm.scope.location, self.options.cloud != Cloud::China);
-            built.push(Built {
-                settings: settings.clone(),
-                unmarked: builder.catalog(sizes.iter()),
-                marked: None,
-                used: now,
-            });
+            let mut unmarked = builder.catalog(sizes.iter());
+            unmarked.prices_are_guessed = *prices_are_guessed;
+            built.push(Built { settings: settings.clone(), unmarked, marked: None, used: now });
             built.len() - 1
         });
         let Built { unmarked, marked, used, .. } = &mut built[index];
@@ -102,10 +112,22 @@ impl Market {
 
     pub fn avoid(&self, mark: Mark, lifetime: Duration) {
         let mut state = self.state.lock();
-        state.marks.retain(|(old, _)| *old != mark);
-        state.marks.push((mark, Instant::now() + lifetime));
+        let now = Instant::now();
+        let dead_zone = state.zones.failed(&mark, lifetime, now);
+        if let Some((mark, lifetime)) = &dead_zone {
+            warn!(?mark, ?lifetime, "avoiding a zone in which several families have no capacity");
+        }
+        for (mark, lifetime) in dead_zone.into_iter().chain([(mark, lifetime)]) {
+            state.marks.retain(|(old, _)| *old != mark);
+            state.marks.push((mark, now + lifetime));
+        }
         self.marks_changed(&mut state);
         self.marked.notify_one();
+    }
+
+    /// Azure has allocated a VM there.
+    pub fn zone_served(&self, zone: &str) {
+        self.state.lock().zones.served(zone);
     }
 
     fn marks_changed(&self, state: &mut State) {
@@ -205,9 +227,10 @@ impl Market {
 
     fn take_prices(&self, fetched: Option<Prices>) {
         let mut state = self.state.lock();
+        let is_guess = fetched.is_none() && self.options.prices().is_some();
         let prices = fetched.or_else(|| state.prices.is_none().then(Prices::builtin));
-        if prices.is_some() && prices != state.prices {
-            state.prices = prices;
+        if prices.is_some() && (prices != state.prices || is_guess != state.prices_are_guessed) {
+            (state.prices, state.prices_are_guessed) = (prices, is_guess);
             state.built.clear();
             self.changed.send_replace(());
         }

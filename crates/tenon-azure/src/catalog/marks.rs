@@ -48,6 +48,27 @@ pub(crate) enum Verdict {
 }
 
 impl Mark {
+    pub(super) fn whole_zone(zone: &str) -> Self {
+        Self { sizes: Sizes::All, zones: Zones::Only(zone.to_owned()), capacity_type: None }
+    }
+
+    /// The zone and the family, if the mark says that one has no capacity for the other.
+    pub(super) fn zonal_shortage(&self) -> Option<(&str, &str)> {
+        match self {
+            Self { sizes: Sizes::AtLeast { family, .. }, zones: Zones::Only(zone), capacity_type: None }
+                if zone != NO_ZONE =>
+            {
+                Some((zone, family))
+            }
+            _ => None,
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn shortage(zone: &str, family: &str) -> Self {
+        Self { sizes: Sizes::AtLeast { family: family.into(), vcpus: 2 }, ..Self::whole_zone(zone) }
+    }
+
     pub fn covers(&self, sku: &Sku, offering: &Offering) -> bool {
         let size = match &self.sizes {
             Sizes::All => true,

@@ -9,6 +9,7 @@ mod settings;
 mod sku;
 #[cfg(test)]
 mod tests;
+mod zones;
 
 pub use self::settings::{InvalidSettings, Settings};
 pub(crate) use self::{

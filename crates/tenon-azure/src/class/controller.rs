@@ -3,23 +3,27 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    panic::AssertUnwindSafe,
     sync::Arc,
     time::Duration,
 };
 
-use futures::StreamExt;
+use futures::FutureExt;
 use kube::{
     Api, ResourceExt,
     api::{ListParams, Patch, PatchParams},
     core::DeserializeGuard,
-    runtime::{WatchStreamExt, watcher},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tenon_api::{NodeClaim, NodeClassRef};
-use tenon_cloud::{ClassState, CloudError, Write, WriteGate};
+use tenon_cloud::{
+    ClassState, CloudError, Write, WriteGate,
+    watch::{Event, Need, follow},
+};
+use tenon_runtime::Panic;
 use tokio::{sync::watch, task::JoinSet, time::Instant};
-use tracing::warn;
+use tracing::{error, warn};
 
 use super::{AzureNodeClass, CLASS_KIND, Checks, FINALIZER, HASH_VERSION, Resolved, Resolver, annotation};
 use crate::{
@@ -74,15 +78,13 @@ fn next_look(due: Instant, tags_due: Instant, least: Duration) -> Instant {
 impl Controller {
     pub async fn run(self: Arc<Self>) {
         let api = Api::<DeserializeGuard<AzureNodeClass>>::all(self.resolver.client.clone());
-        let mut events = watcher(api, watcher::Config::default()).default_backoff().boxed();
         let mut feeds = BTreeMap::<String, watch::Sender<Arc<AzureNodeClass>>>::new();
         let mut tasks = JoinSet::new();
         let mut relisted = BTreeSet::new();
-        while let Some(event) = events.next().await {
+        let handle = |event: Event<DeserializeGuard<AzureNodeClass>>| {
             match event {
-                Err(error) => warn!(%error, "cannot watch AzureNodeClasses"),
-                Ok(watcher::Event::Init) => relisted.clear(),
-                Ok(watcher::Event::InitApply(class) | watcher::Event::Apply(class)) => {
+                Event::ListBegan => relisted.clear(),
+                Event::Apply(class) => {
                     let name = class.name_any();
                     relisted.insert(name.clone());
                     match (class.0, feeds.get(&name)) {
@@ -93,7 +95,7 @@ impl Controller {
                             let (feed, updates) = watch::channel(Arc::new(class));
                             feeds.insert(name.clone(), feed);
                             self.replace(&name, ClassState::Unknown);
-                            tasks.spawn(self.clone().follow(updates));
+                            tasks.spawn(self.clone().supervise(updates));
                         }
                         (Err(invalid), _) => {
                             feeds.remove(&name);
@@ -104,14 +106,14 @@ impl Controller {
                         }
                     }
                 }
-                Ok(watcher::Event::Delete(class)) => {
+                Event::Delete(class) => {
                     let name = class.name_any();
                     relisted.remove(&name);
                     feeds.remove(&name);
                     self.classes.0.lock().classes.remove(&name);
                     self.changed.send_replace(());
                 }
-                Ok(watcher::Event::InitDone) => {
+                Event::ListEnded => {
                     feeds.retain(|name, _| relisted.contains(name));
                     let mut known = self.classes.0.lock();
                     known.classes.retain(|name, _| relisted.contains(name));
@@ -120,6 +122,18 @@ impl Controller {
                 }
             }
             while tasks.try_join_next().is_some() {}
+        };
+        follow(api, CLASS_KIND.kind, Need::Required, &self.gate, handle).await;
+    }
+
+    /// A panic in one check must not leave the class unchecked for ever.
+    async fn supervise(self: Arc<Self>, feed: watch::Receiver<Arc<AzureNodeClass>>) {
+        while let Err(panic) = AssertUnwindSafe(self.clone().follow(feed.clone())).catch_unwind().await {
+            error!(class = feed.borrow().name_any(), error = %Panic::from(panic), "cannot check the class");
+            tokio::time::sleep(self.resolver.options.poll_interval).await;
+            if feed.has_changed().is_err() {
+                return;
+            }
         }
     }
 
@@ -134,7 +148,8 @@ impl Controller {
         let mut last: Option<(Option<i64>, Checks)> = None;
         let mut images = feed.borrow().status.clone().unwrap_or_default().images;
         let (mut due, mut tags_due, mut retry) = (Instant::now(), Instant::now(), options.poll_interval);
-        let (mut secret_checked, mut retagger) = (false, Retagger::default());
+        let (mut secret_checked, mut retagger, mut write_retry) =
+            (false, Retagger::default(), Duration::ZERO);
         loop {
             let class = feed.borrow_and_update().clone();
             let generation = class.metadata.generation;
@@ -167,7 +182,9 @@ impl Controller {
             let Some((_, checks)) = &last else { continue };
             self.publish(&feed, &class, Some(checks));
 
-            let wake = match self.write(&class, checks, &mut tags_due, &mut retagger).await {
+            let written = self.write(&class, checks, &mut tags_due, &mut retagger).await;
+            write_retry = if written.is_ok() { Duration::ZERO } else { write_retry };
+            let wake = match written {
                 Ok(()) if class.metadata.deletion_timestamp.is_none() => {
                     next_look(due, tags_due, options.poll_interval)
                 }
@@ -175,7 +192,9 @@ impl Controller {
                 Err(CloudError::Blocked(_)) => Instant::now() + GATE_POLL,
                 Err(error) => {
                     warn!(class = class.name_any(), %error, "cannot update the class");
-                    Instant::now() + options.poll_interval
+                    write_retry =
+                        (write_retry * 2).max(options.poll_interval).min(options.node_class_refresh);
+                    Instant::now() + write_retry
                 }
             };
             if let Ok(Err(_)) = tokio::time::timeout_at(wake, feed.changed()).await {

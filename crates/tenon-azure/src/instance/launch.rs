@@ -99,7 +99,10 @@ impl Launcher {
         }
 
         match self.build(&mut machine, &reservation).await {
-            Ok(()) => Ok(instance),
+            Ok(()) => {
+                self.market.zone_served(&choice.zone);
+                Ok(instance)
+            }
             Err(ArmError::Refused(refusal)) if refusal.status < 500 => {
                 let error = self.react(&refusal, choice);
                 // A refused request leaves no VM; a failed operation leaves one that holds the name.

@@ -86,6 +86,12 @@ fn merge_patch(old: &Value, new: &Value) -> Value {
     Value::Object(removed.chain(changed).collect::<Map<_, _>>())
 }
 
+/// The paths of a patch. A policy that refuses one change to an object may allow another.
+fn changed_fields(patch: &Value) -> String {
+    let fields = patch.as_object().into_iter().flatten();
+    fields.map(|(key, value)| format!("{key}({})", changed_fields(value))).collect()
+}
+
 enum Part<'a> {
     Status,
     /// With annotations to add, which the index does not keep for nodes.
@@ -146,15 +152,18 @@ impl Context {
         let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
         let mut patch = merge_patch(&old, &new);
         patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        let what = (&kind.resource.kind, name, changed_fields(&patch));
         let reply = match part {
             Part::Status => {
-                self.client.write(Write::Upkeep, api.patch_status(name, &params, &Patch::Merge(patch))).await
+                self.client
+                    .change(Write::Upkeep, what, api.patch_status(name, &params, &Patch::Merge(patch)))
+                    .await
             }
             Part::Main(annotations) => {
                 for (key, value) in *annotations {
                     patch["metadata"]["annotations"][key] = value.as_str().into();
                 }
-                self.client.write(Write::Upkeep, api.patch(name, &params, &Patch::Merge(patch))).await
+                self.client.change(Write::Upkeep, what, api.patch(name, &params, &Patch::Merge(patch))).await
             }
         };
         match reply {
@@ -275,7 +284,8 @@ impl Context {
         let version = json!({"resourceVersion": metadata.resource_version});
         let patch = Patch::Merge(json!({"metadata": version, "status": merge_patch(&old, &new)}));
         let (name, params) = (metadata.name.as_deref().unwrap_or_default(), PatchParams::default());
-        match self.client.write(Write::Upkeep, api.patch_status(name, &params, &patch)).await {
+        match self.client.change(Write::Upkeep, &metadata.uid, api.patch_status(name, &params, &patch)).await
+        {
             // The watch is about to bring the newer object, or its deletion.
             Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(false),
             reply => reply.map(|_| true),
@@ -286,7 +296,7 @@ impl Context {
     pub async fn post_claim(&self, claim: &NodeClaim) -> Result<NodeClaim> {
         let api = Api::<NodeClaim>::all(self.client.kube());
         let params = PostParams { field_manager: Some(names::MANAGER.to_owned()), dry_run: false };
-        let created = match self.client.write(Write::Launch, api.create(&params, claim)).await {
+        let created = match self.client.write(Write::Claim, api.create(&params, claim)).await {
             Err(error) if error.is_unanswered() => self.read_back(&api, claim.name()).await.ok_or(error)?,
             reply => reply?,
         };
@@ -298,6 +308,18 @@ impl Context {
 
     /// Deletes a claim, which drains its node and removes its machine.
     pub async fn delete_claim(&self, claim: &NodeClaim) -> Result<()> {
+        // If someone has stripped its finalizer, the claim would vanish and leave its VM to the sweep.
+        if claim.deleted_at().is_none()
+            && !claim.metadata.finalizers.iter().flatten().any(|it| it == names::FINALIZER)
+        {
+            self.gate.check(Write::Removal)?;
+            self.edit_claim(claim.name(), |claim| {
+                if claim.deleted_at().is_none() {
+                    add_finalizer(claim.metadata.finalizers.get_or_insert_default())
+                }
+            })
+            .await?;
+        }
         let latest = self.delete_object(&Kind::of::<NodeClaim>(), claim.name(), claim.uid()).await?;
         latest.iter().for_each(|latest| self.show::<NodeClaim>(claim.name(), latest));
         Ok(())
@@ -313,6 +335,12 @@ impl Context {
 /// Sets a condition that describes `object` as it is now.
 pub fn set(conditions: &mut Conditions, object: &impl kube::Resource, condition: Condition) {
     conditions.set(condition, object.meta().generation, tenon_runtime::now());
+}
+
+pub fn add_finalizer(finalizers: &mut Vec<String>) {
+    if !finalizers.iter().any(|finalizer| finalizer == names::FINALIZER) {
+        finalizers.push(names::FINALIZER.to_owned());
+    }
 }
 
 #[cfg(test)]

@@ -2,11 +2,12 @@
 
 mod edit;
 pub(crate) mod raw;
+mod refusals;
 mod removal;
 
-use std::time::Duration;
+use std::{hash::Hash, time::Duration};
 
-pub use edit::set as set_condition;
+pub use edit::{add_finalizer, set as set_condition};
 use parking_lot::Mutex;
 use tenon_cloud::{Write, WriteGate};
 use tokio::{sync::Semaphore, time::Instant};
@@ -17,6 +18,10 @@ use crate::{Error, Result, Settings};
 /// stay in the pool after it.
 const EDITS_IN_FLIGHT: usize = 16;
 
+/// Writes wait for the rate limit in the order of their coming. With few evictions in that line, the drain of a
+/// whole pool does not delay the claims for its pods.
+const EVICTIONS_IN_FLIGHT: usize = 8;
+
 pub struct Client {
     kube: kube::Client,
     gate: WriteGate,
@@ -26,6 +31,8 @@ pub struct Client {
     /// When the bucket of writes will be full again.
     refilled_at: Mutex<Instant>,
     edits: Semaphore,
+    evictions: Semaphore,
+    refusals: Mutex<refusals::Refusals>,
 }
 
 impl Client {
@@ -39,6 +46,8 @@ impl Client {
             burst: spacing.saturating_mul(settings.kube_client_burst),
             refilled_at: Mutex::new(Instant::now()),
             edits: Semaphore::new(EDITS_IN_FLIGHT),
+            evictions: Semaphore::new(EVICTIONS_IN_FLIGHT),
+            refusals: Mutex::default(),
         }
     }
 
@@ -49,6 +58,22 @@ impl Client {
 
     pub async fn read<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
         Ok(tokio::time::timeout(self.timeout, request).await.map_err(|_| Error::Timeout)??)
+    }
+
+    /// As [`Client::write`], for a write that its caller repeats until it succeeds. `what` identifies it. Once
+    /// the API server has refused it, it is sent less and less often, and fails with that refusal in between.
+    pub async fn change<T>(
+        &self,
+        write: Write,
+        what: impl Hash,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T> {
+        self.gate.check(write)?;
+        let key = refusals::key(what);
+        self.refusals.lock().check(key, Instant::now())?;
+        let outcome = self.write(write, request).await;
+        self.refusals.lock().record(key, outcome.as_ref().err(), Instant::now());
+        outcome
     }
 
     pub async fn write<T>(&self, write: Write, request: impl Future<Output = kube::Result<T>>) -> Result<T> {

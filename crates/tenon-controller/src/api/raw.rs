@@ -10,6 +10,7 @@ use kube::{
 };
 use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
+use tenon_planner::{Pod, pod::Shapes};
 
 use crate::{
     Context,
@@ -60,6 +61,15 @@ impl<'de> Deserialize<'de> for RawObject {
     }
 }
 
+impl RawObject {
+    /// The error is the pod's `namespace/name`.
+    pub fn to_pod(&self) -> Result<Pod, String> {
+        let pod =
+            serde_json::from_str(&self.json).ok().and_then(|object| Shapes::default().pod(&object).ok());
+        pod.ok_or_else(|| key_of(&self.metadata))
+    }
+}
+
 /// `text` with `null` in place of `part`, which is a slice of it.
 fn nulled(text: &str, part: &str) -> String {
     let start = part.as_ptr().addr() - text.as_ptr().addr();
@@ -99,9 +109,10 @@ impl Resource for RawObject {
 pub struct Kind {
     pub resource: ApiResource,
     pub remove: fn(&mut Index, &str),
-    pub own_writes: fn(&Index) -> Vec<Box<str>>,
+    pub read_directly: fn(&Index) -> Vec<Box<str>>,
     read: fn(&mut Index, &str) -> Result<(), String>,
     set_unreadable: fn(&mut Index, &str, String),
+    salvage: fn(&mut Index, &str, &str),
 }
 
 impl Kind {
@@ -109,12 +120,13 @@ impl Kind {
         Self {
             resource: ApiResource::erase::<K>(&()),
             remove: Index::remove::<K>,
-            own_writes: K::own_writes,
+            read_directly: K::read_directly,
             read: |index, json| {
                 let object: K = serde_json::from_str(json).map_err(|error| error.to_string())?;
                 index.apply(object).map_err(|error| error.to_string())
             },
             set_unreadable: Index::set_unreadable::<K>,
+            salvage: K::salvage,
         }
     }
 
@@ -129,7 +141,11 @@ impl Kind {
         if let Err(cause) = outcome {
             let message = format!("Tenon cannot read this object: {cause}");
             context.events.warning(&object.object_ref(&self.resource), "Unreadable", message);
-            context.update(|index| (self.set_unreadable)(index, &key_of(&object.metadata), cause));
+            let key = key_of(&object.metadata);
+            context.update(|index| {
+                (self.salvage)(index, &key, &object.json);
+                (self.set_unreadable)(index, &key, cause);
+            });
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     Context, Result,
     api::set_condition,
     index::{Buffer, Unresolved},
-    provisioning::{self, Brake},
+    provisioning::{self, PodBackoff},
 };
 
 /// Why each spare pod that has no room on a running node has none, by UID.
@@ -24,20 +24,20 @@ type Shortfall<'a> = HashMap<&'a str, &'a str>;
 const ON_ITS_WAY: &str = "nodes are being launched";
 
 pub async fn run(context: Arc<Context>) {
-    let (mut passes, mut brake) = (Passes::new(&context, "buffer", |_| true), Brake::default());
+    let (mut passes, mut backoff) = (Passes::new(&context, "buffer", |_| true), PodBackoff::default());
     let mut judged = None;
     loop {
         // Buffers that were full at this revision still are.
         let revision = context.index().revision();
         if judged != Some(revision) && context.index().buffers().next().is_some() {
-            judged = fill(&context, &passes, &mut brake).await.then_some(revision);
+            judged = fill(&context, &passes, &mut backoff).await.then_some(revision);
         }
         passes.rest().await;
     }
 }
 
 /// Returns whether nothing is left to do.
-async fn fill(context: &Arc<Context>, passes: &Passes, brake: &mut Brake) -> bool {
+async fn fill(context: &Arc<Context>, passes: &Passes, backoff: &mut PodBackoff) -> bool {
     let planning = context.planning.lock().await;
     let buffers: Vec<_> =
         context.index().buffers().map(|(key, buffer)| (key.clone(), buffer.clone())).collect();
@@ -49,13 +49,14 @@ async fn fill(context: &Arc<Context>, passes: &Passes, brake: &mut Brake) -> boo
         None => return false,
     };
     let shortfall = shortfall(&snapshot, &plan);
-    brake.forget_unless(|uid| shortfall.contains_key(uid));
+    backoff.forget_unless(|uid| shortfall.contains_key(uid));
     for node in provisioning::purchases(context, &snapshot, &plan.new_nodes) {
-        let is_held = |pod: &Arc<Pod>| brake.launches_if_held(pod, context.settings.launch_backoff).is_some();
+        let is_held =
+            |pod: &Arc<Pod>| backoff.launches_if_held(pod, context.settings.launch_backoff).is_some();
         if let Some(pool) = snapshot.pool(&node.pool).filter(|_| !node.pods.iter().all(is_held)) {
             let why = format!("room for {} (CapacityBuffer)", provisioning::describe(&node.pods));
-            let bought = provisioning::buy(context, &pool.object, node, &why).await;
-            passes.note(pool.name(), bought.map(|_| brake.count_launch(&node.pods)));
+            let bought = context.create_claim(&pool.object, node, &[], &why).await;
+            passes.note(pool.name(), bought.map(|_| backoff.count_launch(&node.pods)));
         }
     }
     drop(planning);

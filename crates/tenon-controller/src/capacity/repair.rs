@@ -3,14 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use tenon_api::{NodeClaim, names::annotation, text};
 use tenon_cloud::{RepairPolicy, Write};
 
 use crate::{
-    Context, Result, clock,
+    Context, Result, brake, clock,
     events::{Event, Subject},
     index::NodeInfo,
     queue::{Queue, Requeue},
+    watch,
 };
 
 const AT_ONCE: usize = 8;
@@ -62,8 +64,22 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     context.gate.check(Write::Removal)?;
     // Deletion goes first: a deadline left on a claim that then recovers would cut a later drain short.
     if claim.deleted_at().is_none() {
-        context.delete_claim(&claim).await?;
-        context.metrics.claim_disrupted(&claim, "Unhealthy");
+        // A watch that lags may not have shown the node recover.
+        watch::read_one::<Node>(&context, &node.name).await?;
+        if context.index().node(&node.name).is_none_or(|latest| latest.conditions != node.conditions) {
+            return Ok(Some(Duration::ZERO));
+        }
+        let failed_at = due.checked_sub(policy.toleration).unwrap_or(due);
+        brake::record_loss(
+            &context,
+            &claim,
+            failed_at,
+            &format!("Node {} had {}={}", node.name, policy.condition, policy.status),
+        )
+        .await?;
+        if let Some(wait) = brake::remove(&context, &claim, "Unhealthy").await? {
+            return Ok(Some(wait));
+        }
     }
     context.end_drain_at(&name, tenon_runtime::now()).await?;
     let RepairPolicy { condition, status, toleration } = policy;

@@ -8,7 +8,7 @@ use tenon_planner::replicas::{self, Scaling};
 use tenon_runtime::compute;
 
 use super::Passes;
-use crate::{Context, Result, api::set_condition, index::Change, provisioning};
+use crate::{Context, Result, api::set_condition, brake, index::Change, provisioning};
 
 pub async fn run(context: Arc<Context>) {
     let mut passes = Passes::new(&context, "static", |change| matches!(change, Change::Pool(_)));
@@ -54,21 +54,22 @@ async fn hold(context: &Arc<Context>, pool: &NodePool) -> Result<()> {
     };
     context.edit_pool_status(pool.name(), report).await?;
     for claim in scaling.remove.iter().filter_map(|node| node.claim.as_ref()) {
-        context.delete_claim(claim).await?;
-        context.metrics.claim_disrupted(claim, "ScaledDown");
+        if brake::remove(context, claim, "ScaledDown").await?.is_some() {
+            continue;
+        }
         let message = format!("Removing the node, because NodePool {} has replicas: {replicas}", pool.name());
         context.events.normal(claim, "ScaledDown", message);
     }
     for node in provisioning::purchases(context, &snapshot, &scaling.launch) {
         let why = format!("replicas: {replicas} of NodePool {}", pool.name());
-        provisioning::buy(context, pool, node, &why).await?;
+        context.create_claim(pool, node, &[], &why).await?;
     }
     Ok(())
 }
 
 /// `None` while claims are being made, which says nothing about whether they will launch.
 fn condition(context: &Context, pool: &NodePool, scaling: &Scaling) -> Option<Condition> {
-    let paused = context.gate.check(Write::Launch).err().filter(|_| !scaling.launch.is_empty());
+    let paused = context.gate.check(Write::Claim).err().filter(|_| !scaling.launch.is_empty());
     let Some(obstacle) = paused.map(|blocked| blocked.to_string()).or(scaling.obstacle.clone()) else {
         let index = context.index();
         let mut members = index.claims().filter(|claim| claim.pool() == Some(pool.name()));

@@ -9,22 +9,27 @@ use std::{
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use kube::{Api, api::ListParams};
+
 use tenon_api::{
-    Condition, Status, Taint,
+    Condition, DisruptionPolicy, NodePool, Status, Taint,
     names::{annotation, condition, taint},
 };
-use tenon_cloud::{Pause, Write};
+use tenon_cloud::{Blocked, Pause, Write};
 use tenon_planner::{
     Node, Snapshot,
     disruption::{Mark, Rollout, Started, Step, Stop, progress},
-    pod::Shapes,
 };
 use tenon_runtime::compute;
 use tokio::time::Instant;
 
 use super::{Disruption, report, rollouts, rules, start::write_mark};
-use crate::{Context, Result, history::History};
+use crate::{
+    Context, Result,
+    brake::{Brake, CREATE_REFUSED},
+    clock,
+    lifecycle::GRACE,
+    watch,
+};
 
 /// How often deadlines are looked at.
 const TICK: Duration = Duration::from_secs(1);
@@ -80,7 +85,9 @@ impl Outline {
         }
         for pool in index.pools().filter(|pool| context.manages(pool.class())) {
             let rollout = Rollout::of(pool);
-            outline.is_busy |= rollout.is_watching();
+            outline.is_busy |= rollout.is_watching()
+                || index.claim_for_rollout_copy(pool).is_some()
+                || !Arc::ptr_eq(pool, &index.with_rollout(pool));
             let is_halted = rollout.halt(tenon_runtime::now()).is_some();
             outline.pools.push((
                 pool.metadata.generation,
@@ -109,7 +116,7 @@ impl Disruption {
 
     async fn drive_once(&self, memory: &mut Memory) -> Result<()> {
         let context = &self.context;
-        if context.gate.check(Write::Removal).is_err() {
+        if context.gate.pause() != Pause::Off {
             memory.paused_at = Some(tenon_runtime::now());
         }
         let _acting = self.acting.lock().await;
@@ -121,7 +128,9 @@ impl Disruption {
             self.log_failure(release(context, claim).await);
         }
         let snapshot = Arc::new(context.snapshot());
-        let advanced = rollouts::advance(context, &snapshot).await;
+        // On a stale view, pods that are Ready would seem not to be.
+        let is_stale = context.gate.settled_for().is_zero();
+        let advanced = if is_stale { Ok(()) } else { rollouts::advance(context, &snapshot).await };
         let commands = Started::all(&snapshot);
         memory.tainted_at.retain(|id, _| commands.iter().any(|started| turn_of(started) == *id));
         let passes: Vec<_> =
@@ -131,7 +140,7 @@ impl Disruption {
             memory.tainted_at.entry(id).or_insert_with(Instant::now);
         }
         advanced?;
-        if outline != memory.outline {
+        if outline != memory.outline && !is_stale {
             memory.outline = outline;
             self.news.notify_one();
         }
@@ -156,18 +165,24 @@ impl Disruption {
             && has_settled
             && context.gate.check(Write::Removal).is_ok()
         {
-            // The watch may not have shown a pod that was bound just before the taint.
-            step = match read_again(context, &mut started, count).await? {
-                Err(stop) => Step::CallOff(stop),
-                Ok(true) => self.step(snapshot, &started).await?,
-                Ok(false) => step,
-            };
+            step = self.confirm_drain(&mut started, count).await?;
             if let Step::Drain(count) = step {
                 return drain(context, snapshot, &started, count).await.map(|()| None);
             }
         }
-        if let Step::CallOff(stop) = step {
-            return call_off(context, &started, &stop, began).await.map(|()| None);
+        let timeout = context.settings.disruption.disruption_timeout;
+        if context.gate.check(Write::Removal) == Err(Blocked::Stale)
+            && clock::left(started.mark.since, timeout).is_none()
+        {
+            step = Step::CallOff(Stop::Stuck { what: "a failing watch to recover".to_owned(), timeout });
+        }
+        match step {
+            // Only this process can mark a replacement as initialized, and it has not had the time to.
+            Step::CallOff(Stop::Late { .. }) if context.gate.settled_for() < GRACE.min(timeout) => {}
+            Step::CallOff(ref stop) => {
+                return call_off(context, &started, stop.clone(), began).await.map(|()| None);
+            }
+            _ => {}
         }
         if step == Step::Admit {
             let mark = Mark { queued: false, since: tenon_runtime::now(), ..started.mark };
@@ -185,6 +200,27 @@ impl Disruption {
             }
         }
         Ok(Some(id))
+    }
+
+    /// Decides again, on what the API server says now. A watch that lags may not have shown a pod that was bound
+    /// just before the taint, or that a user has just said stop.
+    async fn confirm_drain(&self, started: &mut Started, count: usize) -> Result<Step> {
+        let context = &self.context;
+        let going: Vec<_> = started.waiting.iter().take(count).cloned().collect();
+        watch::read_all::<DisruptionPolicy>(context).await?;
+        for pool in going.iter().filter_map(|node| node.pool()).collect::<BTreeSet<_>>() {
+            watch::read_one::<NodePool>(context, pool).await?;
+        }
+        for node in started.waiting.iter_mut().take(count).map(Arc::make_mut) {
+            watch::read_one::<core::Node>(context, &node.name).await?;
+            node.do_not_disrupt |=
+                context.index().node(&node.name).is_some_and(|latest| latest.do_not_disrupt);
+            node.pods = match context.read_pods_on(&node.name).await? {
+                Ok(pods) => pods,
+                Err(pod) => return Ok(Step::CallOff(Stop::Unreadable(pod))),
+            };
+        }
+        self.step(&Arc::new(context.snapshot()), started).await
     }
 
     async fn step(&self, snapshot: &Arc<Snapshot>, started: &Started) -> Result<Step> {
@@ -217,29 +253,6 @@ async fn hold(context: &Context, node: &Node, mark: &Mark) -> Result<()> {
     context.set_claim_condition(claim, condition).await.map(drop)
 }
 
-/// Puts the API server's pods of the nodes about to drain in `started`, and says whether any differ.
-async fn read_again(context: &Context, started: &mut Started, count: usize) -> Result<Result<bool, Stop>> {
-    let (api, mut differs) = (Api::<core::Pod>::all(context.client.kube()), false);
-    for node in started.waiting.iter_mut().take(count) {
-        let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name));
-        let mut shapes = Shapes::default();
-        let mut pods = Vec::new();
-        for object in context.client.read(api.list(&on_node)).await?.items {
-            match shapes.pod(&object) {
-                Ok(pod) if pod.is_finished() => {}
-                Ok(pod) => pods.push(Arc::new(pod)),
-                Err(_) => return Ok(Err(Stop::Unreadable(crate::index::key_of(&object.metadata)))),
-            }
-        }
-        let guards = |pods: &[Arc<tenon_planner::Pod>]| -> BTreeSet<_> {
-            pods.iter().map(|pod| (pod.uid.clone(), pod.is_protected(tenon_runtime::now()))).collect()
-        };
-        differs |= guards(&pods) != guards(&node.pods);
-        Arc::make_mut(node).pods = pods;
-    }
-    Ok(Ok(differs))
-}
-
 async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count: usize) -> Result<()> {
     let (reason, now) = (started.mark.reason, tenon_runtime::now());
     for node in started.waiting.iter().take(count) {
@@ -262,14 +275,21 @@ async fn drain(context: &Context, snapshot: &Snapshot, started: &Started, count:
     Ok(())
 }
 
-async fn call_off(context: &Context, started: &Started, stop: &Stop, began: Timestamp) -> Result<()> {
+async fn call_off(context: &Context, started: &Started, mut stop: Stop, began: Timestamp) -> Result<()> {
     let (pace, now) = (context.settings.disruption.pace(), tenon_runtime::now());
-    let mut cause = stop.to_string();
     let first = &started.waiting[0];
+    if stop == Stop::Interrupted {
+        // The replacement need not have been of the node's own pool.
+        let brakes: Vec<_> = context.index().pools().map(|pool| Brake::of(context, pool)).collect();
+        let refused =
+            brakes.into_iter().find(|it| it.reason == CREATE_REFUSED && it.last_failure >= Some(began));
+        stop = refused.map_or(stop, |brake| Stop::Refused(brake.message));
+    }
+    let mut cause = stop.to_string();
     if let Some((fault, pool)) = stop.fault().zip(first.pool().and_then(|name| context.pool(name))) {
-        let history = History::of(context, &pool);
-        if history.last_failure.is_some_and(|at| at >= began) {
-            cause = format!("{cause} ({})", history.message);
+        let brake = Brake::of(context, &pool);
+        if brake.last_failure >= Some(began) && !matches!(stop, Stop::Refused(_)) {
+            cause = format!("{cause} ({})", brake.message);
         }
         // A failed consolidation has a brake of its own, and an edit of the pool deserves a new try.
         let is_same =

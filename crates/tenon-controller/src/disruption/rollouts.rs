@@ -1,13 +1,10 @@
 //! Stores each pool's [`Rollout`], and shows a halt as a condition.
 
-use tenon_api::{
-    Condition, NodePool, Status,
-    names::{annotation, condition::ROLLOUT_HALTED},
-};
+use tenon_api::{Condition, NodePool, Status, names::condition::ROLLOUT_HALTED};
 use tenon_cloud::ClassState;
 use tenon_planner::{Snapshot, disruption::Rollout};
 
-use crate::{Context, Result, api};
+use crate::{Context, Result, api, index::StoredRollout};
 
 /// What the pool's new nodes are made from, if its class is ready.
 pub(super) fn revision(context: &Context, pool: &NodePool) -> Option<String> {
@@ -23,20 +20,32 @@ pub(super) async fn edit(
     change: impl Fn(&mut Rollout, &NodePool) + Sync,
 ) -> Result<()> {
     let store = |pool: &mut NodePool| {
-        let before = Rollout::of(pool);
-        let mut rollout = before.clone();
-        change(&mut rollout, pool);
-        if rollout != before {
-            let annotations = pool.metadata.annotations.get_or_insert_default();
-            match rollout.to_json() {
-                Some(json) => annotations.insert(annotation::ROLLOUT.to_owned(), json),
-                None => annotations.remove(annotation::ROLLOUT),
-            };
+        let (copy, own) = (context.index().rollout_copy(name), StoredRollout::of(&pool.metadata));
+        let mut stored = if copy.version > own.version { copy.clone() } else { own };
+        stored.write(&mut pool.metadata);
+        // A record that cannot be read stays as it is, for the release that wrote it or for a person.
+        if let Ok(before) = Rollout::read(pool) {
+            let mut rollout = before.clone();
+            change(&mut rollout, pool);
+            let is_changed = rollout != before;
+            if is_changed {
+                stored.json = rollout.to_json();
+            }
+            // An earlier release writes no version, and a user who removes the record leaves the old one.
+            if is_changed || (stored.version == copy.version && stored.json != copy.json) {
+                stored.version = Some(tenon_runtime::now().as_millisecond())
+                    .max(stored.version.map(|last| last.saturating_add(1)));
+            }
         }
+        stored.write(&mut pool.metadata);
     };
     context.edit_pool(name, store).await?;
-
     let Some(pool) = context.pool(name) else { return Ok(()) };
+    let holder = context.index().claim_for_rollout_copy(&pool).cloned();
+    if let Some(holder) = holder {
+        let stored = StoredRollout::of(&pool.metadata);
+        context.edit_claim(holder.name(), |claim| stored.write(&mut claim.metadata)).await?;
+    }
     let halted = Rollout::of(&pool).halt(tenon_runtime::now()).map(|halt| {
         let message = format!(
             "{}. The old nodes stay. The rollout resumes when the NodePool or its class changes, or at {}",

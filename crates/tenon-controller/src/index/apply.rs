@@ -12,9 +12,9 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
 use kube::Resource;
-use serde::de::DeserializeOwned;
-use tenon_api::{DisruptionPolicy, NodeClaim, NodePool, QuantityError, names::annotation};
-use tenon_cloud::Pause;
+use serde::{Deserialize, de::DeserializeOwned};
+use tenon_api::{DisruptionPolicy, NodeClaim, NodePool, PoolSelector, QuantityError, names::annotation};
+
 use tenon_planner::{PodBudget, pod};
 
 use super::{Change, ClaimEntry, Index, NodeInfo, Transition};
@@ -29,9 +29,12 @@ pub trait Indexed:
     fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied;
 
     /// The keys of objects that may have entered the index without a watch event.
-    fn own_writes(_: &Index) -> Vec<Box<str>> {
+    fn read_directly(_: &Index) -> Vec<Box<str>> {
         Vec::new()
     }
+
+    /// Keeps what can be read of an object that cannot be read whole.
+    fn salvage(_: &mut Index, _key: &str, _json: &str) {}
 }
 
 /// `namespace/name`, or the name of a cluster-scoped object.
@@ -103,6 +106,10 @@ pub(super) fn put<V: PartialEq>(
 }
 
 impl Indexed for NodePool {
+    fn read_directly(index: &Index) -> Vec<Box<str>> {
+        index.pools.keys().map(|name| name.as_str().into()).collect()
+    }
+
     fn store(index: &mut Index, key: &str, pool: Option<Self>) -> Applied {
         if is_older(pool.as_ref(), index.pool(key)) {
             return Ok(());
@@ -119,6 +126,9 @@ impl Indexed for NodePool {
         index
             .transitions
             .extend(index.pool(key).filter(|_| pool.is_none()).cloned().map(Transition::PoolRemoved));
+        if pool.is_none() {
+            index.lessons.forget_pool(key);
+        }
         if put(&mut index.pools, key, pool.map(Arc::new)) {
             index.note(Change::Pool(key.to_owned()));
         }
@@ -127,7 +137,7 @@ impl Indexed for NodePool {
 }
 
 impl Indexed for NodeClaim {
-    fn own_writes(index: &Index) -> Vec<Box<str>> {
+    fn read_directly(index: &Index) -> Vec<Box<str>> {
         index.claims().map(|claim| claim.name().into()).collect()
     }
 
@@ -154,6 +164,10 @@ impl Indexed for NodeClaim {
 }
 
 impl Indexed for Node {
+    fn read_directly(index: &Index) -> Vec<Box<str>> {
+        index.nodes.keys().map(|name| name.as_str().into()).collect()
+    }
+
     fn store(index: &mut Index, key: &str, node: Option<Self>) -> Applied {
         let old = index.nodes.get(key).cloned();
         let metadata = node.as_ref().map(|node| &node.metadata);
@@ -166,6 +180,7 @@ impl Indexed for Node {
             index.note_node(key);
             index.nominations.remove(key);
             index.pods.last_event.remove(key);
+            index.pods.idle_since.remove(key);
         }
         if let Some(id) = old.as_ref().and_then(|old| old.provider_id.as_ref()).map(|id| id.to_lowercase()) {
             let names = index.nodes_by_id.entry(id.clone()).or_default();
@@ -196,7 +211,10 @@ impl Indexed for Node {
 
 impl Indexed for Pod {
     fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
-        let pod = object.as_ref().map(|object| index.shapes.pod(object)).transpose()?;
+        let mut pod = object.as_ref().map(|object| index.shapes.pod(object)).transpose()?;
+        if let Some((new, old)) = pod.as_mut().zip(index.pods.all.get(key)) {
+            new.remember_size_of(old, &mut index.shapes);
+        }
         let is_stranded = pod.as_ref().is_some_and(|p| p.unschedulable && p.shape.is_owned_by("DaemonSet"));
         index.set_pod(key, pod);
         if let Some(node) = object.as_ref().filter(|_| is_stranded).and_then(pinned_node) {
@@ -257,7 +275,30 @@ impl Indexed for PodDisruptionBudget {
 }
 
 impl Indexed for DisruptionPolicy {
+    fn read_directly(index: &Index) -> Vec<Box<str>> {
+        index
+            .policies
+            .keys()
+            .chain(index.unreadable_policies.keys())
+            .map(|name| name.as_str().into())
+            .collect()
+    }
+
+    fn salvage(index: &mut Index, key: &str, json: &str) {
+        let object: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+        index.unreadable_policies.insert(
+            key.to_owned(),
+            PoolSelector::deserialize(&object["spec"]["nodePools"]).unwrap_or_default(),
+        );
+    }
+
     fn store(index: &mut Index, key: &str, policy: Option<Self>) -> Applied {
+        if is_older(policy.as_ref(), index.policies.get(key)) {
+            return Ok(());
+        }
+        if index.unreadable_policies.remove(key).is_some() {
+            index.note(Change::Other);
+        }
         if put(&mut index.policies, key, policy.map(Arc::new)) {
             index.note(Change::Other);
         }
@@ -269,9 +310,15 @@ impl Indexed for Namespace {
     fn store(index: &mut Index, key: &str, namespace: Option<Self>) -> Applied {
         let metadata = namespace.map(|namespace| namespace.metadata);
         if key == "kube-system" {
-            let value =
-                metadata.as_ref().and_then(|metadata| metadata.annotations.as_ref()?.get(annotation::PAUSE));
-            index.pause = Pause::from_annotation(value.map(String::as_str));
+            let stored = &index.pause_holder;
+            if is_stale(
+                metadata.as_ref(),
+                stored.uid.as_deref().unwrap_or_default(),
+                stored.resource_version.as_deref(),
+            ) {
+                return Ok(());
+            }
+            index.pause_holder = metadata.clone().unwrap_or_default();
         }
         put(
             Arc::make_mut(&mut index.namespaces),

@@ -4,12 +4,25 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
+use jiff::Timestamp;
 use tenon_api::{NodeClaim, PlanRecord, Resources, names::condition};
 use tenon_planner::Pod;
 
 use super::Index;
+use crate::clock;
+
+/// How long a pod may wait beside an initialized node before it is plain that the plan has not held.
+/// kube-scheduler tries a pod again within ten seconds.
+pub const BINDING_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Whether the scheduler has had `patience` to put a pod on a node that is `ready_since` some time, and has not.
+pub fn has_waited(pod: &Pod, ready_since: Timestamp, patience: Duration, now: Timestamp) -> bool {
+    let since = pod.created_at.map_or(ready_since, |created| created.max(ready_since));
+    pod.node.is_none() && pod.unschedulable && clock::after(since, patience) <= now
+}
 
 #[derive(Debug, Default)]
 pub struct Assignments {
@@ -30,11 +43,15 @@ struct Gathering<'a> {
     /// Known once the node is initialized. Pods beyond it go back to the planner at once.
     room: Option<Resources>,
     pods: Vec<Arc<Pod>>,
+    now: Timestamp,
 }
 
 impl Gathering<'_> {
     fn take(&mut self, pod: &Arc<Pod>, taken: &mut HashSet<String>) -> bool {
+        // A pod that the scheduler will not put here goes back to the planner, which sees where the others went.
+        let initialized = self.claim.conditions().true_since(condition::INITIALIZED);
         if taken.contains(&pod.uid)
+            || initialized.is_some_and(|since| has_waited(pod, since, BINDING_PATIENCE, self.now))
             || self.room.as_ref().is_some_and(|room| !pod.shape.requests.fits_in(room))
         {
             return false;
@@ -52,7 +69,7 @@ impl Gathering<'_> {
         }
         for pod in pods {
             let key = pod.successor_key();
-            if self.missing.contains_key(key.as_str()) && self.take(pod, taken) {
+            if self.missing.contains_key(key.as_str()) && self.take(&pod.as_successor(), taken) {
                 self.found(&key);
             }
         }
@@ -71,9 +88,9 @@ impl Index {
         self.node_of(claim).is_some_and(|node| self.pods_on(&node.name).any(|pod| pod.is_reschedulable()))
     }
 
-    pub fn assignments(&self) -> Assignments {
+    pub fn assignments(&self, now: Timestamp) -> Assignments {
         let holding = self.holding_claims().filter(|(claim, _)| !self.is_leaving(claim));
-        let mut gatherings: Vec<_> = holding.map(|(claim, plan)| self.gathering(claim, plan)).collect();
+        let mut gatherings: Vec<_> = holding.map(|(claim, plan)| self.gathering(claim, plan, now)).collect();
         if gatherings.is_empty() {
             return Assignments::default();
         }
@@ -110,9 +127,9 @@ impl Index {
         Assignments { by_claim, pods: taken, incomplete }
     }
 
-    fn gathering<'a>(&self, claim: &'a NodeClaim, plan: &'a PlanRecord) -> Gathering<'a> {
+    fn gathering<'a>(&self, claim: &'a NodeClaim, plan: &'a PlanRecord, now: Timestamp) -> Gathering<'a> {
         let missing = plan.expects.iter().map(|(key, count)| (key.as_str(), *count)).collect();
-        let mut gathering = Gathering { claim, plan, missing, room: None, pods: Vec::new() };
+        let mut gathering = Gathering { claim, plan, missing, room: None, pods: Vec::new(), now };
         if let Some(node) = self.node_of(claim) {
             let mut room = node.allocatable.clone();
             for pod in self.pods_on(&node.name) {

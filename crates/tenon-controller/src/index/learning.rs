@@ -22,6 +22,10 @@ struct Lesson {
 }
 
 impl Lessons {
+    pub fn forget_pool(&mut self, pool: &str) {
+        self.0.retain(|(of, _), _| of != pool);
+    }
+
     pub fn forget_daemon_set(&mut self, id: &str) {
         for lesson in self.0.values_mut() {
             lesson.observed.daemon_sets.remove(id);

@@ -8,6 +8,7 @@ mod learning;
 mod node;
 mod overlays;
 mod pods;
+mod rollout;
 mod snapshot;
 mod surge;
 #[cfg(test)]
@@ -19,14 +20,16 @@ use std::{
 };
 
 use jiff::Timestamp;
-use tenon_api::{DisruptionPolicy, Labels, NodeClaim, NodePool, PlanRecord, names::annotation};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use tenon_api::{DisruptionPolicy, Labels, NodeClaim, NodePool, PlanRecord, PoolSelector, names::annotation};
 use tenon_cloud::{Claimed, Pause};
 use tenon_planner::{DaemonSet, Pod, PodBudget, Storage, VolumeSlots, pod::Shapes};
 
 pub use apply::{Indexed, key_of};
-pub use assignment::Assignments;
+pub use assignment::{Assignments, BINDING_PATIENCE, has_waited};
 pub use buffers::{Buffer, Spare, Unresolved};
 pub use node::{NodeCondition, NodeInfo};
+pub use rollout::StoredRollout;
 pub use snapshot::View;
 
 /// What an update touched.
@@ -73,6 +76,8 @@ pub struct Index {
     deployments: BTreeMap<String, surge::Scale>,
     pod_budgets: BTreeMap<String, Arc<PodBudget>>,
     policies: BTreeMap<String, Arc<DisruptionPolicy>>,
+    /// The pools that each policy which cannot be read selects.
+    unreadable_policies: BTreeMap<String, PoolSelector>,
     overlays: overlays::Overlays,
     buffers: BTreeMap<String, Buffer>,
     storage: Arc<Storage>,
@@ -80,7 +85,8 @@ pub struct Index {
     /// The node and PersistentVolume of each VolumeAttachment.
     attachments: BTreeMap<String, (String, String)>,
     namespaces: Arc<BTreeMap<String, Labels>>,
-    pause: Pause,
+    /// Of the Namespace `kube-system`.
+    pause_holder: ObjectMeta,
     /// Why objects could not be read, by kind and key.
     unreadable: BTreeMap<(String, String), String>,
     lessons: learning::Lessons,
@@ -238,7 +244,15 @@ impl Index {
     }
 
     pub fn pause(&self) -> Pause {
-        self.pause
+        Pause::from_annotation(self.pause_annotation(annotation::PAUSE))
+    }
+
+    pub fn pause_request(&self) -> Option<&str> {
+        self.pause_annotation(annotation::PAUSE_REQUEST)
+    }
+
+    fn pause_annotation(&self, key: &str) -> Option<&str> {
+        self.pause_holder.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
     /// What the claims name. One that cannot be read still protects its machine.

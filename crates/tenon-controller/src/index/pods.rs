@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
-use tenon_planner::{Pod, pod::Phase};
+use tenon_planner::{Node, Pod, pod::Phase};
 
 use super::{Change, Index, Transition};
 
@@ -21,6 +21,8 @@ pub(super) struct Pods {
     /// The node that each unschedulable DaemonSet pod is meant for.
     pub stranded: BTreeMap<String, String>,
     pub last_event: HashMap<String, Timestamp>,
+    /// For each node that its last pod event left idle, the first of the events in a row that did.
+    pub idle_since: HashMap<String, Timestamp>,
 }
 
 impl Pods {
@@ -75,11 +77,7 @@ impl Index {
 
         let (before, after) = (occupancy(old.as_ref()), occupancy(new.as_ref()));
         if before != after && self.changes.is_some() {
-            for (node, _) in
-                before.into_iter().chain(after).filter(|(node, _)| self.nodes.contains_key(*node))
-            {
-                self.pods.last_event.insert(node.clone(), tenon_runtime::now());
-            }
+            before.into_iter().chain(after).for_each(|(node, _)| self.note_pod_event(node));
         }
         let was_waiting =
             |new: &Pod| old.as_ref().is_some_and(|old| old.is_provisionable() && old.uid == new.uid);
@@ -94,6 +92,22 @@ impl Index {
                 None => self.note(Change::Unbound),
             }
         }
+    }
+
+    fn note_pod_event(&mut self, name: &str) {
+        let Some(node) = self.nodes.get(name) else { return };
+        let load = self
+            .pods_on(name)
+            .filter(|pod| occupancy(Some(pod)).is_some())
+            .map(|pod| &pod.shape.requests)
+            .sum();
+        let now = tenon_runtime::now();
+        if Node::is_idle(&load, &node.allocatable) {
+            self.pods.idle_since.entry(name.to_owned()).or_insert(now);
+        } else {
+            self.pods.idle_since.remove(name);
+        }
+        self.pods.last_event.insert(name.to_owned(), now);
     }
 
     /// Shows a toleration that Tenon has just added, so that it is not added again before the watch reports it.

@@ -6,11 +6,14 @@ use std::{
 };
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
 use tenon_api::{
     Effect, Labels, NodeClaim, NodeClassRef, NodePool, Resources, Taint,
     names::{condition, label},
 };
-use tenon_planner::{Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage, launch};
+use tenon_planner::{
+    Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage, disruption::Limit, launch,
+};
 
 use super::{Assignments, ClaimEntry, Index, NodeInfo};
 
@@ -26,7 +29,7 @@ impl Index {
     /// Its pending pods are those that the scheduler gave up on, and those that must move off
     /// leaving nodes, less any that a claim is kept for. Quota and spend are left unlimited.
     pub fn snapshot(&self, view: &View) -> Snapshot {
-        let mut assignments = self.assignments();
+        let mut assignments = self.assignments(view.now);
         let mut pending: Vec<_> = self.unbound_pods().filter(|pod| pod.is_provisionable()).cloned().collect();
         let (mut nodes, mut claimed) = (Vec::new(), BTreeSet::new());
         let mut catalogs = HashMap::new();
@@ -37,13 +40,16 @@ impl Index {
             claimed.extend(info.map(|info| &info.name));
             let node = self.claimed_node(entry, info, catalog, &mut assignments, view.now);
             if node.stage == Stage::Leaving {
-                pending.extend(node.pods.iter().filter(|pod| self.will_move(pod, view.now)).cloned());
+                pending.extend(
+                    node.pods.iter().filter(|pod| self.will_move(pod, view.now)).map(Pod::as_successor),
+                );
             }
             nodes.push(Arc::new(node));
         }
         let foreign = self.nodes().filter(|info| !claimed.contains(&info.name));
         nodes.extend(foreign.map(|info| Arc::new(self.real_node(info))));
         pending.retain(|pod| !assignments.pods.contains(&pod.uid));
+        self.seat_preemptors(&mut nodes, &assignments);
 
         let pools = self.pools().filter(|pool| (view.manages)(pool.class()));
         let mut snapshot = Snapshot {
@@ -64,7 +70,7 @@ impl Index {
 
     fn snapshot_pool(&self, object: &Arc<NodePool>, view: &View) -> Pool {
         let catalog = (view.catalog)(object.class());
-        let problem = object.problems().first().map(ToString::to_string);
+        let problem = object.launch_problems().first().map(ToString::to_string);
         let blocked = if object.metadata.deletion_timestamp.is_some() {
             Some("it is being deleted".to_owned())
         } else if let Some(cause) = self.why_unreadable::<NodePool>(object.name()).or(problem.as_deref()) {
@@ -74,7 +80,43 @@ impl Index {
         };
         let catalog = catalog.unwrap_or_default();
         let observed = Arc::new(self.observed(object.name(), &catalog));
-        Pool { blocked, observed, ..Pool::new(object.clone(), catalog) }
+        Pool {
+            blocked,
+            observed,
+            holds: self.unreadable_holds(object),
+            ..Pool::new(self.with_rollout(object), catalog)
+        }
+    }
+
+    /// A pool or a policy that cannot be read may say that nothing is to be disrupted.
+    fn unreadable_holds(&self, pool: &NodePool) -> Vec<Limit> {
+        let governs = |kind: &str, name: &str| match kind {
+            "NodePool" => name == pool.name(),
+            "DisruptionPolicy" => {
+                self.unreadable_policies.get(name).is_none_or(|selector| selector.selects(pool))
+            }
+            _ => false,
+        };
+        let unreadable = self.unreadable.iter().filter(|((kind, name), _)| governs(kind, name));
+        unreadable
+            .map(|((kind, name), problem)| Limit::Unreadable {
+                object: format!("{kind} {name}"),
+                problem: problem.clone(),
+            })
+            .collect()
+    }
+
+    /// The room that a pod's victims leave is that pod's.
+    fn seat_preemptors(&self, nodes: &mut [Arc<Node>], assignments: &Assignments) {
+        for pod in self.unbound_pods().filter(|pod| pod.nominated_node.is_some() && pod.deleted_at.is_none())
+        {
+            if let Some(node) = nodes.iter_mut().find(|node| pod.nominated_node.as_ref() == Some(&node.name))
+            {
+                let node = Arc::make_mut(node);
+                node.nominated = true;
+                node.pods.extend((!assignments.pods.contains(&pod.uid)).then(|| pod.clone()));
+            }
+        }
     }
 
     /// Capacity is not bought for a pod that no drain will move.
@@ -110,7 +152,10 @@ impl Index {
             name: info.name.clone(),
             stage: if info.deleted_at.is_some() { Stage::Leaving } else { Stage::Running },
             ready: info.is_ready(),
-            do_not_disrupt: info.do_not_disrupt,
+            // The version that cannot be read may have the annotation.
+            do_not_disrupt: info.do_not_disrupt
+                || (!self.unreadable.is_empty() && self.why_unreadable::<core::Node>(&info.name).is_some()),
+            idle_since: self.pods.idle_since.get(&info.name).copied(),
             labels: info.labels.clone(),
             taints: info.taints.clone(),
             capacity: info.capacity.clone(),
@@ -156,8 +201,9 @@ impl Index {
         }
         let choice = node.choice();
         let listed = choice.as_ref().and_then(|choice| catalog.find(choice));
-        node.price =
-            listed.and_then(|(_, offering)| offering.price).or(plan.price.filter(|_| plan.choice == choice));
+        let (today, bought) =
+            (listed.and_then(|(_, offering)| offering.price), plan.price.filter(|_| plan.choice == choice));
+        node.price = if catalog.prices_are_guessed { bought.or(today) } else { today.or(bought) };
         // Until its CSI driver has registered, a node's disk slots are the catalog's.
         for (driver, slots) in listed.iter().flat_map(|(size, _)| &size.volume_slots) {
             node.volume_slots.entry(driver.clone()).or_insert(*slots);

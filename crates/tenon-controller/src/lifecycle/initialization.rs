@@ -11,7 +11,7 @@ use tenon_api::{
 };
 
 use super::Deadline;
-use crate::{Context, Result, history, index::NodeInfo, queue::Requeue};
+use crate::{Context, Result, brake, index::NodeInfo, queue::Requeue};
 
 pub async fn initialize(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
     let node = context.index().node_of(claim).cloned();
@@ -34,7 +34,7 @@ pub async fn initialize(context: &Context, claim: &NodeClaim) -> Result<Requeue>
             drop(Arc::make_mut(&mut node.labels).insert(label::INITIALIZED.into(), "true".into()))
         };
         context.edit_node(&node.name, mark).await?;
-        history::record_success(context, claim).await?;
+        brake::record_success(context, claim).await?;
         context
             .set_claim_condition(
                 claim,

@@ -3,18 +3,23 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{Choice, Condition, NodeClaim, Status, names::condition::LAUNCHED};
-use tenon_cloud::{ClassState, CloudError, Instance, InstanceState, Write};
+use tenon_cloud::{ClassState, CloudError, Instance, Write};
 use tenon_planner::{
     Catalog,
     launch::{self, Headroom},
 };
 
-use super::{Deadline, add_finalizer, give_up, live_claim, step_began};
-use crate::{Context, Result, api::set_condition, clock, queue::Requeue};
+use super::{Deadline, give_up, live_claim, step_began};
+use crate::{
+    Context, Result,
+    api::{add_finalizer, set_condition},
+    queue::Requeue,
+};
 
 const NO_CAPACITY: &str = "InsufficientCapacityError";
 const CLASS_NOT_READY: &str = "NodeClassNotReady";
 const CREATE_FAILED: &str = "CreateInstanceFailed";
+const CLAIM_POLL: Duration = Duration::from_secs(1);
 const CLASS_POLL: Duration = Duration::from_secs(1);
 
 pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
@@ -27,15 +32,7 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     context.gate.check(Write::Launch)?;
     // The first conditions, all unknown, which start the clock.
     context.edit_claim_status(&name, |_| {}).await?;
-    let (since, allowed) = (step_began(&claim), context.settings.launch_timeout);
-    let is_overdue = since.is_some_and(|since| clock::left(since, allowed).is_none());
-    // A machine that was bought just before a long outage is adopted, however late.
-    if is_overdue && !is_adoptable(&context, &claim).await? {
-        let last_error =
-            claim.conditions().get(LAUNCHED).map(|c| c.message.as_str()).filter(|m| !m.is_empty());
-        let deadline = Deadline { since, allowed, reason: "LaunchFailed" };
-        return deadline.enforce(&context, &claim, last_error.unwrap_or("no VM was created")).await;
-    }
+
     let class = &claim.class().name;
     let state = context.cloud.class_state(class);
     if let Some(problem) = state.problem().filter(|_| state != ClassState::Unknown) {
@@ -54,16 +51,26 @@ pub async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
         add_finalizer(claim.metadata.finalizers.get_or_insert_default());
     };
     context.edit_claim(&name, prepare).await?;
-    launch(&context, &name).await
+    // An operation of the cloud's can hang for longer than the claim lives. Termination removes what it has made.
+    let abandoned = async {
+        while live_claim(&context, &name).is_some() {
+            tokio::time::sleep(CLAIM_POLL).await;
+        }
+    };
+    tokio::select! {
+        outcome = launch(&context, &name) => outcome,
+        () = abandoned => Ok(None),
+    }
 }
 
-/// A launch that has itself reported an error has had its time.
-async fn is_adoptable(context: &Context, claim: &NodeClaim) -> Result<bool> {
-    if claim.conditions().get(LAUNCHED).is_some_and(|launched| launched.reason == CREATE_FAILED) {
-        return Ok(false);
-    }
-    let instance = context.metered("lifecycle", "Get", context.cloud.get(claim.name())).await?;
-    Ok(instance.is_some_and(|instance| instance.state == InstanceState::Alive))
+/// Runs beside the launch, so that it holds whatever that is waiting for.
+pub async fn enforce_deadline(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
+    let Some(launched) = claim.conditions().get(LAUNCHED) else { return Ok(None) };
+    context.gate.check(Write::Launch)?;
+    let cause = if launched.message.is_empty() { "no VM was created" } else { &launched.message };
+    Deadline { since: step_began(claim), allowed: context.settings.launch_timeout, reason: "LaunchFailed" }
+        .enforce(context, claim, cause)
+        .await
 }
 
 async fn launch(context: &Context, name: &str) -> Result<Requeue> {
@@ -102,8 +109,9 @@ async fn launch(context: &Context, name: &str) -> Result<Requeue> {
                 return give_up(context, &claim, NO_CAPACITY, &error.to_string()).await;
             }
             Err(CloudError::Invalid(cause)) => return give_up(context, &claim, "LaunchFailed", &cause).await,
-            Err(CloudError::Blocked(_)) if context.gate.check(Write::Launch).is_ok() => {
-                let message = format!("{choice} failed, and a pause forbids removing its VM for another try");
+            Err(CloudError::Blocked(blocked)) if context.gate.check(Write::Launch).is_ok() => {
+                let message =
+                    format!("{choice} failed, and its VM may not be removed for another try: {blocked}");
                 return give_up(context, &claim, NO_CAPACITY, &message).await;
             }
             Err(CloudError::Blocked(blocked)) => return Err(blocked.into()),

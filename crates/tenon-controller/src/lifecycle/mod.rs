@@ -11,18 +11,22 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tenon_api::{
     NodeClaim,
-    names::{self, annotation, condition},
+    names::{annotation, condition},
     text,
 };
+use tenon_cloud::Write;
 
 use crate::{
-    Context, Result, clock, history,
+    Context, Result, brake, clock,
     index::Change,
     queue::{Queue, Requeue},
 };
 
 /// A launch spends most of its time waiting for the cloud, which has rate limits of its own.
 const CLAIMS_AT_ONCE: usize = 250;
+
+/// After an outage, a pause or a failing watch, a step that is overdue gets this long to show that it is done.
+pub(crate) const GRACE: Duration = Duration::from_mins(1);
 
 pub async fn run(context: Arc<Context>) {
     // Launches have their own queue, so that a burst of them does not delay the nodes that are joining.
@@ -68,17 +72,23 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
         context.metrics.claim_disrupted(&claim, reason.trim_end_matches("Error"));
         return Ok(None);
     }
-    let expiry = claim.expires_at().map(clock::until);
-    if expiry == Some(None) {
-        context.delete_claim(&claim).await?;
-        context.metrics.claim_disrupted(&claim, "Expired");
+    let mut expiry = claim.expires_at().and_then(clock::until);
+    if claim.expires_at().is_some() && expiry.is_none() {
         let message = format!("The node has reached its expireAfter of {}", claim.spec.node.expire_after);
-        context.events.normal(&claim, "Expired", message);
-        return Ok(None);
+        context.gate.check(Write::Removal)?;
+        if !claim.conditions().is_true(condition::INITIALIZED) {
+            brake::record_failure(&context, &claim, "Expired", &format!("{message} before it was ready"))
+                .await?;
+        }
+        expiry = brake::remove(&context, &claim, "Expired").await?;
+        if expiry.is_none() {
+            context.events.normal(&claim, "Expired", message);
+            return Ok(None);
+        }
     }
     let conditions = claim.conditions();
     let next = if !conditions.is_true(condition::LAUNCHED) {
-        None
+        launch::enforce_deadline(&context, &claim).await?
     } else if !conditions.is_true(condition::REGISTERED) {
         registration::register(&context, &claim).await?
     } else if !conditions.is_true(condition::INITIALIZED) {
@@ -86,14 +96,14 @@ async fn reconcile(context: Arc<Context>, name: String) -> Result<Requeue> {
     } else {
         upkeep::keep_up(&context, &claim).await?
     };
-    Ok(next.into_iter().chain(expiry.flatten()).min())
+    Ok(next.into_iter().chain(expiry).min())
 }
 
 /// Marks a claim that will never be a working node, and counts that against its pool. The mark frees
 /// its pods and ends all calls to the cloud for it, even while a pause puts off its deletion.
 async fn give_up(context: &Context, claim: &NodeClaim, reason: &str, message: &str) -> Result<Requeue> {
     context.events.warning(claim, reason, message);
-    history::record_failure(context, claim, reason, message).await?;
+    brake::record_failure(context, claim, reason, message).await?;
     let mark = |claim: &mut NodeClaim| {
         claim
             .metadata
@@ -122,18 +132,14 @@ struct Deadline {
 impl Deadline {
     /// The time left, or `None` after giving the claim up.
     async fn enforce(self, context: &Context, claim: &NodeClaim, cause: &str) -> Result<Requeue> {
-        match clock::left(self.since.unwrap_or_else(tenon_runtime::now), self.allowed) {
+        let grace =
+            GRACE.min(self.allowed).checked_sub(context.gate.settled_for()).filter(|left| !left.is_zero());
+        match clock::left(self.since.unwrap_or_else(tenon_runtime::now), self.allowed).or(grace) {
             Some(left) => Ok(Some(left)),
             None => {
                 let message = format!("Gave up after {}: {cause}", text::duration(self.allowed));
                 give_up(context, claim, self.reason, &message).await
             }
         }
-    }
-}
-
-fn add_finalizer(finalizers: &mut Vec<String>) {
-    if !finalizers.iter().any(|finalizer| finalizer == names::FINALIZER) {
-        finalizers.push(names::FINALIZER.to_owned());
     }
 }

@@ -10,8 +10,13 @@ use tenon_api::{
     text,
 };
 
-use super::{Deadline, add_finalizer, step_began};
-use crate::{Context, Result, api::set_condition, index::NodeInfo, queue::Requeue};
+use super::{Deadline, step_began};
+use crate::{
+    Context, Result,
+    api::{add_finalizer, set_condition},
+    index::NodeInfo,
+    queue::Requeue,
+};
 
 pub async fn register(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
     let nodes: Vec<_> = context.index().nodes_of(claim).cloned().collect();

@@ -9,16 +9,21 @@ use tenon_api::{
 };
 use tenon_planner::pod::Protection;
 
-use crate::{Context, Result, api::set_condition, clock, events::Event, index::NodeInfo, queue::Requeue};
+use crate::{
+    Context, Result, api::set_condition, brake, clock, events::Event, index::NodeInfo, queue::Requeue,
+};
 
 /// A busy node's stamp is written this often at most.
 const STAMP_SPACING: Duration = Duration::from_secs(10);
+/// Longer than a reboot, and shorter than the five minutes after which Kubernetes evicts the pods.
+const UNREADY_PATIENCE: Duration = Duration::from_mins(3);
 /// Events live for an hour.
 const ADVICE_REPEAT: Duration = Duration::from_secs(3600);
 
 pub async fn keep_up(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
     let Some(node) = context.index().node_of(claim).cloned() else { return Ok(None) };
     advise_pods(context, &node.name);
+    let failure_wait = report_failure(context, claim, &node).await?;
     let stored = claim.status.as_ref().and_then(|status| status.last_pod_event_time);
     let seen =
         context.index().last_pod_event(&node.name).and_then(|at| Timestamp::from_second(at.as_second()).ok());
@@ -51,7 +56,24 @@ pub async fn keep_up(context: &Context, claim: &NodeClaim) -> Result<Requeue> {
             set_condition(&mut status.conditions, claim, consistency.clone());
         })
         .await?;
-    Ok(stamp_wait.into_iter().chain(calm_wait.flatten()).min())
+    Ok(stamp_wait.into_iter().chain(calm_wait.flatten()).chain(failure_wait).min())
+}
+
+/// Tells the pool's brake of a node that stays NotReady. Its pods will be bought another, which may fare the same.
+async fn report_failure(context: &Context, claim: &NodeClaim, node: &NodeInfo) -> Result<Requeue> {
+    let unready = node.conditions.iter().find(|it| it.kind == "Ready" && it.status != "True");
+    let Some(since) = unready.and_then(|it| it.since) else { return Ok(None) };
+    if let Some(wait) = clock::left(since, UNREADY_PATIENCE) {
+        return Ok(Some(wait));
+    }
+    brake::record_loss(
+        context,
+        claim,
+        since,
+        &format!("Node {} turned NotReady soon after it joined", node.name),
+    )
+    .await?;
+    Ok(None)
 }
 
 /// Tells pods how their annotations will be read, long before a drain depends on it.

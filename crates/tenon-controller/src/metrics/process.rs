@@ -24,6 +24,14 @@ pub fn write(page: &mut Page, context: &Context) -> fmt::Result {
         context.gate.is_leading().into(),
     )?;
 
+    page.gauge(
+        "tenon_watch_healthy",
+        "Whether the watch of a kind works. While one fails, nothing is removed",
+    )?;
+    for (kind, is_healthy) in context.gate.watch_health() {
+        page.sample(&[("kind", &kind)], is_healthy.into())?;
+    }
+
     let started_at = context.started_at.as_millisecond() as f64 / 1000.0;
     let is_synced = context.index().is_synced();
     page.single(

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use tenon_api::{NodeClaim, NodePool, PlanRecord, Taint, text};
 use tenon_planner::{NewNode, Pod, launch};
 
-use crate::{Context, Result, index::Index};
+use crate::{Context, Error, Result, brake, index::Index};
 
 impl Context {
     /// Creates the claim for a planned node. Call it under the planning lock.
@@ -30,10 +30,16 @@ impl Context {
             record.reserved =
                 self.settings.reserve_nodes && record.is_holding() && can_reserve(&index, pool, node);
         }
-        let mut attempts = 0;
+        let (mut attempts, asked_at) = (0, tenon_runtime::now());
         let claim = loop {
             match self.post_claim(&launch::claim(&claim_name(pool.name()), pool, node, &record)).await {
                 Err(error) if error.code() == Some(409) && attempts < 3 => attempts += 1,
+                Err(error @ (Error::Refused(_) | Error::Timeout)) if error.code() != Some(429) => {
+                    let message = format!("Cannot create a NodeClaim: {error}");
+                    self.events.warning(pool, brake::CREATE_REFUSED, &message);
+                    brake::record_refusal(self, pool, asked_at, &message).await?;
+                    return Err(error);
+                }
                 reply => break reply?,
             }
         };

@@ -1,24 +1,24 @@
 //! Buys nodes for pods that have none.
 
 mod batch;
-mod brake;
 mod claims;
 mod decision;
+mod pod_backoff;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use tenon_api::{NodeClaim, NodePool};
+
 use tenon_cloud::Write;
 use tenon_planner::{NewNode, Placement, Pod, Snapshot, Stage};
 use tokio::time::Instant;
 
 pub(crate) use batch::Batches;
-pub(crate) use brake::Brake;
 pub(crate) use claims::describe;
 pub(crate) use decision::decide;
+pub(crate) use pod_backoff::PodBackoff;
 
-use crate::{Context, Error, Result, clock, events::Event, history::History};
+use crate::{Context, Error, Result, brake::Brake, clock, events::Event};
 
 const WRITES_AT_ONCE: usize = 16;
 const FAILURE_REPEAT: Duration = Duration::from_secs(300);
@@ -26,7 +26,7 @@ const SHORTEST_NOMINATION: Duration = Duration::from_secs(10);
 
 pub async fn run(context: Arc<Context>) {
     let mut batches = Batches::new(&context);
-    let mut brake = Brake::default();
+    let mut backoff = PodBackoff::default();
     loop {
         let started = Instant::now();
         let mut leaving = leaving_with_pods(&context);
@@ -34,10 +34,12 @@ pub async fn run(context: Arc<Context>) {
         // Just after a start, a pass can buy nothing yet.
         leaving.retain(|name| context.claim(name).is_some_and(|claim| context.knows_class(claim.class())));
         if has_work {
-            provision(&context, &mut brake).await;
+            provision(&context, &mut backoff).await;
         }
         *context.provided_for.lock() = leaving;
-        batches.next(has_work, started.elapsed()).await;
+        // An assignment lapses without any change in the cluster.
+        let pods_may_wait = has_work || context.index().unbound_pods().any(|pod| pod.is_provisionable());
+        batches.next(pods_may_wait, started.elapsed()).await;
     }
 }
 
@@ -50,25 +52,25 @@ fn leaving_with_pods(context: &Context) -> HashSet<String> {
 
 fn has_unassigned_pods(context: &Context) -> bool {
     let index = context.index();
-    let assigned = index.assignments().pods;
+    let assigned = index.assignments(tenon_runtime::now()).pods;
     index.unbound_pods().any(|pod| pod.is_provisionable() && !assigned.contains(&pod.uid))
 }
 
-async fn provision(context: &Arc<Context>, brake: &mut Brake) {
-    if context.gate.check(Write::Launch).is_err() {
+async fn provision(context: &Arc<Context>, backoff: &mut PodBackoff) {
+    if context.gate.check(Write::Claim).is_err() {
         return;
     }
     let _planning = context.planning.lock().await;
     let mut snapshot = context.snapshot();
     tenon_planner::disruption::forget_doomed_moves(&mut snapshot);
-    brake.hold_back(context, &mut snapshot.pending);
+    backoff.hold_back(context, &mut snapshot.pending);
     let Some((snapshot, plan)) = decide(context, snapshot).await else { return };
 
     let purchases = stream::iter(purchases(context, &snapshot, &plan.new_nodes))
         .map(|node| buy_for_pods(context, &snapshot, node));
     let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
     for pods in bought.iter().flatten() {
-        brake.count_launch(pods);
+        backoff.count_launch(pods);
     }
     let placements = stream::iter(&plan.existing).map(|placement| place(context, &snapshot, placement));
     let placed: Vec<_> = placements.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
@@ -103,7 +105,7 @@ pub(crate) fn purchases<'a>(
     planned: &'a [NewNode],
 ) -> Vec<&'a NewNode> {
     let on_probation =
-        snapshot.pools.iter().filter(|pool| History::of(context, &pool.object).is_on_probation());
+        snapshot.pools.iter().filter(|pool| Brake::of(context, &pool.object).is_on_probation());
     let on_probation: HashSet<&str> = on_probation.map(|pool| pool.name()).collect();
     let starting = snapshot.nodes.iter().filter(|node| node.stage < Stage::Running);
     let mut trials: HashSet<_> =
@@ -121,18 +123,9 @@ async fn buy_for_pods<'a>(
     node: &'a NewNode,
 ) -> Result<&'a [Arc<Pod>]> {
     let Some(pool) = snapshot.pool(&node.pool) else { return Ok(&[]) };
-    let claim = buy(context, &pool.object, node, &describe(&node.pods)).await?;
+    let claim = context.create_claim(&pool.object, node, &[], &describe(&node.pods)).await?;
     announce(context, &node.pods, &format!("nodeclaim/{}", claim.name()));
     Ok(&node.pods)
-}
-
-/// Creates a planned node's claim, and tells the pool if the API server refuses it.
-pub(crate) async fn buy(context: &Context, pool: &NodePool, node: &NewNode, why: &str) -> Result<NodeClaim> {
-    context.create_claim(pool, node, &[], why).await.inspect_err(|error| {
-        if let Error::Refused(_) = error {
-            context.events.warning(pool, "FailedCreate", format!("Cannot create a NodeClaim: {error}"));
-        }
-    })
 }
 
 /// Records that pods have room on a node that exists or is on its way.

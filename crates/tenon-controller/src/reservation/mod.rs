@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use kube::api::{Patch, PatchParams};
+use kube::{
+    api::{Patch, PatchParams},
+    core::Status,
+};
 use serde_json::json;
 use tenon_api::{Taint, names, names::taint};
 use tenon_cloud::Write;
@@ -88,8 +91,7 @@ async fn lift(context: &Context, node: &str, taint: &Taint) -> Result<()> {
 async fn tolerate_all(context: &Context, claim: &str, pods: &[Arc<Pod>]) -> Result<()> {
     let Some(claim) = context.claim(claim) else { return Ok(()) };
     for pod in pods {
-        let patched = tokio::time::timeout(PATCH_TIMEOUT, tolerate(context, pod, claim.uid())).await;
-        match patched.unwrap_or(Err(Error::Timeout)) {
+        match tolerate(context, pod, claim.uid()).await {
             Ok(()) => {}
             Err(error @ (Error::Blocked(_) | Error::Unreachable(_))) => return Err(error),
             Err(error) if matches!(error.code(), Some(409 | 429)) => return Err(error),
@@ -117,9 +119,17 @@ async fn tolerate(context: &Context, pod: &Pod, claim_uid: &str) -> Result<()> {
     let same_pod = json!({"op": "replace", "path": "/metadata/uid", "value": pod.uid});
     let patch = serde_json::from_value(json!([same_pod, add])).map_err(kube::Error::SerdeError)?;
     let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
-    let api = context.pods_api(pod);
-    match context.client.write(Write::Upkeep, api.patch(&pod.name, &params, &Patch::<()>::Json(patch))).await
-    {
+    let (api, patch) = (context.pods_api(pod), Patch::<()>::Json(patch));
+    // The time starts once the rate limit has let the request go.
+    let request = async {
+        let answer = tokio::time::timeout(PATCH_TIMEOUT, api.patch(&pod.name, &params, &patch)).await;
+        answer.unwrap_or_else(|_| {
+            Err(kube::Error::Api(
+                Status::failure("it did not answer in time", "Timeout").with_code(504).boxed(),
+            ))
+        })
+    };
+    match context.client.write(Write::Upkeep, request).await {
         Ok(_) => context.update(|index| index.add_reservation(pod, claim_uid)),
         Err(error) if error.code() == Some(404) => {}
         Err(error) => return Err(error),

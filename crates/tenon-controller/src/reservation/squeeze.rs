@@ -92,7 +92,8 @@ pub fn intruders(
 pub async fn make_room(context: &Context, daemon: &Pod, intruders: &[Arc<Pod>]) -> Result<()> {
     for pod in intruders {
         match context.evict(pod).await {
-            Ok(()) => context.events.normal(
+            Ok(false) => {}
+            Ok(true) => context.events.normal(
                 pod,
                 "Evicted",
                 format!("Evicted pod: it took the room planned for {}", daemon.id()),

@@ -2,8 +2,9 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use tenon_api::{
-    NodeClaim, PlanRecord, Resources, Taint,
+    Effect, NodeClaim, PlanRecord, Resources, Taint,
     names::{condition, taint},
 };
 use tenon_planner::Pod;
@@ -11,11 +12,14 @@ use tenon_planner::Pod;
 use super::squeeze;
 use crate::{
     Context, clock,
-    index::{Assignments, Index, NodeInfo},
+    index::{Assignments, BINDING_PATIENCE, Index, NodeInfo, has_waited},
 };
 
 /// How long a full node may keep its DaemonSets out so that other claims' pods do not take their room.
 const DAEMON_ROOM_GUARD: Duration = Duration::from_secs(15);
+
+/// How long a pod of higher priority than the planned ones waits, if no other node is on its way for it.
+const URGENT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub enum Step {
     /// Let these pods onto the node.
@@ -50,7 +54,7 @@ pub fn next_steps(
             steps.push((claim, Step::Lift { node: node.name.clone(), taint: Taint::reserved(claim.uid()) }));
         }
     }
-    let assignments = index.assignments();
+    let assignments = index.assignments(tenon_runtime::now());
     let holding = index.holding_claims().filter(|(claim, _)| is_ours(claim) && claim.deleted_at().is_none());
     let mut is_waiting = false;
     for (claim, plan) in holding {
@@ -98,6 +102,9 @@ impl Hold<'_> {
         if plan.reserved && !self.context.settings.reserve_nodes {
             return Some(Step::Unreserve);
         }
+        if plan.reserved && initialized.is_some_and(|since| self.keeps_a_pod_waiting(since)) {
+            return Some(Step::Unreserve);
+        }
         if self.is_overdue() {
             // A node that is slow to initialize may be waiting for a DaemonSet that the taint keeps out.
             return if initialized.is_some() { release() } else { plan.reserved.then_some(Step::Unreserve) };
@@ -125,6 +132,38 @@ impl Hold<'_> {
         if is_guarding { None } else { release() }
     }
 
+    /// Whether a pod that is not planned for the node has waited long enough beside room that it could use.
+    /// Spreads and affinities are the scheduler's to judge, so the node may be opened for a pod that stays away.
+    fn keeps_a_pod_waiting(&self, initialized: Timestamp) -> bool {
+        let Some(node) = self.index.node_of(self.claim).filter(|node| node.is_ready()) else { return false };
+        let planned = self.assignments.by_claim.get(self.claim.name()).map_or(&[][..], Vec::as_slice);
+        let own_priority = planned.iter().map(|pod| pod.shape.priority).max();
+        let (room, now) = (self.room(node), tenon_runtime::now());
+        let is_kept_out = |pod: &&Arc<Pod>| {
+            pod.is_provisionable() && !pod.reservations.iter().any(|uid| uid == self.claim.uid())
+        };
+        self.index.unbound_pods().filter(is_kept_out).any(|pod| {
+            let is_urgent = own_priority.is_some_and(|own| pod.shape.priority > own)
+                && !self.assignments.pods.contains(&pod.uid);
+            let is_admitted = |taint: &Taint| {
+                taint.key == taint::RESERVED
+                    || taint.effect == Effect::PreferNoSchedule
+                    || taint.is_tolerated_by(&pod.shape.tolerations)
+            };
+            has_waited(pod, initialized, if is_urgent { URGENT_PATIENCE } else { BINDING_PATIENCE }, now)
+                && pod.shape.requests.fits_in(&room)
+                && pod.shape.selects(&node.labels)
+                && node.taints.iter().all(is_admitted)
+        })
+    }
+
+    /// What the bound pods leave.
+    fn room(&self, node: &NodeInfo) -> Resources {
+        let mut room = node.allocatable.clone();
+        room -= &self.index.pods_on(&node.name).map(|pod| &pod.shape.requests).sum::<Resources>();
+        room
+    }
+
     fn replaced(&self) -> impl Iterator<Item = &Arc<NodeClaim>> {
         self.plan.replaces.iter().filter_map(|name| self.index.claim(name))
     }
@@ -149,8 +188,7 @@ impl Hold<'_> {
         if !sets.any(|set| !reservation.is_tolerated_by(&set.tolerations) && set.selects(&node.labels)) {
             return false;
         }
-        let mut room = node.allocatable.clone();
-        room -= &self.index.pods_on(&node.name).map(|pod| &pod.shape.requests).sum::<Resources>();
+        let room = self.room(node);
         let mut waiting = self.assignments.by_claim.values().flatten().filter(|pod| pod.node.is_none());
         waiting.any(|pod| pod.shape.requests.fits_in(&room) && pod.shape.selects(&node.labels))
     }

@@ -7,21 +7,23 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tenon_api::text;
 use tenon_planner::{
-    Pod,
-    pod::{Protection, Surge},
+    Pod, PodBudget,
+    pod::{Phase, Protection, Surge},
 };
 use tokio::time::Instant;
 
 use super::{
     surge,
-    tiers::{Action, actions},
+    tiers::{Action, actions, is_latecomer},
 };
 use crate::{Context, Error, Result, index::NodeInfo};
 
 /// Budgets, deadlines and protections change without any change on the node. Looking costs no request.
 const RECHECK: Duration = Duration::from_millis(500);
+/// While only the API server knows of the pods, each look is a request.
+const READ_AGAIN: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(20);
 
 pub struct Drainer {
     pub context: Arc<Context>,
@@ -35,6 +37,14 @@ pub struct Remaining {
     pub recheck: Duration,
 }
 
+fn began(node: &NodeInfo) -> Timestamp {
+    node.deleted_at.unwrap_or_else(tenon_runtime::now)
+}
+
+fn is_past(deadline: Option<Timestamp>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= tenon_runtime::now())
+}
+
 impl Drainer {
     pub fn new(context: Arc<Context>) -> Self {
         Self { context, attempts: Mutex::default() }
@@ -45,37 +55,81 @@ impl Drainer {
         let mut attempts = self.attempts.lock();
         let wait = match attempts.get(uid) {
             Some((sent, wait)) if sent.elapsed() < *wait => return false,
-            Some((_, wait)) => (*wait * 2).min(LONGEST_RETRY),
-            None => FIRST_RETRY,
+            Some((sent, wait)) if sent.elapsed() < LONGEST_RETRY * 2 => (*wait * 2).min(LONGEST_RETRY),
+            _ => FIRST_RETRY,
         };
-        attempts.retain(|_, (sent, _)| sent.elapsed() < LONGEST_RETRY * 2);
+        if attempts.len() == attempts.capacity() {
+            attempts.retain(|_, (sent, _)| sent.elapsed() < LONGEST_RETRY * 2);
+            let live = attempts.len();
+            attempts.reserve(live);
+        }
         attempts.insert(uid.to_owned(), (Instant::now(), wait));
         true
     }
 
     /// Takes the drain as far as it can go now. `None` means that it is over.
     pub async fn drain(&self, node: &NodeInfo, deadline: Option<Timestamp>) -> Result<Option<Remaining>> {
-        let pods = self.context.index().pods_on(&node.name).cloned().collect();
-        let actions = actions(pods, deadline, tenon_runtime::now());
+        let due = |pods| actions(pods, began(node), deadline, tenon_runtime::now());
+        let mut actions = due(self.context.index().pods_on(&node.name).cloned().collect());
+        let mut recheck = RECHECK;
+        if actions.is_empty() {
+            // The watch may lag, and the VM must not go under a pod that it has not shown.
+            recheck = READ_AGAIN;
+            actions = match self.context.read_pods_on(&node.name).await? {
+                Ok(pods) => due(pods),
+                Err(_) if is_past(deadline) => Vec::new(),
+                Err(pod) => {
+                    return Ok(Some(self.held(node, format!("pod {pod} cannot be read"), LONGEST_RETRY)));
+                }
+            };
+        }
         if actions.is_empty() {
             return Ok(None);
         }
         let outcomes = join_all(actions.iter().map(|(pod, action)| self.act(pod, action))).await;
         let obstacles: Vec<String> =
             outcomes.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
-        let description = if obstacles.is_empty() {
-            "waiting for pods to stop".to_owned()
-        } else {
-            text::list(&obstacles, 3)
-        };
-        if !obstacles.is_empty() {
-            self.context.events.warning(
-                node,
-                "FailedDraining",
-                format!("The drain is waiting: {description}"),
-            );
+        Ok(Some(match obstacles.as_slice() {
+            [] => Remaining { description: "waiting for pods to stop".to_owned(), recheck },
+            _ => self.held(node, text::list(&obstacles, 3), recheck),
+        }))
+    }
+
+    fn held(&self, node: &NodeInfo, description: String, recheck: Duration) -> Remaining {
+        self.context.events.warning(node, "FailedDraining", format!("The drain is waiting: {description}"));
+        Remaining { description, recheck }
+    }
+
+    /// The last step before the VM goes. The latecomers are evicted together or not at all, and are not waited
+    /// for, since their successors would come to the node meanwhile. `None` means that none is left running.
+    pub async fn evict_latecomers(
+        &self,
+        node: &NodeInfo,
+        deadline: Option<Timestamp>,
+    ) -> Result<Option<Remaining>> {
+        if is_past(deadline) {
+            return Ok(None);
         }
-        Ok(Some(Remaining { description, recheck: RECHECK }))
+        let mut pods = self.context.read_pods_on(&node.name).await?.unwrap_or_default();
+        pods.retain(|pod| pod.deleted_at.is_none() && is_latecomer(pod, began(node)));
+        let is_tight = |budget: &&Arc<PodBudget>| {
+            let running = pods.iter().filter(|pod| pod.phase == Phase::Running && budget.covers(pod));
+            let counted = running.filter(|pod| pod.ready || !(budget.is_satisfied || budget.exempts_unready));
+            usize::try_from(budget.allowed).unwrap_or(0) < counted.count()
+        };
+        let tight = self.context.index().pod_budgets().find(is_tight).map(|budget| budget.name.clone());
+        if let Some(budget) = tight {
+            let description = format!(
+                "PodDisruptionBudget {budget} does not let the pods that tolerate the drain go together"
+            );
+            return Ok(Some(self.held(node, description, LONGEST_RETRY)));
+        }
+        for pod in &pods {
+            if self.context.evict(pod).await? {
+                self.context.events.normal(pod, "Evicted", "Evicted pod: its node is being removed");
+            }
+        }
+        Ok(None)
     }
 
     /// Returns what holds the pod, if anything does.
@@ -149,7 +203,8 @@ impl Drainer {
             events.normal(pod, "DoNotDisruptGracePeriodElapsed", "The pod's protection has ended");
         }
         match self.context.evict(pod).await {
-            Ok(()) => events.normal(pod, "Evicted", "Evicted pod: its node is being removed"),
+            Ok(false) => {}
+            Ok(true) => events.normal(pod, "Evicted", "Evicted pod: its node is being removed"),
             Err(error) if error.code() == Some(429) => {}
             // One pod that an admission policy holds must not slow the others.
             Err(error @ Error::Refused(_)) => {

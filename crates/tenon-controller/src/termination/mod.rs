@@ -7,6 +7,7 @@ mod tiers;
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use tenon_api::{
     Condition, NodeClaim, Status, Taint,
     names::{
@@ -22,6 +23,7 @@ use crate::{
     Context, Result, clock,
     index::{Change, NodeInfo},
     queue::{Queue, Requeue},
+    watch,
 };
 use drain::Drainer;
 
@@ -49,8 +51,8 @@ pub async fn run(context: Arc<Context>) {
 async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue> {
     let context = &*drainer.context;
     let Some(claim) = context.claim(&name) else { return Ok(None) };
-    let node = context.index().node_of(&claim).cloned();
     if claim.deleted_at().is_none() {
+        let node = context.index().node_of(&claim).cloned();
         if node.is_some_and(|node| node.deleted_at.is_some()) {
             context.delete_claim(&claim).await?;
         }
@@ -64,10 +66,7 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
     }
     context.gate.check(Write::Removal)?;
 
-    // A Node that never registered has no pods to move.
-    let is_adopted = |node: &Arc<NodeInfo>| node.has_finalizer() || claim.conditions().is_true(REGISTERED);
-    let to_empty = node.filter(|node| is_adopted(node) && !claim.conditions().is_true(INSTANCE_TERMINATING));
-    if let Some(node) = to_empty {
+    if let Some(node) = node_to_empty(context, &claim).await? {
         let wait = empty(&drainer, &claim, &node).await?;
         if wait.is_some() {
             return Ok(wait);
@@ -91,6 +90,28 @@ async fn terminate_claim(drainer: Arc<Drainer>, name: String) -> Result<Requeue>
         context.events.normal(&claim, "Finalized", "The VM and the Node are gone");
     }
     Ok(None)
+}
+
+/// The claim's Node, unless it has been emptied already or never had a pod to move.
+async fn node_to_empty(context: &Context, claim: &NodeClaim) -> Result<Option<Arc<NodeInfo>>> {
+    if claim.conditions().is_true(INSTANCE_TERMINATING) {
+        return Ok(None);
+    }
+    let known = || context.index().node_of(claim).cloned();
+    // The watch may not have shown the Node join, or turn Ready.
+    let name = known()
+        .map(|node| node.name.clone())
+        .or_else(|| claim.provider_id().and(context.cloud.node_name(claim.name())));
+    if let Some(name) = name.filter(|_| known().is_none_or(|node| node.deleted_at.is_none())) {
+        watch::read_one::<Node>(context, &name).await?;
+    }
+    let Some(node) = known() else { return Ok(None) };
+    if node.has_finalizer() || claim.conditions().is_true(REGISTERED) {
+        return Ok(Some(node));
+    }
+    // Pods that tolerate every taint do not wait for a node to be registered.
+    let pods = context.read_pods_on(&node.name).await?;
+    Ok((!pods.is_ok_and(|pods| pods.iter().all(|pod| pod.shape.belongs_to_node()))).then_some(node))
 }
 
 /// Moves pods and volumes off the node. Returns when to look again, or `None` once it is empty.
@@ -137,7 +158,10 @@ async fn empty(drainer: &Drainer, claim: &NodeClaim, node: &NodeInfo) -> Result<
         return Ok(Some(wait));
     }
     context.set_claim_condition(claim, Condition::met(DRAINED, "")).await?;
-    await_volumes(context, claim, node, deadline).await
+    match await_volumes(context, claim, node, deadline).await? {
+        None => Ok(drainer.evict_latecomers(node, deadline).await?.map(|held| held.recheck)),
+        wait => Ok(wait),
+    }
 }
 
 /// Between an eviction and the scheduler's verdict on the successor, a pod is in no plan. So room for
@@ -150,7 +174,7 @@ fn awaits_provisioning(context: &Context, claim: &NodeClaim) -> bool {
 }
 
 /// Stops new pods and load balancer traffic, and marks the Node as deleted.
-async fn close(context: &Context, node: &NodeInfo) -> Result<()> {
+pub(crate) async fn close(context: &Context, node: &NodeInfo) -> Result<()> {
     let close = |node: &mut NodeInfo| {
         // If someone has removed it, the Node would vanish before its drain.
         if node.deleted_at.is_none() && !node.has_finalizer() {
@@ -239,7 +263,11 @@ async fn terminate_orphan(drainer: Arc<Drainer>, name: String) -> Result<Requeue
     let Some(node) = orphan else { return Ok(None) };
     context.gate.check(Write::Removal)?;
     close(context, &node).await?;
-    match drainer.drain(&node, None).await?.filter(|_| node.is_ready()) {
+    let remaining = match drainer.drain(&node, None).await? {
+        None => drainer.evict_latecomers(&node, None).await?,
+        remaining => remaining,
+    };
+    match remaining.filter(|_| node.is_ready()) {
         Some(remaining) => Ok(Some(remaining.recheck)),
         None => release(context, &node).await.map(|()| None),
     }

@@ -21,7 +21,11 @@ pub async fn begin(context: &Context, pod: &Pod) -> Result<()> {
     let params = PatchParams { field_manager: Some(names::MANAGER.to_owned()), ..PatchParams::default() };
     context
         .client
-        .write(Write::Removal, context.pods_api(pod).patch(&pod.name, &params, &Patch::Merge(patch)))
+        .change(
+            Write::Removal,
+            ("surge", &pod.uid),
+            context.pods_api(pod).patch(&pod.name, &params, &Patch::Merge(patch)),
+        )
         .await?;
     context.events.normal(
         pod,

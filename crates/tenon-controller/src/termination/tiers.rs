@@ -21,13 +21,28 @@ pub enum Action {
     Wait,
 }
 
-/// The pods that the drain still waits for. Empty means that the node is drained.
-pub fn actions(pods: Vec<Arc<Pod>>, deadline: Option<Timestamp>, now: Timestamp) -> Vec<(Arc<Pod>, Action)> {
+/// Whether a pod tolerates the disruption taint, and was created after its node's drain `began`. The scheduler
+/// favours an emptying node, so each eviction of such a pod would bring another. It is evicted last of all.
+pub fn is_latecomer(pod: &Pod, began: Timestamp) -> bool {
+    !pod.shape.belongs_to_node() && pod.shape.tolerates_disruption() && pod.created_at >= Some(began)
+}
+
+/// The pods that the drain still waits for. Empty means that only latecomers are left to evict.
+pub fn actions(
+    pods: Vec<Arc<Pod>>,
+    began: Timestamp,
+    deadline: Option<Timestamp>,
+    now: Timestamp,
+) -> Vec<(Arc<Pod>, Action)> {
     let is_left_alone = |pod: &Pod| {
-        pod.shape.outlasts_drain() || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
+        pod.shape.outlasts_drain()
+            || (is_latecomer(pod, began) && !pod.is_protected(now))
+            || pod.deleted_at.is_some_and(|end| clock::after(end, STUCK_AFTER) <= now)
     };
     // Workloads go before the DaemonSets and critical pods that they depend on.
-    let tier = |pod: &Pod| (pod.shape.critical, pod.shape.is_owned_by("DaemonSet"));
+    let tier = |pod: &Pod| {
+        (pod.shape.critical, pod.shape.is_owned_by("DaemonSet"), pod.shape.tolerates_disruption())
+    };
     let pods: Vec<_> = pods.into_iter().filter(|pod| !is_left_alone(pod)).collect();
     let current_tier = pods.iter().map(|pod| tier(pod)).min();
 

@@ -8,11 +8,11 @@ use tenon_api::{
     DisruptionPolicy, DisruptionReason,
     DisruptionReason::{Drifted, Empty, Underutilized},
     NodePool,
-    names::condition,
+    names::{annotation, condition},
 };
 
 use super::{Kept, Limit, Mark, Rollout, Rules};
-use crate::{Node, Snapshot, Stage};
+use crate::{Node, Pool, Snapshot, Stage};
 
 /// A machine that takes longer than this to be deleted stops holding up the others.
 const LONGEST_DELETION: SignedDuration = SignedDuration::from_mins(5);
@@ -42,6 +42,15 @@ pub(super) fn policies<'a>(
     pool: &'a NodePool,
 ) -> impl Iterator<Item = &'a Arc<DisruptionPolicy>> {
     snapshot.policies.iter().filter(move |policy| policy.spec.node_pools.selects(pool))
+}
+
+/// The snapshot's holds on a pool, and a rollout record that cannot be read: that may have had a halt.
+pub(super) fn holds(pool: &Pool) -> impl Iterator<Item = Limit> {
+    let damaged = Rollout::read(&pool.object).err().map(|error| Limit::Unreadable {
+        object: format!("the annotation {} of NodePool {}", annotation::ROLLOUT, pool.name()),
+        problem: format!("{error}; remove it to go on"),
+    });
+    damaged.into_iter().chain(pool.holds.iter().cloned())
 }
 
 pub(super) fn name_of(policy: &DisruptionPolicy) -> String {
@@ -80,6 +89,7 @@ impl Allowances {
         }
         for pool in &snapshot.pools {
             let nodes = by_pool.get(pool.name()).map_or(&[][..], Vec::as_slice);
+            caps.add_holds(pool);
             caps.add_pool(snapshot, &pool.object, nodes, now);
         }
         if let Some(most) = rules.max_disrupted_nodes {
@@ -88,6 +98,18 @@ impl Allowances {
             caps.0.push(Cap { pool: None, reasons, left, limit: Limit::Cluster(most), spares_empty: false });
         }
         caps
+    }
+
+    fn add_holds(&mut self, pool: &Pool) {
+        for limit in holds(pool).chain(pool.catalog.prices_are_guessed.then_some(Limit::GuessedPrices)) {
+            let reasons = match limit {
+                Limit::GuessedPrices => vec![Underutilized],
+                Limit::BackingOff { .. } => vec![Drifted, Underutilized],
+                _ => vec![Empty, Drifted, Underutilized],
+            };
+            let spares_empty = matches!(limit, Limit::BackingOff { .. }) && !pool.object.is_static();
+            self.0.push(Cap { pool: Some(pool.name().to_owned()), reasons, left: 0, limit, spares_empty });
+        }
     }
 
     fn add_pool(&mut self, snapshot: &Snapshot, pool: &NodePool, nodes: &[&Node], now: Timestamp) {

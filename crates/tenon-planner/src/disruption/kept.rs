@@ -22,6 +22,12 @@ pub enum Kept {
     PodBudget { pod: String, budget: String },
     #[error("pod {pod} cannot be evicted, since several PodDisruptionBudgets select it: {budgets}")]
     SeveralPodBudgets { pod: String, budgets: String },
+    #[error("it holds the local volume of PersistentVolumeClaim {0}")]
+    LocalVolume(String),
+    #[error(
+        "{pods} of its pods tolerate the disruption taint and must be evicted together, which PodDisruptionBudget {budget} does not allow"
+    )]
+    TolerantPods { pods: usize, budget: String },
     #[error("{limit}, so no node is disrupted as {reason}")]
     Limited { reason: DisruptionReason, limit: Limit },
 
@@ -98,6 +104,10 @@ pub enum Limit {
     Consolidating,
     #[error("the pool's last consolidation saved nothing, and the next waits until {0}")]
     Setback(Timestamp),
+    #[error("NodePool {pool} buys nothing, since {cause}")]
+    BackingOff { pool: String, cause: String },
+    #[error("the region's prices have not been read yet")]
+    GuessedPrices,
 }
 
 impl Kept {
@@ -109,7 +119,10 @@ impl Kept {
             Self::Leaving => "Leaving",
             Self::Nominated => "Nominated",
             Self::NodeProtected | Self::PodProtected { .. } => "DoNotDisrupt",
-            Self::PodBudget { .. } | Self::SeveralPodBudgets { .. } => "PodDisruptionBudget",
+            Self::PodBudget { .. } | Self::SeveralPodBudgets { .. } | Self::TolerantPods { .. } => {
+                "PodDisruptionBudget"
+            }
+            Self::LocalVolume(_) => "LocalVolume",
             Self::Limited { limit: Limit::Halted { .. }, .. } => "RolloutHalted",
             Self::Limited { .. } => "Limited",
             Self::Static(_) | Self::NeverConsolidated(_) | Self::NotEmpty { .. } => "ConsolidationDisabled",
@@ -148,6 +161,8 @@ impl Kept {
                 | Self::PodProtected { .. }
                 | Self::PodBudget { .. }
                 | Self::SeveralPodBudgets { .. }
+                | Self::TolerantPods { .. }
+                | Self::LocalVolume(_)
                 | Self::Limited { .. }
         )
     }

@@ -15,6 +15,7 @@ mod price;
 mod progress;
 mod replace;
 mod rollout;
+mod settling;
 mod spare;
 mod survey;
 #[cfg(test)]

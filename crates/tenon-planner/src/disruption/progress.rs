@@ -13,7 +13,7 @@ use tenon_api::{
 
 use super::{
     Command, Fault, Kept, Limit, Rollout, Rules,
-    allowance::{Allowances, name_of, policies},
+    allowance::{Allowances, holds, name_of, policies},
     obstacle,
     survey::{disruption_cost, drifted_since},
 };
@@ -156,6 +156,8 @@ pub enum Step {
 pub enum Stop {
     #[error("the controller stopped before it had created a replacement")]
     Interrupted,
+    #[error("its replacement was refused: {0}")]
+    Refused(String),
     #[error("replacement {0} was deleted before it was ready")]
     Lost(String),
     #[error("replacement {replacement} was not ready within {}", text::duration(*timeout))]
@@ -174,7 +176,7 @@ impl Stop {
     /// Set if the stop shows that the pool's new nodes are bad.
     pub fn fault(&self) -> Option<Fault> {
         match self {
-            Self::Lost(_) | Self::Late { .. } => Some(Fault::ReplacementFailed),
+            Self::Refused(_) | Self::Lost(_) | Self::Late { .. } => Some(Fault::ReplacementFailed),
             Self::BornDrifted { .. } => Some(Fault::ReplacementDrifted),
             Self::Interrupted | Self::Stuck { .. } | Self::Unreadable(_) | Self::Kept(_) => None,
         }
@@ -229,10 +231,12 @@ fn next(
     for (place, node) in started.waiting.iter().enumerate() {
         match obstacle(snapshot, node, reason, now) {
             // A budget is used up for a while whenever pods move, by this command or another.
-            Some(Kept::PodBudget { budget, .. }) if place < going.len() => {
+            Some(Kept::PodBudget { budget, .. } | Kept::TolerantPods { budget, .. })
+                if place < going.len() =>
+            {
                 awaited.get_or_insert(format!("PodDisruptionBudget {budget} to allow an eviction"));
             }
-            None | Some(Kept::PodBudget { .. }) => {}
+            None | Some(Kept::PodBudget { .. } | Kept::TolerantPods { .. }) => {}
             Some(kept) => return Err(kept.into()),
         }
     }
@@ -258,7 +262,15 @@ fn turn(snapshot: &Snapshot, rules: &Rules, started: &Started, now: Timestamp) -
     }
     // The brakes on new commands, and the rate that this one has been counted against already.
     let is_settled = |limit: &Limit| {
-        matches!(limit, Limit::Consolidating | Limit::Hourly { .. } | Limit::RollingOut | Limit::Setback(_))
+        matches!(
+            limit,
+            Limit::Consolidating
+                | Limit::Hourly { .. }
+                | Limit::RollingOut
+                | Limit::Setback(_)
+                | Limit::GuessedPrices
+                | Limit::BackingOff { .. }
+        )
     };
     Allowances::new(&unqueued, rules, now)
         .without(is_settled)
@@ -271,7 +283,11 @@ fn still_wanted(
     reason: DisruptionReason,
     now: Timestamp,
 ) -> Result<(), Kept> {
-    let pool = &node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?.object;
+    let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?;
+    if let Some(limit) = holds(pool).find(|limit| matches!(limit, Limit::Unreadable { .. })) {
+        return Err(Kept::Limited { reason, limit });
+    }
+    let pool = &pool.object;
     if let Some(policy) = policies(snapshot, pool).find(|policy| policy.spec.paused) {
         return Err(Kept::Limited { reason, limit: Limit::Paused(name_of(policy)) });
     }

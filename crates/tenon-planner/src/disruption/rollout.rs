@@ -77,6 +77,25 @@ pub struct Halt {
     pub until: Timestamp,
     /// The pool's. Any edit of its spec ends the halt.
     generation: Option<i64>,
+    /// Of the pool's spec. A pool that is created anew has another generation, though nothing was edited.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    spec_hash: Option<String>,
+}
+
+impl Halt {
+    fn is_for(&self, pool: &NodePool) -> bool {
+        self.spec_hash
+            .as_ref()
+            .map_or(self.generation == pool.metadata.generation, |hash| *hash == spec_hash(pool))
+    }
+}
+
+fn spec_hash(pool: &NodePool) -> String {
+    let spec = &pool.spec;
+    Rollout::revision_of(
+        pool,
+        &serde_json::json!([spec.disruption, spec.limits, spec.weight, spec.replicas]).to_string(),
+    )
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -142,10 +161,13 @@ fn health(snapshot: &Snapshot) -> FxHashMap<String, (usize, Vec<&Pod>)> {
 }
 
 impl Rollout {
-    /// A record that cannot be read counts as none.
+    pub fn read(pool: &NodePool) -> serde_json::Result<Self> {
+        pool.annotation(annotation::ROLLOUT).map_or_else(|| Ok(Self::default()), serde_json::from_str)
+    }
+
+    /// Empty for a record that cannot be read, which by itself holds all of the pool's nodes.
     pub fn of(pool: &NodePool) -> Self {
-        let stored = pool.annotation(annotation::ROLLOUT).and_then(|json| serde_json::from_str(json).ok());
-        stored.unwrap_or_default()
+        Self::read(pool).unwrap_or_default()
     }
 
     /// The value of the annotation, or `None` if there is nothing to remember.
@@ -207,7 +229,13 @@ impl Rollout {
         if self.halt(now).is_none() {
             self.failures = self.failures.saturating_add(1);
             let (message, until) = (text::shorten(message, 1000), after(now, backoff(pace, self.failures)));
-            self.halt = Some(Halt { fault, message, until, generation: pool.metadata.generation });
+            self.halt = Some(Halt {
+                fault,
+                message,
+                until,
+                generation: pool.metadata.generation,
+                spec_hash: Some(spec_hash(pool)),
+            });
         }
     }
 
@@ -266,7 +294,7 @@ impl Rollout {
             let Self { drained, consolidating, setback, .. } = std::mem::take(self);
             *self = Self { revision, drained, consolidating, setback, ..Self::default() };
         }
-        self.halt.take_if(|halt| halt.until <= now || halt.generation != pool.metadata.generation);
+        self.halt.take_if(|halt| halt.until <= now || !halt.is_for(pool));
         self.drained.retain(|_, at| now.duration_since(*at) < HOUR);
         self.judge_moves(snapshot, pool, pace, now);
 

@@ -1,15 +1,24 @@
 //! The cheap look at every node: what guards it, and for which reasons it could go.
 
 use std::{
+    collections::BTreeMap,
     hash::{BuildHasher, Hash, Hasher},
     sync::Arc,
 };
 
 use jiff::Timestamp;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
-use tenon_api::{ConsolidationPolicy, DisruptionReason, names::condition, text};
+use tenon_api::{
+    ConsolidationPolicy, DisruptionReason,
+    names::{condition, label},
+    text,
+};
 
-use super::{Kept, Rules, allowance::Allowances};
+use super::{
+    Kept, Rules,
+    allowance::Allowances,
+    settling::{overdue_nodes, settling_until},
+};
 use crate::{Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, drift};
 
 /// One of Tenon's nodes that nothing guards against every disruption.
@@ -37,7 +46,7 @@ pub struct Survey<'a> {
 impl<'a> Survey<'a> {
     pub fn new(snapshot: &'a Snapshot, rules: &'a Rules, now: Timestamp) -> Self {
         let (mut candidates, mut guarded) = (Vec::new(), Vec::new());
-        let mut guards = Guards::new(snapshot, now);
+        let (mut guards, overdue) = (Guards::new(snapshot, now), overdue_nodes(snapshot, now));
         for (index, node) in snapshot.nodes.iter().enumerate().filter(|(_, node)| node.claim.is_some()) {
             let mut candidate = || {
                 let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?;
@@ -49,7 +58,7 @@ impl<'a> Survey<'a> {
                 }
                 let drifted_since = drifted_since(node);
                 let consolidation = match guards.check(node, DisruptionReason::Underutilized) {
-                    Ok(()) => consolidation(node, pool, rules, now),
+                    Ok(()) => consolidation(node, pool, rules, overdue.contains(node.name.as_str()), now),
                     Err(kept) if drifted_since.is_none() => return Err(kept),
                     Err(kept) => guards.check(node, DisruptionReason::Drifted).map(|()| Err(kept))?,
                 };
@@ -139,16 +148,13 @@ pub(crate) fn disruption_cost(node: &Node) -> f64 {
     1.0 + node.movable_pods().map(|pod| of_pod(&pod.shape)).sum::<f64>()
 }
 
-/// Until when a node's pods have changed too lately for consolidation to take from it or add to it.
-pub(super) fn settling_until(node: &Node, pool: &Pool, now: Timestamp) -> Option<Timestamp> {
-    let claim = node.claim.as_ref()?;
-    let last_event = claim.status.as_ref().and_then(|status| status.last_pod_event_time);
-    let since = last_event.or(claim.conditions().true_since(condition::INITIALIZED))?;
-    let wait = pool.object.spec.disruption.consolidate_after.duration()?;
-    Some(since.checked_add(wait).unwrap_or(Timestamp::MAX)).filter(|until| now < *until)
-}
-
-fn consolidation(node: &Node, pool: &Pool, rules: &Rules, now: Timestamp) -> Result<DisruptionReason, Kept> {
+fn consolidation(
+    node: &Node,
+    pool: &Pool,
+    rules: &Rules,
+    is_overdue: bool,
+    now: Timestamp,
+) -> Result<DisruptionReason, Kept> {
     let (settings, name) = (&pool.object.spec.disruption, || pool.name().to_owned());
     if pool.object.is_static() {
         return Err(Kept::Static(name()));
@@ -164,8 +170,12 @@ fn consolidation(node: &Node, pool: &Pool, rules: &Rules, now: Timestamp) -> Res
         Some(_) => DisruptionReason::Underutilized,
     };
     match settling_until(node, pool, now).filter(|_| !rules.ignore_delays) {
-        Some(until) => Err(Kept::Settling(until)),
-        None => Ok(reason),
+        // Whether it is empty changes from one moment to the next, so it gets the reason that holds either way.
+        Some(_) if is_overdue && settings.consolidation_policy != ConsolidationPolicy::WhenEmpty => {
+            Ok(DisruptionReason::Underutilized)
+        }
+        Some(until) if !is_overdue => Err(Kept::Settling(until)),
+        _ => Ok(reason),
     }
 }
 
@@ -178,6 +188,7 @@ struct Guards<'a> {
     by_namespace: FxHashMap<&'a str, Vec<&'a PodBudget>>,
     /// Equal pods share a shape, so each selector is matched once for all of them.
     by_shape: FxHashMap<*const PodShape, Vec<&'a PodBudget>>,
+    local_claims: BTreeMap<&'a str, &'a str>,
     now: Timestamp,
 }
 
@@ -187,12 +198,23 @@ impl<'a> Guards<'a> {
         for budget in &snapshot.pod_budgets {
             by_namespace.entry(budget.namespace.as_str()).or_default().push(&**budget);
         }
-        Self { by_namespace, by_shape: FxHashMap::default(), now }
+        Self {
+            by_namespace,
+            by_shape: FxHashMap::default(),
+            local_claims: snapshot.storage.local_claims(),
+            now,
+        }
     }
 
     fn check(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
         if node.do_not_disrupt {
             return Err(Kept::NodeProtected);
+        }
+        if let Some(claim) = [Some(node.name.as_str()), node.label(label::HOSTNAME)]
+            .into_iter()
+            .find_map(|name| self.local_claims.get(name?))
+        {
+            return Err(Kept::LocalVolume((*claim).to_owned()));
         }
         // A grace period bounds the drain, so pods can only delay it. A node that is merely getting
         // old must not use that to end protected pods before its time.
@@ -207,7 +229,24 @@ impl<'a> Guards<'a> {
         if let Some(pod) = node.pods.iter().find(|pod| pod.is_protected(self.now)) {
             return Err(Kept::PodProtected { pod: pod.id(), until: pod.protected_until() });
         }
-        node.pods.iter().try_for_each(|pod| self.check_budgets(pod))
+        node.pods.iter().try_for_each(|pod| self.check_budgets(pod))?;
+        self.check_tolerant_pods(node)
+    }
+
+    /// Evicted one by one, pods that tolerate the disruption taint could each come back to the node.
+    fn check_tolerant_pods(&self, node: &Node) -> Result<(), Kept> {
+        let tolerant: Vec<_> =
+            node.movable_pods().filter(|pod| pod.ready && pod.shape.tolerates_disruption()).collect();
+        for budget in tolerant.iter().filter_map(|pod| self.by_shape.get(&Arc::as_ptr(&pod.shape))?.first()) {
+            let pods = tolerant.iter().filter(|pod| budget.covers(pod)).count();
+            if usize::try_from(budget.allowed).unwrap_or(0) < pods {
+                return Err(Kept::TolerantPods {
+                    pods,
+                    budget: format!("{}/{}", budget.namespace, budget.name),
+                });
+            }
+        }
+        Ok(())
     }
 
     fn check_budgets(&mut self, pod: &Pod) -> Result<(), Kept> {

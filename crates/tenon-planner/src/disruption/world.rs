@@ -9,9 +9,10 @@ use super::{
     Command, Kept, Rollout, Rules,
     allowance::policies,
     command::running,
-    survey::{drifted_since, settling_until},
+    settling::{has_long_been_idle, settling_until},
+    survey::drifted_since,
 };
-use crate::{Effort, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check, plan};
+use crate::{Effort, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check, plan::plan_or_unplaced};
 
 pub(super) struct World<'a> {
     /// Has nothing pending. Nodes keep the indices that they have in the snapshot it came from.
@@ -53,7 +54,7 @@ impl<'a> World<'a> {
             closed,
         };
         if !snapshot.pending.is_empty() {
-            world.settle(&plan(snapshot, &world.options));
+            world.settle(&plan_or_unplaced(snapshot, &world.options));
         }
         if !snapshot.spare.is_empty() {
             world.seat(world.seats(None));
@@ -114,7 +115,9 @@ impl<'a> World<'a> {
             node.pool().and_then(|name| self.snapshot.pool(name)).filter(|_| !self.rules.ignore_delays);
         is_usable
             && (foreign_allowed || node.claim.is_some())
-            && pool.is_none_or(|pool| settling_until(node, pool, self.now).is_none())
+            && pool.is_none_or(|pool| {
+                settling_until(node, pool, self.now).is_none() || has_long_been_idle(node, pool, self.now)
+            })
     }
 
     /// The snapshot in which `removed` are leaving, `pending` wait, and only `open` nodes have room.
@@ -143,7 +146,7 @@ impl<'a> World<'a> {
         let pools = nodes().filter_map(|node| self.snapshot.pool(node.pool()?));
         let mut policies = pools.flat_map(|pool| policies(&self.snapshot, &pool.object));
         let foreign_allowed = policies.all(|policy| policy.spec.use_foreign_nodes != Some(false));
-        let pods = nodes().flat_map(|node| node.movable_pods()).cloned().collect();
+        let pods = nodes().flat_map(|node| node.movable_pods()).map(Pod::as_successor).collect();
         let is_wary = reason == DisruptionReason::Underutilized
             && nodes().any(|node| self.wary.iter().any(|pool| node.pool() == Some(pool)));
         let question =
@@ -152,7 +155,11 @@ impl<'a> World<'a> {
     }
 
     pub fn answer(&self, removed: &[usize], reason: DisruptionReason, question: Snapshot) -> Trial {
-        let plan = if question.pending.is_empty() { Plan::default() } else { plan(&question, &self.options) };
+        let plan = if question.pending.is_empty() {
+            Plan::default()
+        } else {
+            plan_or_unplaced(&question, &self.options)
+        };
         let moves = plan.existing.iter().map(|to| (question.nodes[to.node].name.clone(), to.pods.clone()));
         let command = Command {
             reason,

@@ -30,8 +30,8 @@ impl Shapes {
         let spec = pod.spec.as_ref().unwrap_or(&no_spec);
         let name = metadata.name.clone().unwrap_or_default();
         let condition = |kind: &str| status?.conditions.as_ref()?.iter().find(|c| c.type_ == kind);
-        let is_nominated =
-            status.and_then(|s| s.nominated_node_name.as_ref()).is_some_and(|node| !node.is_empty());
+        let nominated_node =
+            status.and_then(|s| s.nominated_node_name.clone()).filter(|node| !node.is_empty());
         let refused = condition("PodScheduled").is_some_and(|c| c.reason.as_deref() == Some("Unschedulable"));
         let volume_claims =
             spec.volumes.iter().flatten().filter_map(|volume| match &volume.persistent_volume_claim {
@@ -52,7 +52,9 @@ impl Shapes {
                 Some(_) => Phase::Unknown,
             },
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
-            unschedulable: refused && !is_nominated,
+            unschedulable: refused && nominated_node.is_none(),
+            nominated_node,
+            successor_shape: None,
             created_at: metadata.creation_timestamp.as_ref().map(|time| time.0),
             started_at: status.and_then(|status| status.start_time.as_ref()).map(|time| time.0),
             deleted_at: metadata.deletion_timestamp.as_ref().map(|time| time.0),

@@ -27,6 +27,10 @@ pub struct Pod {
     pub ready: bool,
     /// The scheduler tried it, found no node, and is not preempting for it.
     pub unschedulable: bool,
+    /// The node on which the scheduler is preempting for it.
+    pub nominated_node: Option<String>,
+    /// Its shape before it was made smaller in place. Its successor will start with that.
+    pub successor_shape: Option<Arc<PodShape>>,
     pub created_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     /// When its grace period ends, if it is being deleted.
@@ -184,9 +188,14 @@ impl PodShape {
         self.is_owned_by("DaemonSet") || self.is_owned_by("Node")
     }
 
-    /// A drain leaves alone the pods that would come straight back.
+    /// Whether the scheduler can still put such a pod on a node that is being drained.
+    pub fn tolerates_disruption(&self) -> bool {
+        tenon_api::Taint::disrupted().is_tolerated_by(&self.tolerations)
+    }
+
+    /// A drain leaves alone the node's own pods that would come straight back.
     pub fn outlasts_drain(&self) -> bool {
-        self.is_owned_by("Node") || tenon_api::Taint::disrupted().is_tolerated_by(&self.tolerations)
+        self.is_owned_by("Node") || (self.belongs_to_node() && self.tolerates_disruption())
     }
 
     /// Whether the pod rules out every node that a pool makes, by requiring the pool label to be absent.
@@ -238,6 +247,24 @@ impl Pod {
 
     pub(crate) fn claim_ids(&self) -> impl Iterator<Item = String> {
         self.volume_claims.iter().map(|name| format!("{}/{name}", self.shape.namespace))
+    }
+
+    /// The pod as it needs room on another node.
+    pub fn as_successor(self: &Arc<Self>) -> Arc<Self> {
+        match &self.successor_shape {
+            Some(shape) => Arc::new(Self { shape: shape.clone(), ..Self::clone(self) }),
+            None => self.clone(),
+        }
+    }
+
+    /// Keeps the largest requests that this pod has had, given its `earlier` version.
+    pub fn remember_size_of(&mut self, earlier: &Self, shapes: &mut Shapes) {
+        let largest = &earlier.successor_shape.as_ref().unwrap_or(&earlier.shape).requests;
+        if earlier.uid == self.uid && !largest.fits_in(&self.shape.requests) {
+            let mut shape = PodShape::clone(&self.shape);
+            shape.requests.combine(largest, i64::max);
+            self.successor_shape = Some(shapes.intern(shape));
+        }
     }
 
     pub fn is_spare(&self) -> bool {

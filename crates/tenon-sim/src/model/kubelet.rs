@@ -175,11 +175,12 @@ fn keep_running(world: &mut World, object: &Object, started: Timestamp, alarm: &
         !is_over && (object.is_ready || (alarm.is_due(started + pod.ready_after()) && pod.can_be_ready()));
     let phase = if is_over { "Succeeded" } else { "Running" };
     if pod.status.phase != phase || object.is_ready != is_ready {
-        world.store.merge(
-            Kind::Pod,
-            &object.name,
-            &json!({"status": rules::pod_status(pod, phase, is_ready, started)}),
-        );
+        let mut status = rules::pod_status(pod, phase, is_ready, started);
+        status["conditions"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|all| all.extend(object.condition("PodScheduled").cloned()));
+        world.store.merge(Kind::Pod, &object.name, &json!({"status": status}));
     } else if let Some(cpu) = object
         .annotation(RESIZE_TO)
         .filter(|cpu| is_ready && rules::millis(cpu) != Some(object.pod().requests[0]))

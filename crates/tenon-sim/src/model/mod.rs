@@ -14,6 +14,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tenon_runtime::now;
+use tokio::task::JoinSet;
 
 use crate::{
     kube::Kind,
@@ -35,26 +36,37 @@ impl Alarm {
     }
 }
 
-pub(crate) fn start(world: &Shared) {
+/// The models run until the result is dropped. One ends only by a panic.
+pub(crate) fn start(world: &Shared) -> JoinSet<()> {
     use Kind::*;
+    let mut models = JoinSet::new();
     let mut scheduler = scheduler::Scheduler::default();
-    spawn(world, &[Pod, Node], move |world, alarm| scheduler.step(world, alarm));
-    spawn(world, &[Pod, Node, Deployment, StatefulSet, DaemonSet, Job], |world, _| workloads::step(world));
-    spawn(world, &[Pod, PodDisruptionBudget, Deployment, StatefulSet], |world, _| budgets::step(world));
+    models.spawn(run(world, &[Pod, Node], move |world, alarm| scheduler.step(world, alarm)));
+    models.spawn(run(world, &[Pod, Node, Deployment, StatefulSet, DaemonSet, Job], |world, _| {
+        workloads::step(world)
+    }));
+    models.spawn(run(world, &[Pod, PodDisruptionBudget, Deployment, StatefulSet], |world, _| {
+        budgets::step(world)
+    }));
     let mut pods = kubelet::Pods::default();
-    spawn(world, &[Pod, Node, VolumeAttachment], move |world, alarm| pods.step(world, alarm));
-    spawn(world, &[Node], kubelet::report_nodes);
+    models.spawn(run(world, &[Pod, Node, VolumeAttachment], move |world, alarm| pods.step(world, alarm)));
+    models.spawn(run(world, &[Node], kubelet::report_nodes));
     let mut lifecycle = node_lifecycle::NodeLifecycle::default();
-    spawn(world, &[Pod, Node], move |world, alarm| lifecycle.step(world, alarm));
-    spawn(world, &[Pod, Node], volumes::attach);
-    spawn(world, &[NodePool, NodeClaim, Node], |world, _| garbage::step(world));
+    models.spawn(run(world, &[Pod, Node], move |world, alarm| lifecycle.step(world, alarm)));
+    models.spawn(run(world, &[Pod, Node], volumes::attach));
+    models.spawn(run(world, &[NodePool, NodeClaim, Node], |world, _| garbage::step(world)));
+    models
 }
 
-fn spawn(world: &Shared, kinds: &[Kind], mut step: impl FnMut(&mut World, &mut Alarm) + Send + 'static) {
+fn run<F: FnMut(&mut World, &mut Alarm)>(
+    world: &Shared,
+    kinds: &[Kind],
+    mut step: F,
+) -> impl Future<Output = ()> + use<F> {
     let world = world.clone();
     let mut changes: Vec<_> =
         world.with(|it| kinds.iter().map(|kind| it.store.log(*kind).latest.subscribe()).collect());
-    tokio::spawn(async move {
+    async move {
         loop {
             // The models' order is not fixed, and Tenon can act between any two.
             tokio::time::sleep(Duration::from_millis(fastrand::u64(5..250))).await;
@@ -67,7 +79,7 @@ fn spawn(world: &Shared, kinds: &[Kind], mut step: impl FnMut(&mut World, &mut A
                 () = sleep_until(alarm.0.unwrap_or_default()), if alarm.0.is_some() => {}
             }
         }
-    });
+    }
 }
 
 fn set_condition(object: &mut Value, kind: &str, status: &str, reason: &str) {

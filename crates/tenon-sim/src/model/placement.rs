@@ -5,6 +5,8 @@ use std::{
     sync::Arc,
 };
 
+use tenon_sandbox::kubelet_rules::DISK_ZONE_LABEL;
+
 use crate::kube::{Kind, Labels, NodeTerm, Object, Objects, PodTerm};
 
 pub(crate) struct Host {
@@ -116,6 +118,8 @@ impl<'a> Filter<'a> {
             labels.get(&term.topology_key).is_some_and(|domain| is_first || domains.contains(domain))
         };
         !self.lacks_volume
+// No volume can be made for a node until the disk driver has said where it is.
+&& (pod.kubelet.claims().next().is_none() || labels.contains_key(DISK_ZONE_LABEL))
             && node.taints.iter().all(|taint| taint.key == ignored || pod.tolerates(taint))
             && pod.selects_node(&node.name, labels)
             && self.volumes.iter().all(|terms| terms.iter().any(|term| term.selects(&node.name, labels)))

@@ -1,30 +1,27 @@
 //! `tenon pause` and `tenon resume`: the emergency stop.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{
-    Api, Client, ResourceExt,
-    api::{Patch, PatchParams},
-};
-use serde_json::json;
+use kube::{Api, Client, ResourceExt};
 use tenon_api::names::annotation;
 use tenon_cloud::Pause;
+use tenon_controller::pause::{self, HOLDER, Request};
 
 use crate::{
     connection::{Connection, block_on},
     output::say,
 };
 
-/// No chart or GitOps tool manages this object, so none reverts a pause.
-const HOLDER: &str = "kube-system";
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Stop launches too
     #[arg(long)]
     all: bool,
+    /// How long to wait for the leader to acknowledge the pause. With 0, store it and do not wait
+    #[arg(long, default_value = "20s", value_parser = tenon_api::parse_duration, value_name = "DURATION")]
+    wait: Duration,
     #[command(flatten)]
     connection: Connection,
 }
@@ -35,7 +32,21 @@ pub fn pause(args: Args) -> anyhow::Result<ExitCode> {
         // A second person who pulls the stop must not loosen what the first has set.
         let pause =
             if args.all || read(&client).await? == Pause::All { Pause::All } else { Pause::Disruption };
-        write(&client, pause).await?;
+        let request = write(&client, pause).await?;
+        if args.wait.is_zero() {
+            say(format_args!("The pause is stored. No leader has acknowledged it yet."));
+            return Ok(ExitCode::SUCCESS);
+        }
+        let is_acknowledged = request.is_acknowledged(args.wait).await;
+        if !is_acknowledged
+            .context("the pause is stored, but whether a leader obeys it cannot be read from the events")?
+        {
+            bail!(
+                "the pause is stored, but no leader has acknowledged it within {}, so Tenon may still be acting. \
+A controller that starts later obeys it. To stop one that runs, scale its Deployment to 0",
+                tenon_api::text::duration(args.wait)
+            );
+        }
         say(format_args!("{}. `tenon resume` carries on.", pause.describe()));
         Ok(ExitCode::SUCCESS)
     })
@@ -55,8 +66,6 @@ pub async fn read(client: &Client) -> anyhow::Result<Pause> {
     Ok(Pause::from_annotation(namespace.annotations().get(annotation::PAUSE).map(String::as_str)))
 }
 
-pub async fn write(client: &Client, pause: Pause) -> anyhow::Result<()> {
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::PAUSE: pause.annotation()}}}));
-    let written = Api::<Namespace>::all(client.clone()).patch(HOLDER, &PatchParams::default(), &patch).await;
-    written.map(drop).with_context(|| format!("cannot annotate Namespace {HOLDER}"))
+pub async fn write(client: &Client, pause: Pause) -> anyhow::Result<Request> {
+    pause::request(client, pause).await.with_context(|| format!("cannot annotate Namespace {HOLDER}"))
 }

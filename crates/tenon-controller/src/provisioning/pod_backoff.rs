@@ -13,9 +13,9 @@ const LONGEST_DOUBLING: u32 = 8;
 
 /// By pod UID: how many claims were made for it, and when the last was.
 #[derive(Default)]
-pub struct Brake(HashMap<String, (u32, Instant)>);
+pub struct PodBackoff(HashMap<String, (u32, Instant)>);
 
-impl Brake {
+impl PodBackoff {
     pub fn count_launch(&mut self, pods: &[Arc<Pod>]) {
         for pod in pods {
             let launches = self.0.get(&pod.uid).map_or(0, |(launches, _)| *launches);
@@ -61,11 +61,11 @@ mod tests {
 
     #[test]
     fn a_pod_is_held_only_after_its_free_launches() {
-        let (mut brake, pods) = (Brake::default(), [Arc::new(Pod::default())]);
+        let (mut backoff, pods) = (PodBackoff::default(), [Arc::new(Pod::default())]);
         let held: Vec<_> = (0..6)
             .map(|_| {
-                brake.count_launch(&pods);
-                brake.launches_if_held(&pods[0], Duration::from_secs(3600))
+                backoff.count_launch(&pods);
+                backoff.launches_if_held(&pods[0], Duration::from_secs(3600))
             })
             .collect();
         assert_eq!(held, [None, None, None, None, Some(5), Some(6)]);
