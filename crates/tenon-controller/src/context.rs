@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 
 use crate::{
     Error, Settings,
-    api::Client,
+    api::{Client, HELD_BACK},
     brake::Brake,
     events::Recorder,
     index::{Change, Index, Transition, View},
@@ -113,7 +113,7 @@ impl Context {
 
     /// Logs and counts a failure of `controller`, on the object `name` if there is one.
     pub(crate) fn report(&self, controller: &str, name: Option<&str>, error: &Error) {
-        if !matches!(error, Error::Blocked(_)) {
+        if !matches!(error, Error::Blocked(_)) && error.code() != Some(HELD_BACK) {
             tracing::error!(controller, name, %error, "reconcile failed");
             self.metrics.reconcile_failed(controller);
         }

@@ -117,6 +117,16 @@ impl Director<'_> {
                     self.world.with(|world| world.auditor.check_died_away());
                 }
                 Step::Settle => self.settle().await?,
+                Step::Expect(promise, what, holds) => self.world.with(|world| {
+                    let outcome = world.auditor.outcome(&self.azure.emulator.resources());
+                    if !holds(&outcome) {
+                        world.auditor.breach(
+                            *promise,
+                            format!("expected {what}, and got {outcome:?}"),
+                            &["Chose", "going to"],
+                        );
+                    }
+                }),
             }
         }
         self.wait(AUDIT_INTERVAL).await

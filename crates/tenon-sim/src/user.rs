@@ -101,18 +101,8 @@ impl User {
         }
     }
 
-    /// Gives a target its name. False if there is no such object.
     fn resolve(&self, kind: Kind, target: &mut Target) -> bool {
-        self.world.with(|world| {
-            if let Target::Any(number) = *target {
-                let ours: Vec<_> =
-                    world.store.all(kind).filter(|it| !it.name.contains(manifests::THEIRS)).collect();
-                *target = ours
-                    .get(number % ours.len().max(1))
-                    .map_or(target.clone(), |it| Target::Named(it.name.clone()));
-            }
-            target.as_name().is_some_and(|name| world.store.get(kind, name).is_some())
-        })
+        self.world.with(|world| world.auditor.resolve(kind, target))
     }
 
     /// The emulator refuses a fault whose VM is gone or of the wrong kind, which is then no fault.

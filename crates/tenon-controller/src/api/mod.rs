@@ -9,6 +9,7 @@ use std::{hash::Hash, time::Duration};
 
 pub use edit::{add_finalizer, set as set_condition};
 use parking_lot::Mutex;
+pub(crate) use refusals::HELD_BACK;
 use tenon_cloud::{Write, WriteGate};
 use tokio::{sync::Semaphore, time::Instant};
 

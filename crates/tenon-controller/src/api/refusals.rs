@@ -14,7 +14,7 @@ use crate::{Error, Result};
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 /// HTTP's "Locked", for a refusal that is only repeated. Nothing was sent, so nothing needs reading back.
-const HELD_BACK: u16 = 423;
+pub(crate) const HELD_BACK: u16 = 423;
 
 #[derive(Default)]
 pub(super) struct Refusals(FxHashMap<u64, Refusal>);

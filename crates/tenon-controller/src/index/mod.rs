@@ -23,7 +23,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tenon_api::{DisruptionPolicy, Labels, NodeClaim, NodePool, PlanRecord, PoolSelector, names::annotation};
 use tenon_cloud::{Claimed, Pause};
-use tenon_planner::{DaemonSet, Pod, PodBudget, Storage, VolumeSlots, pod::Shapes};
+use tenon_planner::{DaemonSet, Pod, PodBudget, Storage, VolumeSlots, disruption::Mark, pod::Shapes};
 
 pub use apply::{Indexed, key_of};
 pub use assignment::{Assignments, BINDING_PATIENCE, has_waited};
@@ -190,7 +190,7 @@ impl Index {
     /// Whether a claim's node is being deleted, has failed, or has been chosen for disruption.
     pub fn is_leaving(&self, claim: &NodeClaim) -> bool {
         claim.deleted_at().is_some()
-            || claim.annotation(annotation::DISRUPTION).is_some()
+            || Mark::on(claim).is_some()
             || claim.annotation(annotation::FAILED).is_some()
             || self.node_of(claim).is_some_and(|node| node.deleted_at.is_some())
     }

@@ -4,13 +4,14 @@ mod batch;
 mod claims;
 mod decision;
 mod pod_backoff;
+mod stalled;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 
 use tenon_cloud::Write;
-use tenon_planner::{NewNode, Placement, Pod, Snapshot, Stage};
+use tenon_planner::{NewNode, Placement, Plan, Pod, Snapshot, Stage};
 use tokio::time::Instant;
 
 pub(crate) use batch::Batches;
@@ -64,15 +65,25 @@ async fn provision(context: &Arc<Context>, backoff: &mut PodBackoff) {
     let mut snapshot = context.snapshot();
     tenon_planner::disruption::forget_doomed_moves(&mut snapshot);
     backoff.hold_back(context, &mut snapshot.pending);
-    let Some((snapshot, plan)) = decide(context, snapshot).await else { return };
+    let Some((snapshot, mut plan)) = decide(context, snapshot).await else { return };
+    let stalled = stalled::take_stalled_pods(&snapshot, &mut plan, tenon_runtime::now());
+    carry_out(context, &snapshot, &plan, backoff).await;
+    if !stalled.is_empty()
+        && let Some((snapshot, plan)) =
+            decide(context, stalled::present_view(context.snapshot(), stalled)).await
+    {
+        carry_out(context, &snapshot, &plan, backoff).await;
+    }
+}
 
-    let purchases = stream::iter(purchases(context, &snapshot, &plan.new_nodes))
-        .map(|node| buy_for_pods(context, &snapshot, node));
+async fn carry_out(context: &Context, snapshot: &Snapshot, plan: &Plan, backoff: &mut PodBackoff) {
+    let purchases = stream::iter(purchases(context, snapshot, &plan.new_nodes))
+        .map(|node| buy_for_pods(context, snapshot, node));
     let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
     for pods in bought.iter().flatten() {
         backoff.count_launch(pods);
     }
-    let placements = stream::iter(&plan.existing).map(|placement| place(context, &snapshot, placement));
+    let placements = stream::iter(&plan.existing).map(|placement| place(context, snapshot, placement));
     let placed: Vec<_> = placements.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
     let errors =
         bought.iter().filter_map(|r| r.as_ref().err()).chain(placed.iter().filter_map(|r| r.as_ref().err()));

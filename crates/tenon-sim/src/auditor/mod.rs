@@ -22,7 +22,7 @@ use tenon_sandbox::{LoggedRequest, Resources};
 
 use crate::{
     kube::{Kind, Object, Objects},
-    scenario::{Action, Fault, Setup, manifests::THEIRS},
+    scenario::{Action, Fault, Setup, Target, manifests::THEIRS},
 };
 
 const POOL: &str = "karpenter.sh/nodepool";
@@ -127,6 +127,17 @@ impl Auditor {
             outcome: Outcome::default(),
             first_breach: None,
         }
+    }
+
+    /// Gives an action's target its name. False if there is no such object.
+    pub fn resolve(&self, kind: Kind, target: &mut Target) -> bool {
+        if let Target::Any(number) = *target {
+            let ours: Vec<_> = self.ours(kind).collect();
+            *target = ours
+                .get(number % ours.len().max(1))
+                .map_or(target.clone(), |it| Target::Named(it.name.clone()));
+        }
+        target.as_name().is_some_and(|name| self.objects.get(kind, name).is_some())
     }
 
     pub fn objects(&self) -> &Objects {

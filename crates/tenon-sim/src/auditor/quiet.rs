@@ -55,8 +55,12 @@ impl Auditor {
         let Activity { writes, claims, evictions, .. } = &self.activity;
         let pods =
             |app: &str| self.objects.all(Kind::Pod).filter(|pod| pod.label("app") == Some(app)).count();
+        // Each claim's token is created at the same path.
+        let objects = |path: &str| {
+            if path.ends_with("/secrets") { self.ours(Kind::NodeClaim).count().max(1) } else { 1 }
+        };
         let (excess, subject) = if let Some((path, count)) =
-            writes.iter().find(|(_, count)| **count > MOST_WRITES)
+            writes.iter().find(|(path, count)| **count > MOST_WRITES * objects(path))
         {
             (
                 format!("{count} times {path}"),

@@ -28,6 +28,8 @@ const PLANNING: Duration = Duration::from_mins(1);
 const LAUNCHES: u32 = 3;
 /// After a fault, the longest back-off can still have to run out.
 const RECOVERY: Duration = Duration::from_mins(8);
+/// A pool waits longer after nodes that failed young.
+const RECOVERY_FROM_LOSSES: Duration = Duration::from_mins(25);
 const RESTART: Duration = Duration::from_mins(1);
 /// How long Tenon avoids an offering that Azure had no capacity for.
 const AVOIDANCE: Duration = Duration::from_mins(65);
@@ -36,8 +38,8 @@ const LAUNCH_DEADLINE: Duration = Duration::from_secs(330);
 
 #[derive(Default)]
 pub(super) struct Watch {
-    /// By pod UID: since when it could have run on a Ready node, and since when on that or a new one.
-    pods: BTreeMap<String, [Option<Timestamp>; 2]>,
+    /// By pod UID.
+    pods: BTreeMap<String, Wait>,
     /// Until when a fault has kept the controller from seeing or writing the cluster.
     blinded_until: Timestamp,
     /// Until when a fault has kept nodes from being bought.
@@ -47,6 +49,16 @@ pub(super) struct Watch {
     /// Until when each zone or size may be avoided.
     avoided: BTreeMap<String, Timestamp>,
 }
+
+struct Wait {
+    /// Since when the pod could have run, on a Ready node or on a new one.
+    since: Timestamp,
+    /// The room that it could use now, and since when.
+    room: Option<(Room, Timestamp)>,
+}
+
+/// A node and its number of pods. If the scheduler binds others there first, the room is not going unused.
+type Room = (String, usize);
 
 impl Watch {
     pub fn has_shortage(&self) -> bool {
@@ -127,7 +139,7 @@ impl Auditor {
     }
 
     /// The unbound pods that could run: each with a Ready node that has room, or else with none.
-    pub(super) fn runnable_pods(&self) -> Vec<(Arc<Object>, Option<String>)> {
+    pub(super) fn runnable_pods(&self) -> Vec<(Arc<Object>, Option<Room>)> {
         let is_waiting =
             |pod: &&Arc<Object>| pod.pod().node().is_none() && !pod.pod().is_owned_by("DaemonSet");
         let waiting: Vec<_> = self
@@ -146,7 +158,7 @@ impl Auditor {
             let filter = Filter::new(pod, &hosts, &self.objects);
             let takes = |host: &&Host| host.has_room(pod, &[]) && filter.admits(&host.node, RESERVED);
             match hosts.values().filter(is_open).find(takes) {
-                Some(host) => Some((pod.clone(), Some(host.node.name.clone()))),
+                Some(host) => Some((pod.clone(), Some((host.node.name.clone(), host.pods.len())))),
                 None => on_sale.iter().any(|host| takes(&host)).then(|| (pod.clone(), None)),
             }
         });
@@ -193,15 +205,14 @@ impl Auditor {
     pub(super) fn check_waiting(&mut self) {
         let (mut earlier, bound) = (std::mem::take(&mut self.waiting.pods), self.purchase_bound());
         for (pod, room) in self.runnable_pods() {
-            let [beside, anywhere] = earlier.remove(pod.uid()).unwrap_or_default();
-            let (beside, anywhere) =
-                (room.as_ref().map(|_| beside.unwrap_or_else(now)), anywhere.unwrap_or_else(now));
-            self.waiting.pods.insert(pod.uid().to_owned(), [beside, Some(anywhere)]);
+            let (anywhere, last_room) =
+                earlier.remove(pod.uid()).map_or((now(), None), |it| (it.since, it.room));
+            let room = room.map(|room| last_room.filter(|(last, _)| *last == room).unwrap_or((room, now())));
+            self.waiting.pods.insert(pod.uid().to_owned(), Wait { since: anywhere, room: room.clone() });
             self.outcome.longest_wait = self.outcome.longest_wait.max(since(anywhere).as_secs());
             let name = &pod.name;
-            if let Some((node, _)) = room
-                .zip(beside)
-                .filter(|(_, time)| since(self.waiting.blinded_until.max(*time)) > BESIDE_ROOM)
+            if let Some(((node, _), _)) =
+                room.filter(|(_, time)| since(self.waiting.blinded_until.max(*time)) > BESIDE_ROOM)
             {
                 self.breach(
                     5,

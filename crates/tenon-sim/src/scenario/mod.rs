@@ -12,7 +12,7 @@ use serde_json::Value;
 pub use tenon_cloud::Pause;
 use tenon_sandbox::{CatalogMode, NodeHealth, Size};
 
-use crate::Kind;
+use crate::{Kind, Outcome};
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -51,6 +51,8 @@ pub enum Step {
     HoldStill,
     /// Waits for the cluster to come to rest, which it must.
     Settle,
+    /// Something more that a named scenario holds to so far, and the promise that it is a case of.
+    Expect(u8, &'static str, fn(&Outcome) -> bool),
 }
 
 #[derive(Clone, Debug)]
@@ -172,7 +174,7 @@ impl From<&str> for Target {
 }
 
 impl Action {
-    pub(crate) fn target(&mut self) -> Option<(Kind, &mut Target)> {
+    pub fn target(&mut self) -> Option<(Kind, &mut Target)> {
         match self {
             Self::Patch(kind, target, _)
             | Self::Replace(kind, target)

@@ -2,6 +2,7 @@
 
 mod auditor;
 mod chaos;
+mod compared;
 mod crashes;
 mod rest;
 mod sightings;
