@@ -283,4 +283,16 @@ mod tests {
         let waiting = brake.why_waiting(first_wait).unwrap();
         assert_eq!(waiting, "it is backing off for 20m after 3 failed launches in a row (exit 50)");
     }
+
+    #[test]
+    fn nodes_that_fail_young_lengthen_the_wait_though_each_initialized() {
+        let (mut brake, at) = (Brake::default(), |minute: i64| Timestamp::from_second(minute * 60).unwrap());
+        let mut waits = Vec::new();
+        for round in 0..5 {
+            // Two nodes that were bought together.
+            (0..2).for_each(|_| brake.lose(Some(at(round * 10)), "NotReady", at(round * 10 + 5)));
+            waits.push(brake.wait(Duration::from_secs(5)).map(|wait| wait.as_secs()));
+        }
+        assert_eq!(waits, [None, Some(80), Some(320), Some(1280), Some(1280)]);
+    }
 }

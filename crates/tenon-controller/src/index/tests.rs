@@ -136,3 +136,34 @@ fn a_claim_that_cannot_be_read_still_protects_its_machine() {
     index.set_unreadable::<NodeClaim>("odd", "unknown operator".into());
     assert!(index.claimed().names.contains("odd"));
 }
+
+#[test]
+fn a_policy_that_cannot_be_read_holds_only_the_pools_that_it_selects() {
+    let mut index = Index::default();
+    for name in ["a", "b"] {
+        let spec = json!({"template": {"spec": claim("", json!({}))["spec"]}});
+        apply::<NodePool>(&mut index, json!({"metadata": {"name": name}, "spec": spec}));
+    }
+    let held = |index: &Index| snapshot(index).pools.iter().map(|pool| pool.holds.len()).collect::<Vec<_>>();
+    for (selector, expected) in [(json!({"names": ["b"]}), [0, 1]), (json!({"names": 7}), [1, 1])] {
+        DisruptionPolicy::salvage(
+            &mut index,
+            "freeze",
+            &json!({"spec": {"nodePools": selector}}).to_string(),
+        );
+        index.set_unreadable::<DisruptionPolicy>("freeze", "no".into());
+        assert_eq!(held(&index), expected);
+    }
+    index.remove::<DisruptionPolicy>("freeze");
+    assert_eq!(held(&index), [0, 0]);
+}
+
+#[test]
+fn an_older_version_of_the_namespace_does_not_lift_a_pause() {
+    let mut index = Index::default();
+    for (version, annotations) in [("9", json!({annotation::PAUSE: "all"})), ("8", json!({}))] {
+        let metadata = json!({"name": "kube-system", "uid": "u", "resourceVersion": version, "annotations": annotations});
+        apply::<core::Namespace>(&mut index, json!({"metadata": metadata}));
+    }
+    assert_eq!(index.pause(), Pause::All);
+}

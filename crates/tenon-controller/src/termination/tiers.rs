@@ -83,7 +83,7 @@ mod tests {
 
     fn decide(pods: &[&Pod], deadline: Option<i64>, now: i64) -> Vec<Action> {
         let pods = pods.iter().map(|pod| Arc::new(Pod::clone(pod))).collect();
-        actions(pods, deadline.map(at), at(now)).into_iter().map(|(_, action)| action).collect()
+        actions(pods, at(0), deadline.map(at), at(now)).into_iter().map(|(_, action)| action).collect()
     }
 
     #[test]
@@ -94,10 +94,6 @@ mod tests {
         assert_eq!(decide(&[&critical, &daemon, &ordinary], None, 0), [Wait, Wait, Evict]);
         assert_eq!(decide(&[&critical, &daemon, &stopping], None, 89), [Wait, Wait, Wait]);
         assert_eq!(decide(&[&critical, &daemon, &stopping], None, 90), [Wait, Evict]);
-        assert_eq!(
-            decide(&[&critical, &pod(|shape| shape.tolerations = vec![Toleration::default()])], None, 0),
-            [Evict]
-        );
     }
 
     #[test]
@@ -110,5 +106,20 @@ mod tests {
             decide(&[&stopping(100), &stopping(500)], Some(100), 80),
             [Wait, Delete(Duration::from_secs(20))]
         );
+    }
+
+    #[test]
+    fn a_pod_that_tolerates_the_drain_is_evicted_after_the_others_and_its_successor_is_not() {
+        let tolerant = pod(|shape| shape.tolerations = vec![Toleration::default()]);
+        assert_eq!(decide(&[&tolerant, &pod(|_| {})], None, 5), [Wait, Evict]);
+        assert_eq!(decide(&[&tolerant], None, 5), [Evict]);
+
+        let mut successor = Pod { created_at: Some(at(3)), ..tolerant };
+        assert_eq!(decide(&[&successor], None, 5), []);
+        Arc::make_mut(&mut successor.shape).protection = Protection::Always;
+        assert_eq!(decide(&[&successor], None, 5), [Protected]);
+        Arc::make_mut(&mut successor.shape).owner =
+            Some(Owner { kind: "DaemonSet".into(), name: "d".into() });
+        assert_eq!(decide(&[&successor], None, 5), []);
     }
 }

@@ -119,8 +119,10 @@ impl Auditor {
                             | Kind::Deployment
                             | Kind::VolumeAttachment
                     ) => {}
-                ArmChaos | Catalog(_) | ScriptsFail | HungOperations | Quota(_) | ReaderRole
-                | NewNodesFail | Node(..) => watch.hindered_until = later,
+                ArmChaos | Catalog(_) | ScriptsFail | HungOperations | Quota(_) | ReaderRole => {
+                    watch.hindered_until = watch.hindered_until.max(later)
+                }
+                NewNodesFail | Node(..) => watch.hindered_until = now() + RECOVERY_FROM_LOSSES,
                 _ => watch.blinded_until = later,
             }
         }

@@ -137,8 +137,13 @@ impl Cluster {
         let mut snapshot = self.index.snapshot(&View { manages: &|_| true, catalog: &catalog, now });
         // Only the pool's own controller knows whether its class can launch.
         for pool in &mut snapshot.pools {
-            let unready =
-                pool.object.conditions().get(condition::READY).filter(|ready| ready.status == Status::False);
+            let (object, conditions) = (&pool.object, pool.object.conditions());
+            // A bad budget makes a pool not Ready too, and stops no launch.
+            let has_bad_budget = conditions.is_true(condition::NODE_CLASS_READY)
+                && object.problems() != object.launch_problems();
+            let unready = conditions
+                .get(condition::READY)
+                .filter(|ready| ready.status == Status::False && !has_bad_budget);
             pool.blocked =
                 pool.blocked.take().or(unready.map(|ready| format!("it is not ready: {}", ready.message)));
         }
@@ -162,7 +167,7 @@ impl Cluster {
             self.note(format!("Left out workloads that set nodeName, and so are never scheduled: {pinned}."));
         }
         self.notes.extend(self.volumes.apply_to(&mut self.index)?);
-        let assigned = self.index.assignments().pods;
+        let assigned = self.index.assignments(now).pods;
         let untried =
             self.index.unbound_pods().filter(|pod| !pod.unschedulable && !assigned.contains(&pod.uid));
         demand.extend(untried.filter(|pod| pod.is_reschedulable() && pod.deleted_at.is_none()).cloned());

@@ -3,8 +3,11 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
+use k8s_openapi::{
+    api::{coordination::v1::Lease, core::v1::Namespace},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 use tenon_api::names::annotation;
 use tenon_cloud::Pause;
 use tenon_controller::pause::{self, HOLDER, Request};
@@ -22,6 +25,9 @@ pub struct Args {
     /// How long to wait for the leader to acknowledge the pause. With 0, store it and do not wait
     #[arg(long, default_value = "20s", value_parser = tenon_api::parse_duration, value_name = "DURATION")]
     wait: Duration,
+    /// The name of the controller's Lease
+    #[arg(long, env, default_value = "tenon-leader-election")]
+    leader_election_name: String,
     #[command(flatten)]
     connection: Connection,
 }
@@ -37,19 +43,35 @@ pub fn pause(args: Args) -> anyhow::Result<ExitCode> {
             say(format_args!("The pause is stored. No leader has acknowledged it yet."));
             return Ok(ExitCode::SUCCESS);
         }
+        let renewals_before = renewals(&client, &args.leader_election_name).await.ok();
         let is_acknowledged = request.is_acknowledged(args.wait).await;
         if !is_acknowledged
             .context("the pause is stored, but whether a leader obeys it cannot be read from the events")?
         {
-            bail!(
-                "the pause is stored, but no leader has acknowledged it within {}, so Tenon may still be acting. \
-A controller that starts later obeys it. To stop one that runs, scale its Deployment to 0",
-                tenon_api::text::duration(args.wait)
-            );
+            let (wait, lease) = (tenon_api::text::duration(args.wait), &args.leader_election_name);
+            let renewals_now = renewals(&client, lease).await.ok();
+            if renewals_before.is_none() || renewals_now != renewals_before {
+                bail!(
+                    "the pause is stored, but no leader has acknowledged it within {wait}, so Tenon may still be acting. \
+                     To stop it for certain, scale its Deployment to 0"
+                );
+            }
+            say(format_args!(
+                "The pause is stored, but no leader has acknowledged it: nobody renewed the Lease {lease} in {wait}. \
+                 A controller that starts later obeys it. One that runs without that Lease may still be acting."
+            ));
+            return Ok(ExitCode::SUCCESS);
         }
         say(format_args!("{}. `tenon resume` carries on.", pause.describe()));
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// When each Lease of this name was last renewed.
+async fn renewals(client: &Client, name: &str) -> kube::Result<Vec<Option<MicroTime>>> {
+    let named = ListParams::default().fields(&format!("metadata.name={name}"));
+    let leases = Api::<Lease>::all(client.clone()).list(&named).await?;
+    Ok(leases.into_iter().map(|lease| lease.spec?.renew_time).collect())
 }
 
 pub fn resume(connection: Connection) -> anyhow::Result<ExitCode> {

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use tenon_api::{
-    NodeClaim, Taint,
+    NodeClaim,
     names::{condition, label},
     text,
 };
@@ -115,11 +115,7 @@ impl Explainer<'_> {
 
     /// Pods that something holds come first.
     fn drain(&self, node: &Node) -> Vec<String> {
-        let evicted = node.pods.iter().filter(|pod| {
-            pod.node.is_some()
-                && !pod.shape.is_owned_by("Node")
-                && !Taint::disrupted().is_tolerated_by(&pod.shape.tolerations)
-        });
+        let evicted = node.pods.iter().filter(|pod| pod.node.is_some() && !pod.shape.outlasts_drain());
         let mut pods: Vec<_> = evicted.map(|pod| (pod.id(), self.eviction_obstacle(pod))).collect();
         pods.sort_by_key(|(_, obstacle)| obstacle.is_none());
         let more = pods.len().saturating_sub(MOST_PODS);

@@ -13,7 +13,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tenon_api::names::{annotation, taint};
 use tenon_sandbox::{CONTROLLER_USER, Fault, ResourceKind};
 
@@ -184,4 +184,30 @@ async fn a_pod_webhook_that_denies_or_hangs_does_not_stop_provisioning() {
         }
     }
     assert_eq!(cluster.vms_bought().await, 4);
+}
+
+#[tokio::test]
+async fn a_failing_watch_shows_in_a_metric_and_a_pause_that_the_leader_cannot_see_fails() {
+    let cluster = Cluster::with(&["--api-proxy"], &["--leader-election-lease-duration=30s"]).await;
+    let rules = || {
+        serde_json::from_str::<Value>(&cluster.run("get clusterrole tenon -o json")).unwrap()["rules"].clone()
+    };
+    let set_rules = |rules: &Value| cluster.patch("clusterrole/tenon", &json!({"rules": rules}));
+    let is_healthy = async |value: u8| {
+        let page = crate::harness::tools::get(&cluster.info().metrics_url, &[]).await.unwrap();
+        page.contains(&format!("tenon_watch_healthy{{kind=\"Namespace\"}} {value}"))
+    };
+    let (whole, mut blind) = (rules(), rules());
+    blind[0]["resources"].as_array_mut().unwrap().retain(|resource| resource != "namespaces");
+    set_rules(&blind);
+    wait_until("the watch to fail", async || {
+        cluster.fault(Fault::ExpireWatches).await;
+        cluster.log().contains("cannot watch") && is_healthy(0).await
+    })
+    .await;
+    fail(&cluster, "pause --wait 10s", "no leader has acknowledged it").await;
+
+    set_rules(&whole);
+    wait_until("the watch to recover", async || is_healthy(1).await).await;
+    assert!(succeed(&cluster, "pause").await.contains("Tenon is paused"));
 }

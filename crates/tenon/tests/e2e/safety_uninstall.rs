@@ -37,7 +37,7 @@ async fn uninstall_drains_and_deletes_everything_once_the_controller_is_gone() {
     let abandoned = json!({"spec": {"holderIdentity": "dead", "leaseDurationSeconds": 2}});
     cluster.run(&format!("-n tenon-system patch lease/tenon-leader-election -p {abandoned}"));
     fail(&cluster, "uninstall --delete-nodes --yes --azure-resource-group other", "Azure").await;
-    succeed(&cluster, "pause").await;
+    assert!(succeed(&cluster, "pause --wait 1s").await.contains("no leader has acknowledged it"));
     fail(&cluster, "uninstall --delete-nodes --yes", "tenon resume").await;
     succeed(&cluster, "resume").await;
     cluster.wait_for_claims(2).await;

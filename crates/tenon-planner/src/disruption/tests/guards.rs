@@ -164,3 +164,85 @@ fn a_node_is_not_deleted_as_empty_only_to_be_bought_back_for_its_placeholder() {
     cluster.add("b", "d4", [pod("web", 2)]);
     assert_eq!(cluster.commands(), ["Empty: a"]);
 }
+
+#[test]
+fn pods_that_tolerate_the_drain_need_their_budget_all_at_once() {
+    let mut cluster = Cluster::new();
+    let tolerant = reshaped(pod("db", 1), |shape| shape.tolerations = vec![tenon_api::Toleration::default()]);
+    cluster.add("a", "d8", [tolerant.clone(), tolerant]);
+    cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 0)];
+    assert!(matches!(cluster.kept("a"), Kept::PodBudget { .. }));
+    cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 1)];
+    assert_eq!(cluster.kept("a"), Kept::TolerantPods { pods: 2, budget: "default/db".into() });
+    cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 2)];
+    assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
+}
+
+#[test]
+fn a_local_volume_keeps_its_node_even_without_a_pod_unless_it_is_ephemeral() {
+    for (key, owner, is_kept) in [
+        (label::HOSTNAME, "StatefulSet", true),
+        ("topolvm.io/node", "StatefulSet", true),
+        (label::HOSTNAME, "Pod", false),
+        (label::ZONE, "StatefulSet", false),
+    ] {
+        let mut cluster = empties(1);
+        let term = json!({"matchExpressions": [{"key": key, "operator": "In", "values": ["n-1"]}]});
+        let volume = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}});
+        let claim = json!({"metadata": {"ownerReferences": [{"kind": owner}]}, "spec": {"volumeName": "pv"}});
+        let storage = Arc::make_mut(&mut cluster.snapshot.storage);
+        storage.set_volume("pv", Some(&serde_json::from_value(volume).unwrap()));
+        storage.set_claim("default/data", Some(&serde_json::from_value(claim).unwrap()));
+        assert_eq!(
+            cluster.decide().kept.get("n-1"),
+            is_kept.then_some(&Kept::LocalVolume("default/data".into())),
+            "{key} {owner}"
+        );
+    }
+}
+
+#[test]
+fn a_rollout_record_that_cannot_be_read_allows_nothing() {
+    let mut cluster = empties(1);
+    let of_a_later_release =
+        r#"{"halt": {"fault": "Unknown", "message": "", "until": "2030-01-01T00:00:00Z"}}"#;
+    cluster.pool().metadata.annotations =
+        Some([(annotation::ROLLOUT.into(), of_a_later_release.into())].into());
+    assert!(matches!(cluster.kept("n-1"), Kept::Limited { limit: Limit::Unreadable { .. }, .. }));
+}
+
+#[test]
+fn guessed_prices_move_no_pod_for_a_saving_and_still_let_an_empty_node_go() {
+    let mut cluster = empties(1);
+    cluster.add("a", "d8", [pod("web", 1)]);
+    Arc::make_mut(&mut cluster.snapshot.pools[0].catalog).prices_are_guessed = true;
+    assert_eq!(cluster.commands(), ["Empty: n-1"]);
+    assert_eq!(cluster.kept("a"), Kept::Limited { reason: Underutilized, limit: Limit::GuessedPrices });
+}
+
+#[test]
+fn a_resized_pod_needs_room_for_the_size_that_its_successor_starts_with() {
+    let mut cluster = Cluster::new();
+    let mut resized = pod("java", 1);
+    resized.remember_size_of(&pod("java", 3), &mut Default::default());
+    cluster.add("a", "d8", [resized]);
+    assert_eq!(cluster.commands(), ["Underutilized: a → d4"]);
+}
+
+#[test]
+fn a_trickle_of_pods_keeps_one_idle_node_and_no_more() {
+    let mut cluster = empties(3);
+    cluster.disruption(json!({"consolidateAfter": "1m", "budgets": []}));
+    let trickle = |cluster: &mut Cluster, seconds| {
+        cluster.wait(seconds);
+        for name in ["n-1", "n-2", "n-3"] {
+            cluster.node(name).idle_since = Some(at(0));
+            cluster.claim(name).status.get_or_insert_default().last_pod_event_time = Some(at(seconds as i64));
+        }
+    };
+    trickle(&mut cluster, 119);
+    assert!(cluster.commands().is_empty());
+    cluster.wait(1);
+    assert_eq!(cluster.commands(), ["Underutilized: n-2 n-3"]);
+    assert!(matches!(cluster.kept("n-1"), Kept::Settling(_)));
+}

@@ -331,3 +331,24 @@ fn a_command_is_called_off_when_its_grounds_are_gone() {
     });
     assert!(protected.1.starts_with("pod default/job"));
 }
+
+#[test]
+fn a_halt_of_release_1_still_ends_with_an_edit_and_a_new_one_outlasts_a_new_generation() {
+    let mut cluster = Cluster::new();
+    let (snapshot, now) = (cluster.snapshot.clone(), cluster.now);
+    let released =
+        json!({"halt": {"fault": "ReplacementFailed", "message": "", "until": at(600), "generation": 1}});
+    let (mut old, mut new): (Rollout, _) = (serde_json::from_value(released).unwrap(), Rollout::default());
+    new.fail(cluster.pool(), Fault::ReplacementFailed, "no", &PACE, now);
+    let mut are_halted = |pool: &NodePool| {
+        [&mut old, &mut new].map(|rollout| {
+            rollout.advance(&snapshot, pool, None, &PACE, now);
+            rollout.halt(now).is_some()
+        })
+    };
+    assert_eq!(are_halted(cluster.pool()), [true, true]);
+    cluster.pool().metadata.generation = Some(2);
+    assert_eq!(are_halted(cluster.pool()), [false, true]);
+    cluster.pool().spec.weight = Some(5);
+    assert_eq!(are_halted(cluster.pool()), [false, false]);
+}
