@@ -13,6 +13,8 @@ pub enum Write {
     Launch,
     /// Evicts a pod, or deletes a pod, node, claim or cloud resource.
     Removal,
+    /// Deletes a VM whose creation failed, to try again. It never ran a pod, so no watch bears on it.
+    Discard,
     /// Anything else: status, labels, tags, tokens, events.
     Upkeep,
 }
@@ -166,7 +168,7 @@ impl WriteGate {
             (Leadership::None, ..) => Err(Blocked::NotLeader),
             (Leadership::Until(deadline), ..) if *deadline <= Instant::now() => Err(Blocked::NotLeader),
             (_, Pause::All, Write::Claim | Write::Launch)
-            | (_, Pause::All | Pause::Disruption, Write::Removal) => Err(Blocked::Paused),
+            | (_, Pause::All | Pause::Disruption, Write::Removal | Write::Discard) => Err(Blocked::Paused),
             (_, _, Write::Claim) if !state.sees_purchase_inputs() => Err(Blocked::Stale),
             (_, _, Write::Removal) if state.watches.values().any(|is_healthy| !is_healthy) => {
                 Err(Blocked::Stale)

@@ -90,7 +90,7 @@ where
         let is_empty = is_uninstalled && need == Need::IfInstalled;
         if is_empty {
             [Event::ListBegan, Event::ListEnded].into_iter().for_each(&mut watch.handle);
-        } else if watch.failures % 12 == 0 && failure.code() != Some(410) {
+        } else if watch.failures.is_multiple_of(12) && failure.code() != Some(410) {
             let hint =
                 if is_uninstalled { "; install the CRDs: kubectl apply --server-side -f crds/" } else { "" };
             tracing::warn!(kind, error = %failure, "cannot watch{hint}");

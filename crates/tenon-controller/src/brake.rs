@@ -27,7 +27,7 @@ const LONGEST_DOUBLING: u32 = 6;
 const LONGEST_DOUBLING_AFTER_LOSSES: u32 = 8;
 /// A node that fails within this time of its initialization was bought in vain.
 pub const YOUNG: Duration = Duration::from_mins(10);
-/// Lost nodes are forgotten this long after the last failure. A node that initializes proves nothing about them.
+/// Lost nodes are forgotten this long after the last one. A node that initializes proves nothing about them.
 const LOSS_MEMORY: Duration = Duration::from_hours(1);
 /// Removals go on one at a time until this long after the wait, by when the next launch has been tried.
 const TRIAL: Duration = Duration::from_mins(10);
@@ -50,6 +50,8 @@ pub struct Brake {
     /// Rounds of nodes that initialized, and then failed while they were young.
     #[serde(skip_serializing_if = "is_zero")]
     early_losses: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_loss: Option<Timestamp>,
     /// When a node with pods was last removed while the pool was on probation.
     #[serde(skip_serializing_if = "Option::is_none")]
     last_removal: Option<Timestamp>,
@@ -64,9 +66,8 @@ impl Brake {
         let unstored = context.unstored_brakes.lock().get(pool.name()).cloned();
         let mut stored =
             unstored.or_else(|| serde_json::from_str::<Self>(pool.annotation(annotation::HISTORY)?).ok());
-        if let Some(brake) = stored
-            .as_mut()
-            .filter(|it| it.last_failure.is_none_or(|at| clock::left(at, LOSS_MEMORY).is_none()))
+        if let Some(brake) =
+            stored.as_mut().filter(|it| it.last_loss.is_none_or(|at| clock::left(at, LOSS_MEMORY).is_none()))
         {
             brake.early_losses = 0;
         }
@@ -78,26 +79,39 @@ impl Brake {
     }
 
     /// One failure may be chance. After two, the pool waits, and then tries one node of a size at a time.
-    pub fn is_on_probation(&self) -> bool {
-        self.failed_rounds >= 2 || self.early_losses >= 2
+    pub fn is_on_probation(&self, first_wait: Duration) -> bool {
+        // By then, the first node that was bought after the wait has grown up.
+        let is_recent = |(lost, wait): (Timestamp, Duration)| {
+            clock::left(lost, wait.saturating_add(YOUNG + TRIAL)).is_some()
+        };
+        self.failed_rounds >= 2 || self.wait_after_losses(first_wait).is_some_and(is_recent)
     }
 
-    fn wait(&self, first_wait: Duration) -> Option<Duration> {
-        let after_failures = self.failed_rounds.checked_sub(2).map(|rounds| rounds.min(LONGEST_DOUBLING));
-        let after_losses = (self.early_losses >= 2)
-            .then(|| self.early_losses.saturating_mul(2).min(LONGEST_DOUBLING_AFTER_LOSSES));
-        Some(first_wait.saturating_mul(1 << after_failures.max(after_losses)?))
+    fn wait_after_losses(&self, first_wait: Duration) -> Option<(Timestamp, Duration)> {
+        let doublings = self.early_losses.saturating_mul(2).min(LONGEST_DOUBLING_AFTER_LOSSES);
+        self.last_loss.zip((self.early_losses >= 2).then(|| first_wait.saturating_mul(1 << doublings)))
+    }
+
+    /// When the pool's wait began, and how long it is.
+    fn wait(&self, first_wait: Duration) -> Option<(Timestamp, Duration)> {
+        let doublings = self.failed_rounds.checked_sub(2).map(|rounds| rounds.min(LONGEST_DOUBLING));
+        let after_failures =
+            self.last_failure.zip(doublings.map(|times| first_wait.saturating_mul(1 << times)));
+        after_failures
+            .into_iter()
+            .chain(self.wait_after_losses(first_wait))
+            .max_by_key(|(since, wait)| clock::after(*since, *wait))
     }
 
     fn paces_removals(&self, first_wait: Duration) -> bool {
-        let since = self.last_failure.zip(self.wait(first_wait));
-        since.is_some_and(|(failed, wait)| clock::left(failed, wait.saturating_add(TRIAL)).is_some())
+        self.wait(first_wait)
+            .is_some_and(|(since, wait)| clock::left(since, wait.saturating_add(TRIAL)).is_some())
     }
 
     /// Why the pool may not launch yet.
     pub fn why_waiting(&self, first_wait: Duration) -> Option<String> {
-        let wait = self.wait(first_wait)?;
-        clock::left(self.last_failure?, wait)?;
+        let (since, wait) = self.wait(first_wait)?;
+        clock::left(since, wait)?;
         let (rounds, wait) = (self.failed_rounds.max(self.early_losses), text::duration(wait));
         Some(format!(
             "it is backing off for {wait} after {rounds} failed launches in a row ({})",
@@ -127,7 +141,7 @@ impl Brake {
     fn lose(&mut self, created_at: Option<Timestamp>, message: &str, now: Timestamp) {
         if created_at >= self.last_failure {
             self.early_losses = self.early_losses.saturating_add(1);
-            self.last_failure = Some(now);
+            (self.last_failure, self.last_loss) = (Some(now), Some(now));
             (self.reason, self.message) = ("NodeFailedEarly".to_owned(), text::shorten(message, 300));
         }
     }
@@ -199,7 +213,7 @@ pub async fn remove(context: &Context, claim: &NodeClaim, reason: &str) -> Resul
         let _turn = context.recording.lock().await;
         let brake = Brake::of(context, &context.pool(pool.name()).unwrap_or(pool.clone()));
         if let Some(left) =
-            brake.last_removal.zip(brake.wait(first_wait)).and_then(|(at, wait)| clock::left(at, wait))
+            brake.last_removal.zip(brake.wait(first_wait)).and_then(|(at, (_, wait))| clock::left(at, wait))
         {
             let message = format!(
                 "The node waits its turn to be removed ({reason}), because the new nodes of NodePool {} fail: {}",
@@ -266,7 +280,7 @@ mod tests {
         let mut brake = Brake::default();
         brake.fail(Some(at(0)), "BootstrapFailed", "", at(1600));
         brake.fail(made_at(&serde_json::from_value(claim).unwrap()), "BootstrapFailed", "", at(2600));
-        assert!(brake.is_on_probation());
+        assert!(brake.is_on_probation(Duration::from_secs(5)));
     }
 
     #[test]
@@ -291,8 +305,18 @@ mod tests {
         for round in 0..5 {
             // Two nodes that were bought together.
             (0..2).for_each(|_| brake.lose(Some(at(round * 10)), "NotReady", at(round * 10 + 5)));
-            waits.push(brake.wait(Duration::from_secs(5)).map(|wait| wait.as_secs()));
+            waits.push(brake.wait(Duration::from_secs(5)).map(|(_, wait)| wait.as_secs()));
         }
         assert_eq!(waits, [None, Some(80), Some(320), Some(1280), Some(1280)]);
+    }
+
+    #[test]
+    fn a_failed_launch_does_not_bring_back_the_wait_of_earlier_losses() {
+        let (mut brake, first_wait) = (Brake::default(), Duration::from_secs(5));
+        let ago = |minutes| tenon_runtime::now().checked_sub(Duration::from_mins(minutes)).unwrap();
+        brake.lose(Some(ago(50)), "NotReady", ago(45));
+        brake.lose(Some(ago(40)), "NotReady", ago(35));
+        brake.fail(Some(ago(1)), "BootstrapFailed", "", ago(0));
+        assert_eq!((brake.why_waiting(first_wait), brake.is_on_probation(first_wait)), (None, false));
     }
 }

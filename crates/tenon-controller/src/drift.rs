@@ -183,7 +183,11 @@ mod tests {
         claim.metadata.labels = Some([(label::INSTANCE_TYPE.into(), "D2".into())].into());
         if let Some(held) = held {
             let conditions = &mut claim.status.get_or_insert_default().conditions;
-            conditions.set(Condition::new(DRIFTED, Status::True, held, ""), None, Timestamp::UNIX_EPOCH);
+            conditions.set(
+                Condition::new(DRIFTED, Status::True, held, ""),
+                None,
+                jiff::Timestamp::UNIX_EPOCH,
+            );
         }
         (claim, NodePool::with_defaults("p", node))
     }

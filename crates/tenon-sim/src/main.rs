@@ -38,9 +38,6 @@ struct Args {
     /// Print in how many seeds each event and state was reached
     #[arg(long)]
     coverage: bool,
-    /// Start no further seed after the first broken promise
-    #[arg(long)]
-    fail_fast: bool,
 }
 
 fn seed_range(text: &str) -> Result<Range<u64>, &'static str> {
@@ -63,9 +60,6 @@ fn main() -> Result<ExitCode> {
     let (taken, totals) = (AtomicUsize::new(0), Mutex::new(Totals::default()));
     let work = || {
         while let Some(seed) = (first..=last).nth(taken.fetch_add(1, Relaxed)) {
-            if args.fail_fast && totals.lock().broken > 0 {
-                break;
-            }
             run_seed(&args, seed, &totals).with_context(|| format!("seed {seed}"))?;
         }
         anyhow::Ok(())

@@ -161,8 +161,8 @@ impl Arm {
         self.start(Method::PATCH, path, Some(body), Write::Upkeep).await
     }
 
-    pub async fn delete(&self, path: &str) -> Result<Operation, ArmError> {
-        match self.start(Method::DELETE, path, None, Write::Removal).await {
+    pub async fn delete(&self, path: &str, write: Write) -> Result<Operation, ArmError> {
+        match self.start(Method::DELETE, path, None, write).await {
             Err(error) if error.is_absent() => Ok(Operation::done()),
             started => started,
         }

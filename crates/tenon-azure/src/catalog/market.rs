@@ -127,7 +127,12 @@ impl Market {
 
     /// Azure has allocated a VM there.
     pub fn zone_served(&self, zone: &str) {
-        self.state.lock().zones.served(zone);
+        let mut state = self.state.lock();
+        state.zones.served(zone);
+        let whole = Mark::whole_zone(zone);
+        if state.marks.extract_if(.., |(mark, _)| *mark == whole).count() > 0 {
+            self.marks_changed(&mut state);
+        }
     }
 
     fn marks_changed(&self, state: &mut State) {

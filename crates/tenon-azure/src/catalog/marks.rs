@@ -52,11 +52,21 @@ impl Mark {
         Self { sizes: Sizes::All, zones: Zones::Only(zone.to_owned()), capacity_type: None }
     }
 
-    /// The zone and the family, if the mark says that one has no capacity for the other.
+    pub(crate) fn offering(choice: &Choice) -> Self {
+        Self { sizes: Sizes::Named(choice.instance_type.clone()), ..Self::whole_zone(&choice.zone) }
+    }
+
+    /// The zone and the family, if the mark says that one has no capacity for the other. Large sizes and the
+    /// N series, with its GPUs, are often short in a healthy zone, and say nothing about it.
     pub(super) fn zonal_shortage(&self) -> Option<(&str, &str)> {
         match self {
-            Self { sizes: Sizes::AtLeast { family, .. }, zones: Zones::Only(zone), capacity_type: None }
-                if zone != NO_ZONE =>
+            Self {
+                sizes: Sizes::AtLeast { family, vcpus },
+                zones: Zones::Only(zone),
+                capacity_type: None,
+            } if zone != NO_ZONE
+                && *vcpus <= 32
+                && !family.to_lowercase().replace(' ', "").starts_with("standardn") =>
             {
                 Some((zone, family))
             }

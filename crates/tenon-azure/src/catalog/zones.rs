@@ -61,7 +61,7 @@ mod tests {
             );
             verdict.map(|(mark, wait)| (mark == Mark::whole_zone(zone), wait.as_secs() / 60))
         };
-        for (zone, family) in [("1", "a"), ("1", "a"), ("1", "b"), ("2", "c")] {
+        for (zone, family) in [("1", "a"), ("1", "a"), ("1", "b"), ("2", "c"), ("1", "standardNCSv3Family")] {
             assert_eq!(fail(&mut zones, zone, family, 0), None);
         }
         assert_eq!(fail(&mut zones, "1", "c", 0), Some((true, 5)));

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde_json::json;
-use tenon_cloud::{Claimed, CloudError, Deletion, Instance};
+use tenon_cloud::{Claimed, CloudError, Deletion, Instance, Write};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -91,9 +91,14 @@ impl Inventory {
         self.ours(Kind::Vm, |claim, vm| Some(vm.instance(claim, &self.arm.scope))).await
     }
 
-    pub(super) async fn start_deleting(&self, kind: Kind, name: &str) -> Result<Operation, ArmError> {
+    pub(super) async fn start_deleting(
+        &self,
+        kind: Kind,
+        name: &str,
+        write: Write,
+    ) -> Result<Operation, ArmError> {
         let force = if kind == Kind::Vm { "?forceDeletion=true" } else { "" };
-        self.arm.delete(&format!("{}{force}", self.arm.scope.id(kind, name))).await
+        self.arm.delete(&format!("{}{force}", self.arm.scope.id(kind, name)), write).await
     }
 
     /// Takes the next step in deleting whatever was made for the claim.
@@ -109,7 +114,7 @@ impl Inventory {
                 return Ok(Deletion::Gone);
             }
             if !vm.is("Deleting") {
-                self.start_deleting(Kind::Vm, &name).await?;
+                self.start_deleting(Kind::Vm, &name, Write::Removal).await?;
             }
             return Ok(Deletion::InProgress);
         }
@@ -119,7 +124,7 @@ impl Inventory {
             let Some(resource) = self.find_ours(kind, claim).await? else { continue };
             let started = match resource.attached_to() {
                 _ if resource.is("Deleting") => Ok(()),
-                None => self.start_deleting(kind, &name).await.map(drop),
+                None => self.start_deleting(kind, &name, Write::Removal).await.map(drop),
                 // The VM exists, though the read above missed it. Its own tags must be seen first.
                 Some(_) if self.is_on_claims_vm(&resource, claim) => Ok(()),
                 // Someone has attached it to another VM, and so made it theirs.
@@ -181,7 +186,7 @@ impl Inventory {
     /// A listing may be stale, so the resource is read again: it may have been released since.
     async fn delete_orphan(&self, kind: Kind, claim: &str) -> Result<bool, ArmError> {
         let Some(resource) = self.find_ours(kind, claim).await?.filter(is_loose) else { return Ok(false) };
-        self.start_deleting(kind, &resource.name).await.map(|_| true)
+        self.start_deleting(kind, &resource.name, Write::Removal).await.map(|_| true)
     }
 
     pub async fn release(&self, claim: &str) -> Result<(), ArmError> {

@@ -1,6 +1,6 @@
 //! Creates a claim's VM, or adopts the one that it has.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::Client;
 use tenon_api::{Choice, Labels, NodeClaim};
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     arm::{Arm, ArmError, Kind, Pace, Refusal},
     bootstrap::{Route, Tokens},
-    catalog::{Market, Reservation, Verdict, judge},
+    catalog::{Mark, Market, Reservation, Verdict, judge},
     class::{self, Resolved},
     options::Options,
 };
@@ -98,7 +98,10 @@ impl Launcher {
             machine.custom_data = Some(self.payload(claim, &labels, class, &sku).await?);
         }
 
-        match self.build(&mut machine, &reservation).await {
+        let attempt = Attempt { market: &self.market, choice, began: Some(Instant::now()) };
+        let built = self.build(&mut machine, &reservation).await;
+        attempt.end();
+        match built {
             Ok(()) => {
                 self.market.zone_served(&choice.zone);
                 Ok(instance)
@@ -202,7 +205,37 @@ impl Launcher {
     }
 
     async fn discard(&self, claim: &str) -> Result<(), ArmError> {
-        self.inventory.start_deleting(Kind::Vm, &vm_name(claim)).await?.finish(&self.arm).await
+        self.inventory
+            .start_deleting(Kind::Vm, &vm_name(claim), Write::Discard)
+            .await?
+            .finish(&self.arm)
+            .await
+    }
+}
+
+/// A create that is abandoned while Azure still works on it gets no refusal to learn from. If it took long, the
+/// next claim should try another offering.
+struct Attempt<'a> {
+    market: &'a Market,
+    choice: &'a Choice,
+    began: Option<Instant>,
+}
+
+impl Attempt<'_> {
+    const SLOW: Duration = Duration::from_mins(3);
+    const AVOIDANCE: Duration = Duration::from_mins(5);
+
+    fn end(mut self) {
+        self.began = None;
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if self.began.is_some_and(|began| began.elapsed() >= Self::SLOW) {
+            info!(choice = %self.choice, "avoiding an offering whose launch did not end");
+            self.market.avoid(Mark::offering(self.choice), Self::AVOIDANCE);
+        }
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Client {
     refilled_at: Mutex<Instant>,
     edits: Semaphore,
     evictions: Semaphore,
+    /// Apart from evictions, so that a webhook which makes those hang does not delay a deadline.
+    pod_deletions: Semaphore,
     refusals: Mutex<refusals::Refusals>,
 }
 
@@ -48,6 +50,7 @@ impl Client {
             refilled_at: Mutex::new(Instant::now()),
             edits: Semaphore::new(EDITS_IN_FLIGHT),
             evictions: Semaphore::new(EVICTIONS_IN_FLIGHT),
+            pod_deletions: Semaphore::new(EVICTIONS_IN_FLIGHT),
             refusals: Mutex::default(),
         }
     }

@@ -80,7 +80,7 @@ impl Context {
     pub async fn delete_pod(&self, pod: &Pod, grace: Duration) -> Result<()> {
         let params =
             exactly(&pod.uid).grace_period(u32::try_from(grace.as_secs()).unwrap_or(u32::MAX).max(1));
-        let _turn = self.client.evictions.acquire().await;
+        let _turn = self.client.pod_deletions.acquire().await;
         unless_gone(
             self.client
                 .change(Write::Removal, ("delete", &pod.uid), self.pods_api(pod).delete(&pod.name, &params))

@@ -215,10 +215,16 @@ impl Disruption {
             watch::read_one::<core::Node>(context, &node.name).await?;
             node.do_not_disrupt |=
                 context.index().node(&node.name).is_some_and(|latest| latest.do_not_disrupt);
-            node.pods = match context.read_pods_on(&node.name).await? {
+            let mut pods = match context.read_pods_on(&node.name).await? {
                 Ok(pods) => pods,
                 Err(pod) => return Ok(Step::CallOff(Stop::Unreadable(pod))),
             };
+            for resized in node.pods.iter().filter(|pod| pod.successor_shape.is_some()) {
+                if let Some(pod) = pods.iter_mut().find(|pod| pod.uid == resized.uid) {
+                    Arc::make_mut(pod).successor_shape.clone_from(&resized.successor_shape);
+                }
+            }
+            node.pods = pods;
         }
         self.step(&Arc::new(context.snapshot()), started).await
     }

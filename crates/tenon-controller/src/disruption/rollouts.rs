@@ -44,7 +44,15 @@ pub(super) async fn edit(
     let holder = context.index().claim_for_rollout_copy(&pool).cloned();
     if let Some(holder) = holder {
         let stored = StoredRollout::of(&pool.metadata);
-        context.edit_claim(holder.name(), |claim| stored.write(&mut claim.metadata)).await?;
+        // The pool has the record, and the next pass copies it again.
+        if let Err(error) = context.edit_claim(holder.name(), |claim| stored.write(&mut claim.metadata)).await
+        {
+            context.events.warning(
+                &holder,
+                "FailedUpdate",
+                format!("Cannot store a copy of the pool's rollout record: {error}"),
+            );
+        }
     }
     let halted = Rollout::of(&pool).halt(tenon_runtime::now()).map(|halt| {
         let message = format!(

@@ -93,12 +93,12 @@ fn a_replacement_holds_room_for_a_pod_and_then_for_its_successor() {
     );
 
     apply::<core::Pod>(&mut index, pod("first", Some("old")));
-    assert_eq!(names(&index.assignments().by_claim["new"]), ["first"]);
+    assert_eq!(names(&index.assignments(tenon_runtime::now()).by_claim["new"]), ["first"]);
     assert!(snapshot(&index).pending.is_empty());
 
     index.remove::<core::Pod>("default/first");
     apply::<core::Pod>(&mut index, pod("second", None));
-    assert_eq!(names(&index.assignments().by_claim["new"]), ["second"]);
+    assert_eq!(names(&index.assignments(tenon_runtime::now()).by_claim["new"]), ["second"]);
 
     apply::<core::Pod>(&mut index, pod("second", Some("new")));
     apply::<core::Pod>(&mut index, pod("third", None));

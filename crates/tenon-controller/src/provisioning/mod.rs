@@ -115,8 +115,10 @@ pub(crate) fn purchases<'a>(
     snapshot: &Snapshot,
     planned: &'a [NewNode],
 ) -> Vec<&'a NewNode> {
-    let on_probation =
-        snapshot.pools.iter().filter(|pool| Brake::of(context, &pool.object).is_on_probation());
+    let on_probation = snapshot
+        .pools
+        .iter()
+        .filter(|pool| Brake::of(context, &pool.object).is_on_probation(context.settings.launch_backoff));
     let on_probation: HashSet<&str> = on_probation.map(|pool| pool.name()).collect();
     let starting = snapshot.nodes.iter().filter(|node| node.stage < Stage::Running);
     let mut trials: HashSet<_> =

@@ -110,7 +110,12 @@ impl Drainer {
         if is_past(deadline) {
             return Ok(None);
         }
-        let mut pods = self.context.read_pods_on(&node.name).await?.unwrap_or_default();
+        let mut pods = match self.context.read_pods_on(&node.name).await? {
+            Ok(pods) => pods,
+            Err(pod) => return Ok(Some(self.held(node, format!("pod {pod} cannot be read"), LONGEST_RETRY))),
+        };
+        // A pod whose eviction was refused is the oldest at the next try, so the others are not evicted again.
+        pods.sort_by_key(|pod| pod.created_at);
         pods.retain(|pod| pod.deleted_at.is_none() && is_latecomer(pod, began(node)));
         let is_tight = |budget: &&Arc<PodBudget>| {
             let running = pods.iter().filter(|pod| pod.phase == Phase::Running && budget.covers(pod));
@@ -125,9 +130,11 @@ impl Drainer {
             return Ok(Some(self.held(node, description, LONGEST_RETRY)));
         }
         for pod in &pods {
-            if self.context.evict(pod).await? {
-                self.context.events.normal(pod, "Evicted", "Evicted pod: its node is being removed");
+            if !self.context.evict(pod).await? {
+                let description = format!("pod {} has changed", pod.id());
+                return Ok(Some(Remaining { description, recheck: READ_AGAIN }));
             }
+            self.context.events.normal(pod, "Evicted", "Evicted pod: its node is being removed");
         }
         Ok(None)
     }

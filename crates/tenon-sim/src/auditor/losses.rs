@@ -18,9 +18,13 @@ impl Auditor {
         match action {
             Action::DeleteVm(Target::Named(node))
             | Action::EvictSpot(Target::Named(node))
-            | Action::ForceDelete(Kind::Node, Target::Named(node))
+            | Action::ForceDelete(Kind::Node, Target::Named(node)) => _ = self.destroyed.insert(node.clone()),
             // Without its finalizer, a Node that is then deleted vanishes before any drain.
-            | Action::Patch(Kind::Node, Target::Named(node), _) => _ = self.destroyed.insert(node.clone()),
+            Action::Patch(Kind::Node, Target::Named(node), patch)
+                if patch["metadata"].get("finalizers").is_some() =>
+            {
+                self.destroyed.insert(node.clone());
+            }
             _ => {}
         }
     }
