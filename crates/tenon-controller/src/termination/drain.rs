@@ -202,8 +202,11 @@ impl Drainer {
                 pod.id()
             )),
         };
-        // Only the API server knows whether a budget lets an unready pod go.
-        if (held.is_some() && pod.ready) || !self.is_due(&pod.uid) {
+        // A budget with nothing to spare still lets a pod go that has not started and, by its policy, an unready one.
+        let is_exempt = pod.phase != Phase::Running
+            || (!pod.ready
+                && matches!(&budgets[..], [budget] if budget.is_satisfied || budget.exempts_unready));
+        if (held.is_some() && !is_exempt) || !self.is_due(&pod.uid) {
             return Ok(held);
         }
         if let Protection::For(_) = pod.shape.protection {
