@@ -71,6 +71,8 @@ async fn a_bad_pool_is_refused_or_not_ready_by_field_and_others_keep_working() {
         .await;
     }
 
+    // A bad budget stops only disruption, so this pool would still launch.
+    cluster.run("delete nodepool cron");
     let mut plain = pool("plain", &[]);
     plain["spec"].as_object_mut().unwrap().remove("disruption");
     cluster.create(&[plain.clone(), deployment("web", 1, "1", "1Gi")]);

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures::StreamExt;
+use jiff::Timestamp;
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject},
@@ -17,6 +18,7 @@ use kube::{
     },
 };
 use serde_json::json;
+use tenon_sandbox::LoggedRequest;
 use tenon_sim::{
     Auditor, Kind, Object, Outcome,
     scenario::{Action, Scenario, Step, Target, named},
@@ -29,7 +31,30 @@ use crate::harness::{Cluster, wait_for};
 const QUIET: Duration = Duration::from_secs(6);
 const SEEDS: u64 = 3;
 
-async fn mirror(cluster: kube::Client, kind: Kind, auditor: Arc<Mutex<Auditor>>) {
+/// Longer than a watch lags, and shorter than a VM takes to boot.
+const WATCH_LAG: Duration = Duration::from_secs(1);
+
+enum Seen {
+    Object(Kind, String, Option<Arc<Object>>),
+    Write(LoggedRequest),
+}
+
+/// Watches and request logs arrive apart, and the auditor must have them in the order in which things happened.
+type Timeline = Arc<Mutex<Vec<(Timestamp, Seen)>>>;
+
+/// Shows the auditor all that happened before `until`.
+fn replay(timeline: &Timeline, until: Timestamp, auditor: &mut Auditor) {
+    let mut due: Vec<_> = timeline.lock().unwrap().extract_if(.., |(time, _)| *time < until).collect();
+    due.sort_by_key(|(time, _)| *time);
+    for (_, seen) in due {
+        match seen {
+            Seen::Object(kind, name, object) => auditor.saw_object(kind, &name, object),
+            Seen::Write(write) => auditor.saw_write(&write),
+        }
+    }
+}
+
+async fn mirror(cluster: kube::Client, kind: Kind, timeline: Timeline) {
     let (group, version) = kind.api_version().rsplit_once('/').unwrap_or(("", kind.api_version()));
     let resource = ApiResource::from_gvk_with_plural(
         &kube::api::GroupVersionKind::gvk(group, version, kind.name()),
@@ -37,34 +62,33 @@ async fn mirror(cluster: kube::Client, kind: Kind, auditor: Arc<Mutex<Auditor>>)
     );
     let api = Api::<DynamicObject>::all_with(cluster, &resource);
     let mut events = watcher::watcher(api, watcher::Config::default()).default_backoff().boxed();
-    let mut listed = BTreeSet::new();
+    let (mut known, mut listed) = (BTreeSet::new(), BTreeSet::new());
+    let see =
+        |name, object| timeline.lock().unwrap().push((Timestamp::now(), Seen::Object(kind, name, object)));
     while let Some(event) = events.next().await {
-        let mut auditor = auditor.lock().unwrap();
         match event {
-            Ok(Event::Init) => listed.clear(),
+            Ok(Event::Init) => known.append(&mut listed),
             Ok(Event::Apply(object) | Event::InitApply(object)) => {
                 listed.insert(object.name_any());
-                auditor.saw_object(kind, &object.name_any(), Some(Object::new(kind, json!(object))));
+                see(object.name_any(), Some(Object::new(kind, json!(object))));
             }
-            Ok(Event::Delete(object)) => auditor.saw_object(kind, &object.name_any(), None),
+            Ok(Event::Delete(object)) => {
+                listed.remove(&object.name_any());
+                see(object.name_any(), None);
+            }
             Ok(Event::InitDone) => {
-                let gone = auditor
-                    .objects()
-                    .all(kind)
-                    .map(|it| it.name.clone())
-                    .filter(|name| !listed.contains(name));
-                gone.collect::<Vec<_>>().iter().for_each(|name| auditor.saw_object(kind, name, None));
+                std::mem::take(&mut known).difference(&listed).for_each(|name| see(name.clone(), None));
             }
             Err(_) => {}
         }
     }
 }
 
-async fn act(cluster: &Cluster, auditor: &Mutex<Auditor>, mut action: Action) {
+async fn act(cluster: &Cluster, auditor: &mut Auditor, mut action: Action) {
     if let Some((kind, target)) = action.target() {
-        assert!(auditor.lock().unwrap().resolve(kind, target));
+        assert!(auditor.resolve(kind, target));
     }
-    auditor.lock().unwrap().saw_action(&action);
+    auditor.saw_action(&action);
     match action {
         Action::Apply(object) => cluster.create(&[object]),
         Action::Patch(kind, Target::Named(name), patch) => {
@@ -82,36 +106,37 @@ async fn run_in_sandbox(Scenario { setup, steps }: Scenario) -> Outcome {
     let flags: Vec<_> = setup.flags.iter().map(String::as_str).collect();
     let cluster =
         Cluster::with(&["--api-proxy", "--boot-delay", &format!("{:?}", setup.boot_delay)], &flags).await;
-    let (auditor, mut watches) = (Arc::new(Mutex::new(Auditor::new(&setup))), JoinSet::new());
+    let (mut auditor, timeline, mut watches) = (Auditor::new(&setup), Timeline::default(), JoinSet::new());
     for kind in
         [Kind::Pod, Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::Deployment, Kind::PodDisruptionBudget]
     {
-        watches.spawn(mirror(cluster.client(), kind, auditor.clone()));
+        watches.spawn(mirror(cluster.client(), kind, timeline.clone()));
     }
     let (mut read, mut outcome) = ((0, 0), Outcome::default());
     for step in steps {
         match step {
-            Step::Do(action) => act(&cluster, &auditor, action).await,
+            Step::Do(action) => act(&cluster, &mut auditor, action).await,
             Step::Heal => {}
             Step::Settle => {
                 let began = std::time::Instant::now();
                 outcome = wait_for("the cluster to come to rest", async || {
+                    let asked = Timestamp::now();
                     let (azure, kubernetes) = (
                         cluster.requests_from(read.0).await.unwrap(),
                         cluster.cluster_writes_from(read.1).await.unwrap(),
                     );
                     read = (read.0 + azure.len(), read.1 + kubernetes.len());
                     let resources = cluster.resources().await.unwrap();
-                    let mut auditor = auditor.lock().unwrap();
-                    azure
-                        .iter()
-                        .chain(&kubernetes)
-                        .filter(|it| it.is_write())
-                        .for_each(|write| auditor.saw_write(write));
+                    let writes = azure.into_iter().chain(kubernetes).filter(|it| it.is_write());
+                    timeline.lock().unwrap().extend(writes.map(|it| (it.time + WATCH_LAG, Seen::Write(it))));
+                    replay(&timeline, asked, &mut auditor);
                     auditor.check().unwrap_or_else(|breach| panic!("{breach}"));
                     auditor.check_rest(&resources, QUIET).map_err(|breach| breach.message)?;
                     // The last step may not have caused its first write yet.
-                    (began.elapsed() > QUIET).then(|| auditor.outcome(&resources)).ok_or(String::new())
+                    (began.elapsed() > QUIET
+                        && !timeline.lock().unwrap().iter().any(|(_, it)| matches!(it, Seen::Write(_))))
+                    .then(|| auditor.outcome(&resources))
+                    .ok_or(String::new())
                 })
                 .await;
             }
