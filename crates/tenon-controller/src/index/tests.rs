@@ -11,6 +11,11 @@ fn apply<K: Indexed>(index: &mut Index, object: Value) {
     index.apply(serde_json::from_value::<K>(object).unwrap()).unwrap();
 }
 
+/// So many seconds after the pods were created and the claims initialized.
+fn at(seconds: u8) -> jiff::Timestamp {
+    format!("2026-01-01T00:00:{seconds:02}Z").parse().unwrap()
+}
+
 fn snapshot(index: &Index) -> Snapshot {
     let size = InstanceType {
         name: "small".into(),
@@ -19,17 +24,15 @@ fn snapshot(index: &Index) -> Snapshot {
         ..InstanceType::default()
     };
     let catalog = Arc::new(Catalog::new([size]));
-    let view = View {
-        manages: &|class| class.group == "ours",
-        catalog: &|_| Some(catalog.clone()),
-        now: tenon_runtime::now(),
-    };
+    let view =
+        View { manages: &|class| class.group == "ours", catalog: &|_| Some(catalog.clone()), now: at(1) };
     index.snapshot(&view)
 }
 
 fn pod(name: &str, node: Option<&str>) -> Value {
     json!({
-        "metadata": {"name": name, "namespace": "default", "uid": name, "ownerReferences": [
+        "metadata": {"name": name, "namespace": "default", "uid": name,
+            "creationTimestamp": "2026-01-01T00:00:00Z", "ownerReferences": [
             {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "web"},
         ]},
         "spec": {"nodeName": node, "containers": [{"name": "c", "resources": {"requests": {"cpu": "1"}}}]},
@@ -84,7 +87,8 @@ fn an_unlaunched_claim_is_capacity_and_keeps_its_pods() {
 fn a_replacement_holds_room_for_a_pod_and_then_for_its_successor() {
     let mut index = Index::default();
     let mut old = claim("old", json!({}));
-    old["metadata"]["annotations"][annotation::DISRUPTION] = "{}".into();
+    let mark = json!({"command": "c", "reason": "Drifted", "since": at(0), "place": 0});
+    old["metadata"]["annotations"][annotation::DISRUPTION] = mark.to_string().into();
     run(&mut index, old, "2");
     run(
         &mut index,
@@ -93,12 +97,13 @@ fn a_replacement_holds_room_for_a_pod_and_then_for_its_successor() {
     );
 
     apply::<core::Pod>(&mut index, pod("first", Some("old")));
-    assert_eq!(names(&index.assignments(tenon_runtime::now()).by_claim["new"]), ["first"]);
+    assert_eq!(names(&index.assignments(at(1)).by_claim["new"]), ["first"]);
     assert!(snapshot(&index).pending.is_empty());
 
     index.remove::<core::Pod>("default/first");
     apply::<core::Pod>(&mut index, pod("second", None));
-    assert_eq!(names(&index.assignments(tenon_runtime::now()).by_claim["new"]), ["second"]);
+    assert_eq!(names(&index.assignments(at(1)).by_claim["new"]), ["second"]);
+    assert!(index.assignments(at(15)).pods.is_empty(), "the scheduler has had its time");
 
     apply::<core::Pod>(&mut index, pod("second", Some("new")));
     apply::<core::Pod>(&mut index, pod("third", None));

@@ -155,7 +155,11 @@ fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
     fail(&mut cluster);
     assert_eq!(cluster.halt(), Some((Fault::ReplacementFailed, at(180))));
 
+    // A pool that is created anew has another generation and the same spec.
     cluster.pool().metadata.generation = Some(2);
+    cluster.advance("1");
+    assert!(cluster.commands().is_empty());
+    cluster.pool().spec.weight = Some(7);
     cluster.advance("1");
     assert_eq!(cluster.commands().len(), 1);
     fail(&mut cluster);
