@@ -37,6 +37,14 @@ impl Trace {
     }
 
     pub(crate) fn note(&mut self, text: String) {
+        // Tokio numbers tasks across the whole process, so the number depends on what else has run.
+        let text = match text.split_once(" panicked with message") {
+            Some((task, message)) => format!(
+                "{}panicked with message{message}",
+                task.trim_end_matches(|c: char| c.is_ascii_digit())
+            ),
+            None => text,
+        };
         self.lines.push(Line { at: now(), is_step: false, text });
     }
 

@@ -61,7 +61,9 @@ fn no_fault_that_was_found_has_come_back() {
 fn a_seed_writes_the_same_trace_twice_and_another_seed_another() {
     let trace = |seed| run_well("a traced seed", Scenario::from_seed(seed)).trace.text();
     for seed in [2, 8, 18] {
-        assert!(trace(seed) == trace(seed), "seed {seed} does not repeat");
+        let (first, second) = (trace(seed), trace(seed));
+        let difference = first.lines().zip(second.lines()).find(|(a, b)| a != b);
+        assert!(first == second, "seed {seed} does not repeat: {difference:#?}");
     }
     assert!(trace(2) != trace(3));
 }
