@@ -10,8 +10,8 @@ use serde_json::{from_value, json};
 
 use crate::{
     Budget, CapacityBufferSpec, NodeClaim, NodeClaimSpec, NodeClassRef, NodeOverlay, NodeOverlaySpec,
-    NodePool, NodeSpec, PlanRecord, Quantity, Resources, Span, SpanOrNever, Window, names::annotation,
-    parse_duration, schema, text, validation,
+    NodePool, NodeSpec, PlanRecord, Quantity, Record, Resources, Span, SpanOrNever, Window,
+    names::annotation, parse_duration, schema, text, validation,
 };
 
 const LONGEST: Duration = Duration::from_nanos(i64::MAX as u64);

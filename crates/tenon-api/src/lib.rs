@@ -1,7 +1,9 @@
-//! Tenon's cloud-neutral Kubernetes API: the custom resources, and the names and values in them.
+//! Tenon's cloud-neutral Kubernetes API: the custom resources, the names and values in them, and the records
+//! that Tenon stores in their annotations.
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
+mod backoff;
 mod budget;
 mod buffer;
 mod claim;
@@ -11,30 +13,37 @@ mod fuzz;
 mod hash;
 pub mod names;
 mod overlay;
-mod plan_record;
+mod phase;
 mod policy;
 mod pool;
 mod quantity;
+pub mod record;
 mod requirement;
 mod resources;
 mod schema;
 mod span;
 mod taint;
 pub mod text;
+pub mod time;
 pub mod validation;
 
+pub use backoff::Backoff;
 pub use budget::{Budget, BudgetError, DisruptionReason};
 pub use buffer::{ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, CapacityBufferStatus};
 pub use claim::{NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec, ResourceRequests};
 pub use condition::{Condition, Conditions, Status};
 pub use hash::HASH_VERSION;
 pub use overlay::{NodeOverlay, NodeOverlaySpec, NodeOverlayStatus, PriceChange};
-pub use plan_record::{Choice, PlanRecord};
+pub use phase::{ClaimPhase, NodeStatus};
 pub use policy::{Canary, DisruptionPolicy, DisruptionPolicySpec, MinSavings, PoolSelector, Window};
 pub use pool::{
     ConsolidationPolicy, Disruption, NodePool, NodePoolSpec, NodePoolStatus, Template, TemplateMetadata,
 };
 pub use quantity::{Quantity, QuantityError, ResourceList};
+pub use record::{
+    Choice, ConsolidationBaseline, DaemonOverhead, DisruptionRecord, Halt, HaltReason, LaunchHistory, Move,
+    Pause, PlanRecord, Record, RolloutRecord, Setback, Stored, TotalRequests,
+};
 pub use requirement::{Operator, Requirement};
 pub use resources::Resources;
 pub use span::{Span, SpanError, SpanOrNever, parse_duration};

@@ -15,7 +15,7 @@ use tenon_api::{
     names::label,
 };
 use tenon_planner::{
-    disruption::{Rules, Survey},
+    disruption::{Candidates, DisruptionOptions},
     pod::{Selector, Spread},
     *,
 };
@@ -100,8 +100,8 @@ fn decision() {
     for (name, snapshot) in
         [("half empty", large_cluster(false)), ("tight", large_cluster(true)), ("no saving is enough", stuck)]
     {
-        let (rules, began) = (Rules::default(), Instant::now());
-        let survey = Survey::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
+        let (rules, began) = (DisruptionOptions::default(), Instant::now());
+        let survey = Candidates::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
         std::hint::black_box(survey.fingerprint());
         let surveyed = began.elapsed();
         let commands = survey.decide(&[Empty, Drifted, Underutilized], 0).commands;

@@ -2,15 +2,20 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use tenon_api::{
-    Choice, HASH_VERSION, Labels, NodeClaim, NodeClaimSpec, NodePool, NodeSpec, PlanRecord, Requirement,
-    ResourceRequests, Resources,
-    names::{self, annotation, resource},
+    Choice, DaemonOverhead, HASH_VERSION, Labels, NodeClaim, NodeClaimSpec, NodePool, NodeSpec, PlanRecord,
+    Record, Requirement, ResourceRequests, Resources,
+    names::{self, annotation},
 };
 
-use crate::{Catalog, InstanceType, NewNode, Offering, Pool, Quota};
+use crate::{Catalog, Ledger, NewNode, Pool, Purchase};
 
-/// The claim for a planned node. It has its finalizer from birth, so no VM can outlive it.
-pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -> NodeClaim {
+/// The claim for a checked node. It is created with its finalizer, so no VM can outlive it.
+pub fn claim(name: &str, pool: &NodePool, purchase: &Purchase, record: &PlanRecord) -> NodeClaim {
+    unchecked_claim(name, pool, purchase, record)
+}
+
+/// For what-if snapshots, whose claims are never created.
+pub(crate) fn unchecked_claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -> NodeClaim {
     let template = &pool.spec.template;
     let spec = NodeClaimSpec {
         node: NodeSpec { requirements: node.requirements.clone(), ..template.spec.clone() },
@@ -22,11 +27,9 @@ pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -
             (annotation::POOL_HASH, pool.template_hash()),
             (annotation::POOL_HASH_VERSION, HASH_VERSION.to_owned()),
             (annotation::MIN_VALUES_RELAXED, node.min_values_relaxed.to_string()),
-            (annotation::TEMPLATE_METADATA, serde_json::to_string(&template.metadata).unwrap_or_default()),
-            (
-                annotation::DAEMON_OVERHEAD,
-                serde_json::to_string(&node.daemon_overhead.to_list()).unwrap_or_default(),
-            ),
+            // Not `Record::write`, which would keep fields of a record that the pool's template has copied.
+            (annotation::TEMPLATE_METADATA, template.metadata.to_json()),
+            (annotation::DAEMON_OVERHEAD, DaemonOverhead(node.daemon_overhead.to_list()).to_json()),
             (annotation::PLAN, record.to_json()),
         ]
         .map(|(key, value)| (key.to_owned(), value)),
@@ -46,35 +49,6 @@ pub fn claim(name: &str, pool: &NodePool, node: &NewNode, record: &PlanRecord) -
         }]
     });
     claim
-}
-
-/// What one more node may take, leaving the claim itself out of account.
-#[derive(Clone, Debug, Default)]
-pub struct Headroom {
-    /// What is left of each resource that the pool limits.
-    pub limits: Vec<(String, i64)>,
-    pub quota: Quota,
-    /// USD an hour.
-    pub spend: Option<f64>,
-}
-
-impl Headroom {
-    pub fn under_limits(pool: &NodePool, usage: &Resources) -> Vec<(String, i64)> {
-        let limits = pool.spec.limits.iter();
-        limits
-            .map(|(name, limit)| (name.clone(), limit.amount(name).saturating_sub(usage.get(name))))
-            .collect()
-    }
-
-    pub fn admits(&self, size: &InstanceType, offering: &Offering) -> bool {
-        let takes = |name: &str| if name == resource::NODES { 1 } else { size.capacity.get(name) };
-        self.limits.iter().all(|(name, left)| takes(name) <= (*left).max(0))
-            && offering
-                .quotas
-                .iter()
-                .all(|name| self.quota.get(name).is_none_or(|left| size.quota_units <= *left))
-            && self.spend.is_none_or(|left| offering.price.is_some_and(|price| price <= left))
-    }
 }
 
 /// The labels of a claim's node that do not depend on its offering.
@@ -100,19 +74,23 @@ pub fn has_offering(pool: &Pool) -> bool {
     claim.metadata.labels = Some(pool.object.node_labels());
     let is_sold = |r: &Requirement| pool.catalog.label_keys.contains(names::label::canonical(&r.key));
     claim.spec.node.requirements.retain(is_sold);
-    !choices(&claim, &pool.catalog, &Headroom::default()).is_empty()
+    !choices(&claim, &pool.catalog, &Ledger::default()).is_empty()
 }
 
-/// The offerings that can fulfil a claim now: the planned one, then the rest, cheapest first.
-pub fn choices(claim: &NodeClaim, catalog: &Catalog, headroom: &Headroom) -> Vec<Choice> {
+/// The offerings that can fulfil a claim now: the planned one, then the rest, cheapest first. `ledger` must
+/// leave the claim itself out of account.
+pub fn choices(claim: &NodeClaim, catalog: &Catalog, ledger: &Ledger) -> Vec<Choice> {
     let own = own_labels(claim, catalog);
     let requirements: Vec<_> = claim.spec.node.requirements.iter().map(|r| r.clone().canonical()).collect();
     let requests = claim.spec.resources.as_ref().map(|r| Resources::from(&r.requests)).unwrap_or_default();
     let planned = claim.plan().choice;
+    let pool = claim.pool().and_then(|pool| ledger.place_of(pool));
 
     let mut found = Vec::new();
     for size in catalog.instance_types().iter().filter(|size| requests.fits_in(&size.allocatable)) {
-        for offering in size.offerings.iter().filter(|o| o.available && headroom.admits(size, o)) {
+        for offering in
+            size.offerings.iter().filter(|o| o.available && ledger.shortage(pool, size, o).is_none())
+        {
             let sold = |key: &str| offering.labels.get(key).or_else(|| size.labels.get(key));
             let meets =
                 requirements.iter().all(|r| r.allows(sold(&r.key).or(own.get(&r.key)).map(String::as_str)));
@@ -134,6 +112,7 @@ mod tests {
     use tenon_api::{NodeClassRef, Operator, names::label};
 
     use super::*;
+    use crate::{InstanceType, Offering, Snapshot};
 
     fn size(name: &str, cpu: i64, price: Option<f64>) -> InstanceType {
         InstanceType {
@@ -166,9 +145,14 @@ mod tests {
         let record = PlanRecord { choice: Some(choice), ..PlanRecord::default() };
         claim.metadata.annotations = Some([(annotation::PLAN.into(), record.to_json())].into());
 
-        let headroom = Headroom { limits: vec![("cpu".into(), 8000)], ..Headroom::default() };
+        claim.metadata.labels = Some([(label::NODE_POOL.into(), "p".into())].into());
+
+        let mut pool = NodePool::with_defaults("p", claim.spec.node.clone());
+        pool.spec.limits = Resources::new(8000, 0, 0).to_list();
+        let pools = vec![Pool::new(pool.into(), catalog.clone().into())];
+        let ledger = Ledger::new(&Snapshot { pools, ..Snapshot::default() });
         let found: Vec<_> =
-            choices(&claim, &catalog, &headroom).into_iter().map(|c| (c.instance_type, c.zone)).collect();
+            choices(&claim, &catalog, &ledger).into_iter().map(|c| (c.instance_type, c.zone)).collect();
         assert_eq!(found, ["planned", "cheap", "a-priceless"].map(|name| (name.to_owned(), "b".to_owned())));
         assert_eq!(own_labels(&claim, &catalog)["team"], "x");
     }

@@ -1,6 +1,7 @@
 //! Where pending pods are to go, and what to buy for them.
 
 use std::{
+    borrow::Borrow,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
@@ -42,9 +43,10 @@ pub struct Options {
     pub seed: u64,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Plan {
-    pub new_nodes: Vec<NewNode>,
+/// Nothing in it can be bought until the checker has made it a [`crate::CheckedPlan`].
+#[derive(Clone, Debug)]
+pub struct Plan<N = NewNode> {
+    pub new_nodes: Vec<N>,
     pub existing: Vec<Placement>,
     pub unplaced: Vec<Unplaced>,
 }
@@ -88,10 +90,19 @@ impl NewNode {
     }
 }
 
-impl Plan {
+impl<N> Default for Plan<N> {
+    fn default() -> Self {
+        Self { new_nodes: Vec::new(), existing: Vec::new(), unplaced: Vec::new() }
+    }
+}
+
+impl<N: Borrow<NewNode>> Plan<N> {
     /// USD an hour for the new nodes that have a price.
     pub fn hourly_cost(&self) -> f64 {
-        self.new_nodes.iter().filter_map(|node| node.offering.price).fold(0.0, |sum, price| sum + price)
+        self.new_nodes
+            .iter()
+            .filter_map(|node| node.borrow().offering.price)
+            .fold(0.0, |sum, price| sum + price)
     }
 }
 

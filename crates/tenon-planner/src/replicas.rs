@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use rustc_hash::FxHashSet;
 use tenon_api::{
     NodeClaim, Resources, Toleration,
-    names::{annotation, condition, resource},
+    names::{condition, resource},
 };
 
 use crate::{
-    NewNode, Node, Options, Pod, PodShape, Pool, Snapshot, Stage, check, disruption::disruption_cost, plan,
+    Node, Options, Pod, PodShape, Pool, Purchase, Snapshot, Stage, checked_plan, disruption::disruption_cost,
     pod::HostPort,
 };
 
@@ -19,7 +19,7 @@ const MOST_LAUNCHES: usize = 100;
 
 #[derive(Debug, Default)]
 pub struct Scaling {
-    pub launch: Vec<NewNode>,
+    pub launch: Vec<Purchase>,
     pub remove: Vec<Arc<Node>>,
     /// How many nodes the pool has, not counting those that are being deleted.
     pub nodes: usize,
@@ -34,7 +34,7 @@ pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp
     let members = snapshot.nodes.iter().filter(|node| node.pool() == Some(pool.name()));
     let members: Vec<_> = members.filter_map(|node| Some((node, node.claim.as_deref()?))).collect();
     // A node that awaits its replacement may yet stay, so the two count as one and neither is removed here.
-    let awaits = |c: &NodeClaim| c.deleted_at().is_none() && c.annotation(annotation::DISRUPTION).is_some();
+    let awaits = |c: &NodeClaim| c.deleted_at().is_none() && !c.disruption().is_absent();
     let awaiting: FxHashSet<&str> =
         members.iter().filter(|(_, c)| awaits(c)).map(|(_, c)| c.name()).collect();
     let is_replacement =
@@ -97,7 +97,7 @@ fn launches(
     options: &Options,
     pool: &Pool,
     count: usize,
-) -> (Vec<NewNode>, Option<String>) {
+) -> (Vec<Purchase>, Option<String>) {
     // Pods that ask for nothing and cannot share a node. No real pod has this port.
     let shape = Arc::new(PodShape {
         requests: Resources::new(0, 0, 1),
@@ -114,17 +114,22 @@ fn launches(
     let pending = (0..count).map(stand_in).collect();
     let question = Snapshot { pools: vec![dynamic], nodes: Vec::new(), pending, ..snapshot.clone() };
 
-    let mut plan = plan(&question, options);
-    if let Err(violation) = check(&question, options, &plan) {
-        return (Vec::new(), Some(format!("the plan failed its own check, which is a bug: {violation}")));
-    }
-    plan.new_nodes.iter_mut().for_each(|node| node.pods.clear());
+    let mut plan = match checked_plan(&question, options) {
+        Ok(plan) => plan,
+        Err(violation) => {
+            return (Vec::new(), Some(format!("the plan failed its own check, which is a bug: {violation}")));
+        }
+    };
+    plan.new_nodes.iter_mut().for_each(Purchase::drop_pods);
     (plan.new_nodes, plan.unplaced.pop().map(|unplaced| unplaced.reason))
 }
 
 #[cfg(test)]
 mod tests {
-    use tenon_api::{NodeClaimSpec, NodeClassRef, NodePool, NodeSpec, PlanRecord, Quantity, names::label};
+    use tenon_api::{
+        NodeClaimSpec, NodeClassRef, NodePool, NodeSpec, PlanRecord, Quantity, Record,
+        names::{annotation, label},
+    };
 
     use super::*;
     use crate::{Catalog, InstanceType, Offering, pod::Protection};
@@ -162,7 +167,7 @@ mod tests {
             Arc::new(Pod { shape, ..Pod::default() })
         };
         let (claim, pods) = (Some(Arc::new(claim)), pods.iter().map(pod).collect());
-        Node { name: name.into(), claim, stage, pods, ..Node::default() }
+        Node { claim, pods, ..Node::new(name, stage) }
     }
 
     fn scaled(snapshot: &Snapshot) -> Scaling {

@@ -7,11 +7,15 @@ use std::{
 
 use jiff::Timestamp;
 use tenon_api::{
-    Choice, DisruptionPolicy, Labels, NodeClaim, NodePool, Resources, Taint,
+    Choice, ClaimPhase, DisruptionPolicy, DisruptionRecord, Labels, NodeClaim, NodePool, PlanRecord,
+    Resources, Taint,
     names::{label, resource},
 };
 
-use crate::{Catalog, Pod, PodShape, Quota, Storage, VolumeSlots, disruption::Limit, pod::Selector};
+use crate::{
+    Catalog, NewNode, Pod, PodShape, Quota, Room, Storage, VolumeSlots, disruption::CapReason, launch,
+    pod::Selector,
+};
 
 /// Cheap to clone: all that is large is shared.
 #[derive(Clone, Debug, Default)]
@@ -30,7 +34,7 @@ pub struct Snapshot {
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     /// What is left once every claim in `nodes` has launched.
     pub quota: Quota,
-    /// The USD an hour that new nodes may add to the bill, if there is a cap.
+    /// The USD an hour that new nodes may add to the bill, if there is a cap. Negative if it is exceeded already.
     pub spend_left: Option<f64>,
     pub pod_budgets: Vec<Arc<PodBudget>>,
     pub policies: Vec<Arc<DisruptionPolicy>>,
@@ -44,8 +48,8 @@ pub struct Pool {
     pub blocked: Option<String>,
     /// What real nodes of this pool have shown, by instance type.
     pub observed: Arc<BTreeMap<String, Observed>>,
-    /// What holds its nodes back from disruption, beyond what the objects in the snapshot say.
-    pub holds: Vec<Limit>,
+    /// What forbids disrupting its nodes, beyond what the objects in the snapshot say.
+    pub disruption_blocks: Vec<CapReason>,
 }
 
 /// Corrections to the catalog's predictions.
@@ -57,20 +61,39 @@ pub struct Observed {
     pub daemon_sets: BTreeSet<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// As much of a [`ClaimPhase`] as planning needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stage {
     /// A claim that has no VM yet.
     Planned,
     /// A claim whose node is not initialized yet.
     Booting,
     /// An initialized node, or one that no claim made.
-    #[default]
     Running,
     /// Being deleted, or chosen for disruption. It takes no pods and does not count against limits.
     Leaving,
 }
 
-#[derive(Clone, Debug, Default)]
+impl Stage {
+    pub fn is_starting(self) -> bool {
+        matches!(self, Self::Planned | Self::Booting)
+    }
+}
+
+impl From<ClaimPhase> for Stage {
+    fn from(phase: ClaimPhase) -> Self {
+        use ClaimPhase::*;
+        match phase {
+            Launching => Self::Planned,
+            Joining | Initializing => Self::Booting,
+            Running => Self::Running,
+            // A claim whose Node is gone is about to be deleted.
+            NodeLost | Disrupting | NodeDeleted | Failed | Draining | DeletingVm => Self::Leaving,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct Node {
     /// The Node's name, or the claim's until there is a Node.
     pub name: String,
@@ -129,7 +152,7 @@ impl PodBudget {
 
 impl Pool {
     pub fn new(object: Arc<NodePool>, catalog: Arc<Catalog>) -> Self {
-        Self { object, catalog, blocked: None, observed: Arc::default(), holds: Vec::new() }
+        Self { object, catalog, blocked: None, observed: Arc::default(), disruption_blocks: Vec::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -138,6 +161,62 @@ impl Pool {
 }
 
 impl Node {
+    /// A node of which nothing else is known.
+    pub fn new(name: impl Into<String>, stage: Stage) -> Self {
+        Self {
+            name: name.into(),
+            claim: None,
+            stage,
+            ready: false,
+            do_not_disrupt: false,
+            nominated: false,
+            idle_since: None,
+            labels: Arc::default(),
+            taints: Vec::new(),
+            capacity: Resources::default(),
+            allocatable: Resources::default(),
+            volume_slots: VolumeSlots::new(),
+            price: None,
+            pods: Vec::new(),
+        }
+    }
+
+    /// The node that a plan's `new` node would become, with its pods on it. Its DaemonSets' pods are implied.
+    pub fn planned(name: &str, pool: &NodePool, new: &NewNode) -> Self {
+        let mut claim = launch::unchecked_claim(name, pool, new, &PlanRecord::default());
+        let mut labels = new.labels.clone();
+        labels.extend(new.instance_type.labels_with(&new.offering));
+        claim.metadata.labels = Some(labels.clone());
+        let later = [(label::HOSTNAME, name), (label::REGISTERED, "true"), (label::INITIALIZED, "true")];
+        labels.extend(later.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        Self {
+            name: name.to_owned(),
+            stage: Stage::Planned,
+            ready: false,
+            do_not_disrupt: false,
+            nominated: false,
+            idle_since: None,
+            labels: Arc::new(labels),
+            taints: claim.spec.node.taints().to_vec(),
+            capacity: new.instance_type.capacity.clone(),
+            allocatable: new.instance_type.allocatable.clone(),
+            volume_slots: new.instance_type.volume_slots.clone(),
+            price: new.offering.price,
+            pods: new.pods.iter().map(|pod| pod.bound_to(name)).collect(),
+            claim: Some(Arc::new(claim)),
+        }
+    }
+
+    /// What its pods leave free.
+    pub fn room(&self) -> Room {
+        Room::new(&self.allocatable, &self.pods)
+    }
+
+    /// The disruption that is removing the node, if its claim has a readable record of one.
+    pub fn disruption(&self) -> Option<DisruptionRecord> {
+        self.claim.as_ref()?.disruption().valid()
+    }
+
     /// The pool that made the node, if it is Tenon's.
     pub fn pool(&self) -> Option<&str> {
         self.claim.as_ref()?.pool()

@@ -11,7 +11,7 @@ use tenon_api::{
 use super::{Violation, violation};
 use crate::{
     DaemonSet, InstanceType, MinValuesPolicy, NewNode, Node, Offering, Options, Plan, Pod, PodShape, Pool,
-    Snapshot, Stage, VolumeSlots, launch::Headroom,
+    Snapshot, Stage, VolumeSlots,
 };
 
 pub(super) struct Host<'a> {
@@ -148,8 +148,6 @@ impl<'a> Launcher<'a, '_> {
         } else {
             snapshot.usage(pool.name())
         };
-        let limits = Headroom::under_limits(&pool.object, &usage);
-        let headroom = Headroom { limits, spend: snapshot.spend_left, ..Headroom::default() };
 
         let made = self.made.entry(&node.labels).or_default();
         let mut forms = Vec::new();
@@ -166,7 +164,7 @@ impl<'a> Launcher<'a, '_> {
                 if let Some(form) = made.get(&ptr::from_ref(offering)) {
                     forms.push(Rc::clone(form));
                 } else if let Some(form) = launch(snapshot, pool, &node.labels, size, offering)? {
-                    if !headroom.admits(size, offering) {
+                    if !is_affordable_alone(snapshot, pool, &usage, size, offering) {
                         return Err(format!("{} alone exceeds a limit or the cap on spending", size.name));
                     }
                     forms.push(Rc::clone(made.entry(offering).or_insert(Rc::new(form))));
@@ -177,6 +175,22 @@ impl<'a> Launcher<'a, '_> {
             node.min_values_relaxed && self.options.min_values_policy == MinValuesPolicy::BestEffort;
         if may_relax { Ok(forms) } else { has_min_values(pool, &forms).map(|()| forms) }
     }
+}
+
+/// Whether the pool's limits and the cap on spending allow this node if nothing else is bought.
+fn is_affordable_alone(
+    snapshot: &Snapshot,
+    pool: &Pool,
+    usage: &Resources,
+    size: &InstanceType,
+    offering: &Offering,
+) -> bool {
+    let is_within_limits = pool.object.spec.limits.iter().all(|(name, limit)| {
+        let added = if name == resource::NODES { 1 } else { size.capacity.get(name) };
+        added <= limit.amount(name).saturating_sub(usage.get(name)).max(0)
+    });
+    is_within_limits
+        && snapshot.spend_left.is_none_or(|left| offering.price.is_some_and(|price| price <= left.max(0.0)))
 }
 
 /// `None` if the offering contradicts the claim's labels, which rules it out at launch.

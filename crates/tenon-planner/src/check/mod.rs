@@ -3,6 +3,7 @@
 
 mod host;
 mod neighbours;
+mod purchase;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,6 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::{Effect, Resources, names::resource};
 
 use self::host::{Form, Host};
+pub(crate) use self::purchase::approve;
+pub use self::purchase::{CheckedPlan, Purchase, checked_plan};
 use crate::{Options, Plan, Pod, PodShape, Snapshot, pod::NodeTerm};
 
 /// The first rule that a plan breaks.

@@ -1,12 +1,12 @@
 //! One disruption: nodes to remove, and what to buy first.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, ops::Deref, sync::Arc};
 
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
-use tenon_api::{DisruptionReason, PlanRecord, names::label, text};
+use tenon_api::{DisruptionReason, names::label, text};
 
-use crate::{NewNode, Node, Pod, Snapshot, Stage, launch};
+use crate::{NewNode, Node, Pod, Purchase, Snapshot, Stage};
 
 #[derive(Clone, Debug)]
 pub struct Command {
@@ -18,6 +18,43 @@ pub struct Command {
     pub replacements: Vec<NewNode>,
     /// The pods that have room on nodes that stay, by the name of that node.
     pub moves: Vec<(String, Vec<Arc<Pod>>)>,
+}
+
+/// A command whose plan has passed the checker, so that it may be started.
+#[derive(Clone, Debug)]
+pub struct CheckedCommand {
+    command: Command,
+    purchases: Vec<Purchase>,
+}
+
+impl CheckedCommand {
+    /// `purchases` become the command's replacements.
+    pub(super) fn new(command: Command, purchases: Vec<Purchase>) -> Self {
+        let replacements = purchases.iter().map(|purchase| NewNode::clone(purchase)).collect();
+        Self { command: Command { replacements, ..command }, purchases }
+    }
+
+    pub(super) fn with_queued(mut self, queued: usize) -> Self {
+        self.command.queued = queued;
+        self
+    }
+
+    pub(super) fn into_command(self) -> Command {
+        self.command
+    }
+
+    /// The command's replacements, in the form that can be bought.
+    pub fn purchases(&self) -> &[Purchase] {
+        &self.purchases
+    }
+}
+
+impl Deref for CheckedCommand {
+    type Target = Command;
+
+    fn deref(&self) -> &Command {
+        &self.command
+    }
 }
 
 /// The USD an hour of those nodes that have a price.
@@ -64,7 +101,7 @@ impl Command {
         snapshot.nodes.retain(|node| self.nodes.iter().all(|removed| removed.name != node.name));
         for node in &mut snapshot.nodes {
             if let Some(pods) = arrivals.get(node.name.as_str()) {
-                let bound: Vec<_> = pods.iter().map(|pod| bind(pod, &node.name)).collect();
+                let bound: Vec<_> = pods.iter().map(|pod| pod.bound_to(&node.name)).collect();
                 Arc::make_mut(node).pods.extend(bound);
             }
         }
@@ -75,33 +112,11 @@ impl Command {
     }
 }
 
-fn bind(pod: &Pod, node: &str) -> Arc<Pod> {
-    Arc::new(Pod { node: Some(node.to_owned()), unschedulable: false, ..pod.clone() })
-}
-
-/// A planned node as it is once it runs its pods. Its DaemonSets' pods are implied.
+/// A planned node as it is once it runs its pods, from `now` on. `None` if its pool is not in the snapshot.
 pub(super) fn running(snapshot: &Snapshot, new: &NewNode, name: &str, now: Timestamp) -> Option<Node> {
-    let mut claim = launch::claim(name, &snapshot.pool(&new.pool)?.object, new, &PlanRecord::default());
-    let mut labels = new.labels.clone();
-    labels.extend(new.instance_type.labels_with(&new.offering));
-    claim.metadata.labels = Some(labels.clone());
-    claim.status.get_or_insert_default().last_pod_event_time = Some(now);
-    let later = [(label::HOSTNAME, name), (label::REGISTERED, "true"), (label::INITIALIZED, "true")];
-    labels.extend(later.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    Some(Node {
-        name: name.to_owned(),
-        stage: Stage::Running,
-        ready: true,
-        labels: Arc::new(labels),
-        taints: claim.spec.node.taints().to_vec(),
-        capacity: new.instance_type.capacity.clone(),
-        allocatable: new.instance_type.allocatable.clone(),
-        volume_slots: new.instance_type.volume_slots.clone(),
-        price: new.offering.price,
-        pods: new.pods.iter().map(|pod| bind(pod, name)).collect(),
-        claim: Some(Arc::new(claim)),
-        ..Node::default()
-    })
+    let mut node = Node::planned(name, &snapshot.pool(&new.pool)?.object, new);
+    Arc::make_mut(node.claim.as_mut()?).status.get_or_insert_default().last_pod_event_time = Some(now);
+    Some(Node { stage: Stage::Running, ready: true, ..node })
 }
 
 impl fmt::Display for Command {

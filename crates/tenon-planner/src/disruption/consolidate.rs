@@ -8,12 +8,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use tenon_api::{DisruptionReason::Underutilized, Resources, text};
 
 use super::{
-    Kept,
-    allowance::LONGEST_QUEUE,
+    KeepReason,
+    candidates::{Candidate, disruption_cost},
+    caps::LONGEST_QUEUE,
     decide::Search,
     floor::Floor,
     price::{self, is_spot},
-    survey::{Candidate, disruption_cost},
     world::{Trial, World},
 };
 use crate::Node;
@@ -32,7 +32,7 @@ struct Ranked<'a> {
 }
 
 /// Plans for the pods of a set of nodes, and says by how much it is worth doing.
-pub(super) fn evaluate(world: &World, set: &[usize]) -> Result<(f64, Trial), Kept> {
+pub(super) fn evaluate(world: &World, set: &[usize]) -> Result<(f64, Trial), KeepReason> {
     let mut trial = world.attempt(set, Underutilized).placing_all()?;
     Ok((price::judge(world, &mut trial.command)?, trial))
 }
@@ -104,10 +104,8 @@ impl<'a> Search<'a> {
             for mask in 3_usize..1 << few.len() {
                 let set: Vec<_> =
                     (0..few.len()).filter(|bit| (mask >> bit) & 1 == 1).map(|bit| few[bit]).collect();
-                let queued = self
-                    .allowances
-                    .clone()
-                    .take_all(set.iter().map(|candidate| candidate.node), Underutilized);
+                let queued =
+                    self.caps.clone().take_all(set.iter().map(|candidate| candidate.node), Underutilized);
                 if let Ok(queued @ 1..) = queued
                     && self.work.spend_on_sets()
                 {
@@ -134,7 +132,7 @@ impl<'a> Search<'a> {
             let Some(price) = candidate.node.price else {
                 let size =
                     candidate.node.choice().map_or_else(|| "its size".into(), |choice| choice.to_string());
-                self.keep(candidate, Kept::NoPrice(size));
+                self.keep(candidate, KeepReason::NoPrice(size));
                 continue;
             };
             let floor = floors.entry(candidate.pool.name()).or_insert_with(|| Floor::new([candidate.pool]));
@@ -166,7 +164,7 @@ impl<'a> Search<'a> {
 
         let (mut prefixes, mut mixed) = (Vec::new(), Vec::new());
         for group in &groups {
-            let mut left = self.allowances.clone();
+            let mut left = self.caps.clone();
             let allowed = group.iter().filter(|candidate| left.take(candidate.node, Underutilized).is_ok());
             let longest: Vec<_> = allowed.take(LARGEST_SET).map(|candidate| candidate.index).collect();
             let lengths = std::iter::successors(Some(longest.len()), |length| Some(length * 2 / 3));
@@ -176,7 +174,7 @@ impl<'a> Search<'a> {
             let few = &group[..group.len().min(MIXED_AMONG)];
             for (second, b) in few.iter().enumerate().skip(2) {
                 for a in &few[..second] {
-                    let mut left = self.allowances.clone();
+                    let mut left = self.caps.clone();
                     if [a, b].iter().all(|candidate| left.take(candidate.node, Underutilized).is_ok()) {
                         mixed.push(vec![a.index, b.index]);
                     }
@@ -197,11 +195,7 @@ impl<'a> Search<'a> {
     fn rooms(&self) -> Vec<(usize, Resources)> {
         let open = self.world.snapshot.nodes.iter().enumerate();
         let open = open.filter(|(_, node)| self.world.receives(node, Underutilized, true));
-        let free = |node: &Node| {
-            let mut free = node.allocatable.clone();
-            free -= &node.requested();
-            free
-        };
+        let free = |node: &Node| node.room().resources().clone();
         let mut all: Vec<_> =
             open.map(|(index, node)| (index, free(node))).filter(|(_, free)| free.pods > 0).collect();
         all.sort_by_key(|(_, free)| std::cmp::Reverse((free.cpu, free.memory)));
@@ -216,13 +210,13 @@ impl<'a> Search<'a> {
         best
     }
 
-    /// Rules out, without planning, a node whose pods cannot run for less.
+    /// DisruptionOptions out, without planning, a node whose pods cannot run for less.
     fn could_save(
         &self,
         candidate: &Candidate,
         floor: &Floor,
         rooms: &[(usize, Resources)],
-    ) -> Result<(), Kept> {
+    ) -> Result<(), KeepReason> {
         let others = || rooms.iter().filter(|(index, _)| *index != candidate.index);
         let requests = candidate.node.movable_pods().map(|pod| &pod.shape.requests);
         let homeless: Resources =
@@ -230,7 +224,7 @@ impl<'a> Search<'a> {
         let (price, least) = (candidate.node.price.unwrap_or(0.0), floor.of(&homeless));
         let worth_it = price::least_saving(&self.world.snapshot, std::slice::from_ref(candidate.node));
         if least > 0.0 && price - least + price::TINY < worth_it {
-            Err(Kept::WellUsed { price, least })
+            Err(KeepReason::WellUsed { price, least })
         } else {
             Ok(())
         }

@@ -9,10 +9,10 @@ use tenon_api::{
 };
 
 use super::{
-    Command, Kept, Limit, Survey,
-    allowance::Allowances,
+    Candidates, CapReason, CheckedCommand, Command, KeepReason,
+    candidates::{Candidate, disruption_cost},
+    caps::DisruptionCaps,
     consolidate, replace,
-    survey::{Candidate, disruption_cost},
     world::{Trial, World},
 };
 use crate::{Effort, Snapshot};
@@ -27,7 +27,7 @@ pub struct Decision {
     /// They can all run at once, within every budget.
     pub commands: Vec<Command>,
     /// Why each other node of Tenon's stays, by its name.
-    pub kept: BTreeMap<String, Kept>,
+    pub kept: BTreeMap<String, KeepReason>,
     /// How many successive rounds it takes to try every node.
     pub rounds: usize,
 }
@@ -52,13 +52,13 @@ impl Work {
 
 pub(super) struct Search<'a> {
     pub world: World<'a>,
-    pub allowances: Allowances,
+    pub caps: DisruptionCaps,
     pub work: Work,
     pub round: usize,
     pub decision: Decision,
 }
 
-impl Survey<'_> {
+impl Candidates<'_> {
     /// Searches for commands for some `reasons`. The work is bounded, so on a large cluster each
     /// `round` tries different nodes.
     pub fn decide(&self, reasons: &[DisruptionReason], round: usize) -> Decision {
@@ -94,7 +94,7 @@ impl Survey<'_> {
         let mut decision = search.decision;
         for candidate in &self.candidates {
             let kept = candidate.consolidation.clone().err().filter(|_| candidate.drifted_since.is_none());
-            decision.kept.entry(candidate.node.name.clone()).or_insert(kept.unwrap_or(Kept::NotTried));
+            decision.kept.entry(candidate.node.name.clone()).or_insert(kept.unwrap_or(KeepReason::NotTried));
         }
         decision.kept.extend(self.guarded.iter().map(|(node, kept)| (node.name.clone(), kept.clone())));
         for node in decision.commands.iter().flat_map(|command| &command.nodes) {
@@ -104,36 +104,41 @@ impl Survey<'_> {
     }
 
     /// What a search would make of one node alone: the command that removes it, or why it stays.
-    pub fn explain(&self, node: &str) -> Result<Command, Kept> {
+    pub fn explain(&self, node: &str) -> Result<Command, KeepReason> {
         let candidate = self.candidate(node)?;
         let reason = match candidate.consolidation.clone() {
             Ok(Empty) => Empty,
             _ if candidate.drifted_since.is_some() => Drifted,
             other => other?,
         };
-        self.search(Effort::Quick, 0).examine(&[candidate], reason)
+        self.search(Effort::Quick, 0).examine(&[candidate], reason).map(CheckedCommand::into_command)
     }
 
     /// Works out again the commands of an earlier decision. Their replacements may come out differently.
-    pub fn validate(&self, commands: &[Command]) -> Vec<Result<Command, Kept>> {
+    pub fn validate(&self, commands: &[Command]) -> Vec<Result<CheckedCommand, KeepReason>> {
         let mut search = self.search(Effort::Full, 0);
         commands.iter().map(|command| search.examine(&self.candidates_of(command)?, command.reason)).collect()
     }
 
     /// The check without a plan: the nodes of each command may still go, have gained no pod, and are
     /// within what the commands before it leave of the budgets as they are now.
-    pub fn confirm(&self, commands: &[Command]) -> Vec<Result<(), Kept>> {
+    pub fn confirm(&self, commands: &[CheckedCommand]) -> Vec<Result<(), KeepReason>> {
         // The commands that were validated with these may have started, and set that brake.
-        let mut left = self.allowances.without(|limit| *limit == Limit::Consolidating);
-        let confirm = |command| self.confirm_within(left.clone(), command).map(|after| left = after);
+        let mut left = self.caps.without(|limit| *limit == CapReason::Consolidating);
+        let confirm =
+            |command: &CheckedCommand| self.confirm_within(left.clone(), command).map(|after| left = after);
         commands.iter().map(confirm).collect()
     }
 
-    fn confirm_within(&self, mut left: Allowances, command: &Command) -> Result<Allowances, Kept> {
+    fn confirm_within(
+        &self,
+        mut left: DisruptionCaps,
+        command: &Command,
+    ) -> Result<DisruptionCaps, KeepReason> {
         for (candidate, was) in self.candidates_of(command)?.into_iter().zip(&command.nodes) {
             candidate.qualifies(command.reason)?;
             if candidate.node.movable_pods().any(|pod| was.pods.iter().all(|known| known.uid != pod.uid)) {
-                return Err(Kept::Nominated);
+                return Err(KeepReason::Nominated);
             }
         }
         let at_once = &command.nodes[..command.nodes.len() - command.queued];
@@ -141,50 +146,52 @@ impl Survey<'_> {
         Ok(left)
     }
 
-    fn candidates_of(&self, command: &Command) -> Result<Vec<&Candidate<'_>>, Kept> {
+    fn candidates_of(&self, command: &Command) -> Result<Vec<&Candidate<'_>>, KeepReason> {
         command.nodes.iter().map(|node| self.candidate(&node.name)).collect()
     }
 
     fn search(&self, effort: Effort, round: usize) -> Search<'_> {
         Search {
             world: World::new(self.snapshot, self.rules, effort, self.now),
-            allowances: self.allowances.clone(),
+            caps: self.caps.clone(),
             work: Work::new(self.snapshot),
             round,
             decision: Decision { rounds: 1, ..Decision::default() },
         }
     }
 
-    fn candidate(&self, node: &str) -> Result<&Candidate<'_>, Kept> {
+    fn candidate(&self, node: &str) -> Result<&Candidate<'_>, KeepReason> {
         self.candidates.iter().find(|candidate| candidate.node.name == node).ok_or_else(|| {
             let guarded = self.guarded.iter().find(|(guarded, _)| guarded.name == node);
             let is_foreign = self.snapshot.nodes.iter().any(|other| other.name == node);
-            guarded.map_or(if is_foreign { Kept::NoPool } else { Kept::Leaving }, |(_, kept)| kept.clone())
+            guarded.map_or(if is_foreign { KeepReason::NoPool } else { KeepReason::Leaving }, |(_, kept)| {
+                kept.clone()
+            })
         })
     }
 }
 
 impl<'a> Search<'a> {
     /// The first reason found is the one that is told, since the most pressing method runs first.
-    pub fn keep(&mut self, candidate: &Candidate, kept: Kept) {
+    pub fn keep(&mut self, candidate: &Candidate, kept: KeepReason) {
         self.decision.kept.entry(candidate.node.name.clone()).or_insert(kept);
     }
 
     pub fn admits(&mut self, candidate: &Candidate, reason: DisruptionReason) -> bool {
         let verdict =
-            self.world.is_free(candidate.index).and_then(|()| self.allowances.admits(candidate.node, reason));
+            self.world.is_free(candidate.index).and_then(|()| self.caps.admits(candidate.node, reason));
         let verdict = verdict.and_then(|()| self.spares(candidate, reason));
         verdict.map_err(|kept| self.keep(candidate, kept)).is_ok()
     }
 
     /// A node that a CapacityBuffer needs is not empty.
-    fn spares(&mut self, candidate: &Candidate, reason: DisruptionReason) -> Result<(), Kept> {
+    fn spares(&mut self, candidate: &Candidate, reason: DisruptionReason) -> Result<(), KeepReason> {
         if reason == Empty { self.world.vacate(candidate.index) } else { Ok(()) }
     }
 
-    fn record(&mut self, command: Command) {
-        command.nodes.iter().for_each(|node| self.allowances.spend(node, command.reason));
-        self.decision.commands.push(command);
+    fn record(&mut self, command: CheckedCommand) {
+        command.nodes.iter().for_each(|node| self.caps.spend(node, command.reason));
+        self.decision.commands.push(command.into_command());
     }
 
     pub fn accept(&mut self, trial: Trial) -> bool {
@@ -199,7 +206,7 @@ impl<'a> Search<'a> {
         true
     }
 
-    fn try_set(&self, set: &[&Candidate], reason: DisruptionReason) -> Result<Trial, Kept> {
+    fn try_set(&self, set: &[&Candidate], reason: DisruptionReason) -> Result<Trial, KeepReason> {
         let indices: Vec<_> = set.iter().map(|candidate| candidate.index).collect();
         match (reason, set) {
             (Drifted, [only]) => replace::drifted(&self.world, only.index, only.pool),
@@ -210,7 +217,7 @@ impl<'a> Search<'a> {
                 let trial = self.world.attempt(&indices, Empty);
                 match trial.plan.new_nodes.iter().find_map(|new| new.pods.first()) {
                     Some(pod) => {
-                        Err(Kept::NoPlace { pod: pod.id(), reason: "no other node has room".into() })
+                        Err(KeepReason::NoPlace { pod: pod.id(), reason: "no other node has room".into() })
                     }
                     None => Ok(trial),
                 }
@@ -218,20 +225,24 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn examine(&mut self, set: &[&Candidate], reason: DisruptionReason) -> Result<Command, Kept> {
+    fn examine(
+        &mut self,
+        set: &[&Candidate],
+        reason: DisruptionReason,
+    ) -> Result<CheckedCommand, KeepReason> {
         for candidate in set {
             candidate.qualifies(reason)?;
             self.world.is_free(candidate.index)?;
             self.spares(candidate, reason)?;
         }
-        let mut left = self.allowances.clone();
+        let mut left = self.caps.clone();
         let queued = left.take_all(set.iter().map(|candidate| candidate.node), reason)?;
         let command = match set {
             [only] if only.is_bare() && reason != Underutilized => self.world.drop_empty(only.index, reason),
             _ => self.world.commit(self.try_set(set, reason)?)?,
         };
-        self.allowances = left;
-        Ok(Command { queued, ..command })
+        self.caps = left;
+        Ok(command.with_queued(queued))
     }
 
     /// Tries this round's share of the candidates, each alone.

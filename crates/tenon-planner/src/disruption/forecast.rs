@@ -7,7 +7,8 @@ use rustc_hash::FxHashSet;
 use tenon_api::DisruptionReason::{Drifted, Empty, Underutilized};
 
 use super::{
-    Command, Kept, Rules, Survey, allowance::Allowances, command::price_of, obstacle, replace, world::World,
+    Candidates, Command, DisruptionOptions, KeepReason, caps::DisruptionCaps, command::price_of, obstacle,
+    replace, world::World,
 };
 use crate::{Effort, NewNode, Node, Snapshot, Stage};
 
@@ -24,20 +25,20 @@ pub struct Preview {
     pub replacements: Vec<NewNode>,
     pub price_after: f64,
     /// What holds a node back, by its name. Only one that nothing can replace is left out above.
-    pub blocked: BTreeMap<String, Kept>,
+    pub blocked: BTreeMap<String, KeepReason>,
 }
 
 /// Plans for `nodes` as if they were drifted. The snapshot's pools are those to launch from.
 ///
 /// A rollout goes node by node and consolidation then repacks; this is where the two end up.
-pub fn preview(snapshot: &Snapshot, rules: &Rules, now: Timestamp, nodes: &[&str]) -> Preview {
+pub fn preview(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp, nodes: &[&str]) -> Preview {
     let wanted: FxHashSet<&str> = nodes.iter().copied().collect();
     let mut world = World::new(snapshot, rules, Effort::Full, now);
-    let allowances = Allowances::new(snapshot, rules, now);
+    let caps = DisruptionCaps::new(snapshot, rules, now);
     let (mut preview, mut commands, mut dynamic) = (Preview::default(), Vec::new(), Vec::new());
     let chosen = snapshot.nodes.iter().enumerate().filter(|(_, node)| wanted.contains(node.name.as_str()));
     for (index, node) in chosen.filter(|(_, node)| node.stage != Stage::Leaving) {
-        let held = obstacle(snapshot, node, Drifted, now).or(allowances.admits(node, Drifted).err());
+        let held = obstacle(snapshot, node, Drifted, now).or(caps.admits(node, Drifted).err());
         preview.blocked.extend(held.map(|kept| (node.name.clone(), kept)));
         match node.pool().and_then(|name| snapshot.pool(name)).filter(|pool| pool.object.is_static()) {
             None => dynamic.push(index),
@@ -58,7 +59,7 @@ pub fn preview(snapshot: &Snapshot, rules: &Rules, now: Timestamp, nodes: &[&str
                 dynamic.iter().position(|index| Some(&snapshot.nodes[*index].name) == pod.node.as_ref())
             {
                 let index = dynamic.remove(place);
-                let kept = Kept::NoPlace { pod: pod.id(), reason: group.reason.clone() };
+                let kept = KeepReason::NoPlace { pod: pod.id(), reason: group.reason.clone() };
                 preview.blocked.insert(snapshot.nodes[index].name.clone(), kept);
                 world.close(index);
             }
@@ -89,24 +90,24 @@ pub struct Savings {
     /// The nodes that are new at the end, with their pods.
     pub added: Vec<Arc<Node>>,
     /// Why each of today's other nodes stays, by its name.
-    pub kept: BTreeMap<String, Kept>,
+    pub kept: BTreeMap<String, KeepReason>,
     /// Whether the search ended because nothing was left to gain, and not at its limit.
     pub is_complete: bool,
 }
 
 /// Consolidates a copy of the snapshot until nothing more is worth it. What only delays is ignored;
 /// policies, do-not-disrupt and PodDisruptionBudgets that allow nothing are not.
-pub fn savings(snapshot: &Snapshot, rules: &Rules, now: Timestamp) -> Savings {
-    let rules = Rules { ignore_delays: true, ..rules.clone() };
+pub fn savings(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp) -> Savings {
+    let rules = DisruptionOptions { ignore_delays: true, ..rules.clone() };
     let bill =
         |snapshot: &Snapshot| price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
     let mut savings = Savings { price_before: bill(snapshot), ..Savings::default() };
     let (mut future, mut fruitless) = (snapshot.clone(), 0);
     for _ in 0..MOST_DECISIONS {
-        let decision = Survey::new(&future, &rules, now).decide(&[Empty, Underutilized], fruitless);
-        savings
-            .kept
-            .extend(decision.kept.into_iter().filter(|(_, kept)| fruitless == 0 || *kept != Kept::NotTried));
+        let decision = Candidates::new(&future, &rules, now).decide(&[Empty, Underutilized], fruitless);
+        savings.kept.extend(
+            decision.kept.into_iter().filter(|(_, kept)| fruitless == 0 || *kept != KeepReason::NotTried),
+        );
         fruitless = if decision.commands.is_empty() { fruitless + 1 } else { 0 };
         for command in decision.commands {
             command.apply(&mut future, &format!("new{}", savings.commands.len() + 1), now);

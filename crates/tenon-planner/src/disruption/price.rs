@@ -10,7 +10,9 @@ use tenon_api::{
     names::{self, label},
 };
 
-use super::{Command, Kept, allowance::policies, command::price_of, survey::disruption_cost, world::World};
+use super::{
+    Command, KeepReason, candidates::disruption_cost, caps::policies, command::price_of, world::World,
+};
 use crate::{InstanceType, NewNode, Node, Snapshot, Stage};
 
 const LEAST_PERCENT: f64 = 5.0;
@@ -39,9 +41,9 @@ pub(super) fn least_saving(snapshot: &Snapshot, nodes: &[Arc<Node>]) -> f64 {
 }
 
 /// Returns how far the saving exceeds the least one, and narrows the replacements' fallbacks to match.
-pub(super) fn judge(world: &World, command: &mut Command) -> Result<f64, Kept> {
+pub(super) fn judge(world: &World, command: &mut Command) -> Result<f64, KeepReason> {
     if let Some(new) = command.replacements.iter().find(|new| new.offering.price.is_none()) {
-        return Err(Kept::NoPrice(new.choice().to_string()));
+        return Err(KeepReason::NoPrice(new.choice().to_string()));
     }
     let (price, cost, saving) = (command.price(), command.cost(), command.savings());
     let least = least_saving(&world.snapshot, &command.nodes);
@@ -50,10 +52,10 @@ pub(super) fn judge(world: &World, command: &mut Command) -> Result<f64, Kept> {
         _ => command.replacement_sizes(),
     };
     if saving <= TINY {
-        return Err(Kept::NoCheaper { price, replacement: replacement(), cost });
+        return Err(KeepReason::NoCheaper { price, replacement: replacement(), cost });
     }
     if saving + TINY < least {
-        return Err(Kept::SmallSaving { replacement: replacement(), saving, least });
+        return Err(KeepReason::SmallSaving { replacement: replacement(), saving, least });
     }
     check_balance(&world.snapshot, command)?;
 
@@ -63,14 +65,14 @@ pub(super) fn judge(world: &World, command: &mut Command) -> Result<f64, Kept> {
     for new in &mut command.replacements {
         let spot_to_spot = from_spot && new.offering.capacity_type() == names::SPOT;
         if spot_to_spot && !world.rules.spot_to_spot {
-            return Err(Kept::SpotToSpotOff);
+            return Err(KeepReason::SpotToSpotOff);
         }
         narrow(&world.snapshot, new, stretch, spot_to_spot && command.nodes.len() == 1)?;
     }
     Ok(saving - least)
 }
 
-fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), Kept> {
+fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), KeepReason> {
     let balanced = |pool: &&crate::Pool| {
         pool.object.spec.disruption.consolidation_policy == ConsolidationPolicy::Balanced
     };
@@ -86,7 +88,7 @@ fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), Kept> {
             let saving = command.savings() * price / command.price();
             let score = (saving / pool_price) / (moved / pool_cost);
             if score + TINY < LEAST_BALANCE {
-                return Err(Kept::Unbalanced { pool: pool.name().to_owned(), score });
+                return Err(KeepReason::Unbalanced { pool: pool.name().to_owned(), score });
             }
         }
     }
@@ -94,8 +96,13 @@ fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), Kept> {
 }
 
 /// Pins the capacity type, and drops the sizes that cost more than `stretch` times the chosen one.
-fn narrow(snapshot: &Snapshot, new: &mut NewNode, stretch: f64, needs_choice: bool) -> Result<(), Kept> {
-    let Some(pool) = snapshot.pool(&new.pool) else { return Err(Kept::NoPool) };
+fn narrow(
+    snapshot: &Snapshot,
+    new: &mut NewNode,
+    stretch: f64,
+    needs_choice: bool,
+) -> Result<(), KeepReason> {
+    let Some(pool) = snapshot.pool(&new.pool) else { return Err(KeepReason::NoPool) };
     let capacity_type = Requirement::equals(label::CAPACITY_TYPE, new.offering.capacity_type());
     new.requirements.retain(|requirement| requirement.key != label::CAPACITY_TYPE);
     new.requirements.push(capacity_type);
@@ -124,7 +131,7 @@ fn narrow(snapshot: &Snapshot, new: &mut NewNode, stretch: f64, needs_choice: bo
         min_values.iter().find_map(|(key, needed)| {
             let found = sizes.iter().filter_map(|size| size.labels.get(*key)).collect::<BTreeSet<_>>().len();
             // A key that no size has is an offering's, which the choice of sizes does not narrow.
-            (found > 0 && found < *needed).then(|| Kept::MinValues {
+            (found > 0 && found < *needed).then(|| KeepReason::MinValues {
                 key: (*key).to_owned(),
                 found,
                 needed: *needed,
@@ -133,7 +140,7 @@ fn narrow(snapshot: &Snapshot, new: &mut NewNode, stretch: f64, needs_choice: bo
     };
     if needs_choice {
         if sizes.len() < SPOT_SIZES {
-            return Err(Kept::FewSpotSizes { found: sizes.len(), needed: SPOT_SIZES });
+            return Err(KeepReason::FewSpotSizes { found: sizes.len(), needed: SPOT_SIZES });
         }
         let enough = (SPOT_SIZES..sizes.len()).find(|count| shortfall(&sizes[..*count]).is_none());
         sizes.truncate(enough.unwrap_or(sizes.len()));

@@ -4,64 +4,22 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
-use tenon_api::{
-    DisruptionReason, NodeClaim,
-    names::{annotation, condition},
-    text,
-};
+
+use tenon_api::{DisruptionReason, DisruptionRecord, HaltReason, names::condition, text};
 
 use super::{
-    Command, Fault, Kept, Limit, Rollout, Rules,
-    allowance::{Allowances, holds, name_of, policies},
+    CapReason, Command, DisruptionOptions, KeepReason,
+    candidates::{disruption_cost, drifted_since},
+    caps::{DisruptionCaps, holds, name_of, policies},
     obstacle,
-    survey::{disruption_cost, drifted_since},
 };
 use crate::{Node, Snapshot, Stage, plan};
 
-/// The `tenon.dev/disruption` annotation, the same on each claim that a command removes.
-///
-/// A stored format: add only fields that have defaults.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Mark {
-    /// Shared by the command's claims.
-    pub command: String,
-    pub reason: DisruptionReason,
-    /// When the wait for the next drain began.
-    pub since: Timestamp,
-    /// The claim's place in the order of draining.
-    pub place: usize,
-    /// The budget has no room for the node yet, so it is neither tainted nor drained.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub queued: bool,
-    /// Unset until every replacement is created. A command that was cut short goes on if it has one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replacements: Option<Vec<String>>,
-    /// The pool's revision. A replacement is not to blame for a later one.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub revision: String,
-}
-
-impl Mark {
-    pub fn of(node: &Node) -> Option<Self> {
-        Self::on(node.claim.as_ref()?)
-    }
-
-    pub fn on(claim: &NodeClaim) -> Option<Self> {
-        serde_json::from_str(claim.annotation(annotation::DISRUPTION)?).ok()
-    }
-
-    pub fn to_json(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
-    }
-}
-
 /// A command with nodes that have not begun to drain.
 #[derive(Clone, Debug)]
-pub struct Started {
+pub struct RunningCommand {
     /// That of the first waiting node.
-    pub mark: Mark,
+    pub record: DisruptionRecord,
     /// In the order of draining. Never empty.
     pub waiting: Vec<Arc<Node>>,
     pub draining: Vec<Arc<Node>>,
@@ -69,11 +27,12 @@ pub struct Started {
 
 /// Forgets the pods that are pending only for a command that has lost a replacement, or was cut short
 /// before its first. It is about to be called off, so a node bought for them would be wasted.
-pub fn forget_doomed_moves(snapshot: &mut Snapshot) {
+pub fn drop_pods_of_failed_commands(snapshot: &mut Snapshot) {
     let is_lost = |name: &String| replacement(snapshot, name).is_none();
-    let is_doomed =
-        |started: &Started| started.mark.replacements.as_ref().is_none_or(|names| names.iter().any(is_lost));
-    let doomed = Started::all(snapshot).into_iter().filter(is_doomed);
+    let is_doomed = |started: &RunningCommand| {
+        started.record.replacements.as_ref().is_none_or(|names| names.iter().any(is_lost))
+    };
+    let doomed = RunningCommand::all(snapshot).into_iter().filter(is_doomed);
     let staying: Vec<_> = doomed.flat_map(|started| started.waiting).collect();
     snapshot.pending.retain(|pod| staying.iter().all(|node| pod.node.as_ref() != Some(&node.name)));
 }
@@ -95,23 +54,23 @@ fn bought_for<'a>(
 impl Command {
     /// Whether it would buy again what a command that was called off has bought, and is still starting.
     pub fn repeats_a_purchase(&self, snapshot: &Snapshot) -> bool {
-        let starting = || snapshot.nodes.iter().filter(|node| node.stage < Stage::Running);
+        let starting = || snapshot.nodes.iter().filter(|node| node.stage.is_starting());
         !self.replacements.is_empty()
             && self.nodes.iter().any(|old| bought_for(starting(), old).next().is_some())
     }
 }
 
-impl Started {
+impl RunningCommand {
     /// The waiting nodes that are not queued.
     pub fn admitted(&self) -> &[Arc<Node>] {
-        let is_admitted = |node: &&Arc<Node>| Mark::of(node).is_some_and(|mark| !mark.queued);
+        let is_admitted = |node: &&Arc<Node>| node.disruption().is_some_and(|mark| !mark.queued);
         &self.waiting[..self.waiting.iter().take_while(is_admitted).count()]
     }
 
     pub fn all(snapshot: &Snapshot) -> Vec<Self> {
-        let mut commands = BTreeMap::<String, Vec<(Mark, &Arc<Node>)>>::new();
+        let mut commands = BTreeMap::<String, Vec<(DisruptionRecord, &Arc<Node>)>>::new();
         for node in snapshot.nodes.iter().filter(|node| node.stage == Stage::Leaving) {
-            if let Some(mark) = Mark::of(node) {
+            if let Some(mark) = node.disruption() {
                 commands.entry(mark.command.clone()).or_default().push((mark, node));
             }
         }
@@ -127,10 +86,10 @@ impl Started {
                 let names: Vec<_> = created.map(|node| node.claim_name().to_owned()).collect();
                 mark.replacements = Some(names).filter(|names| !names.is_empty());
             }
-            let nodes = |members: Vec<(Mark, &Arc<Node>)>| {
+            let nodes = |members: Vec<(DisruptionRecord, &Arc<Node>)>| {
                 members.into_iter().map(|(_, node)| node.clone()).collect()
             };
-            Some(Self { mark, waiting: nodes(waiting), draining: nodes(draining) })
+            Some(Self { record: mark, waiting: nodes(waiting), draining: nodes(draining) })
         });
         started.collect()
     }
@@ -149,11 +108,11 @@ pub enum Step {
     /// Delete the claims of this many of the waiting nodes.
     Drain(usize),
     /// Give the waiting nodes back. The replacements stay.
-    CallOff(Stop),
+    Abort(AbortReason),
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Stop {
+pub enum AbortReason {
     #[error("the controller stopped before it had created a replacement")]
     Interrupted,
     #[error("its replacement was refused: {0}")]
@@ -169,15 +128,15 @@ pub enum Stop {
     #[error("pod {0} cannot be read")]
     Unreadable(String),
     #[error(transparent)]
-    Kept(#[from] Kept),
+    Kept(#[from] KeepReason),
 }
 
-impl Stop {
+impl AbortReason {
     /// Set if the stop shows that the pool's new nodes are bad.
-    pub fn fault(&self) -> Option<Fault> {
+    pub fn halt_reason(&self) -> Option<HaltReason> {
         match self {
-            Self::Refused(_) | Self::Lost(_) | Self::Late { .. } => Some(Fault::ReplacementFailed),
-            Self::BornDrifted { .. } => Some(Fault::ReplacementDrifted),
+            Self::Refused(_) | Self::Lost(_) | Self::Late { .. } => Some(HaltReason::ReplacementFailed),
+            Self::BornDrifted { .. } => Some(HaltReason::ReplacementDrifted),
             Self::Interrupted | Self::Stuck { .. } | Self::Unreadable(_) | Self::Kept(_) => None,
         }
     }
@@ -186,41 +145,42 @@ impl Stop {
 /// What a started command does next. `timeout` counts from its mark's `since`.
 pub fn progress(
     snapshot: &Snapshot,
-    rules: &Rules,
-    started: &Started,
+    rules: &DisruptionOptions,
+    started: &RunningCommand,
     timeout: Duration,
     now: Timestamp,
 ) -> Step {
-    let is_late = now.duration_since(started.mark.since).unsigned_abs() > timeout && now > started.mark.since;
+    let is_late =
+        now.duration_since(started.record.since).unsigned_abs() > timeout && now > started.record.since;
     match next(snapshot, rules, started, is_late.then_some(timeout), now) {
-        Ok(Step::Wait(what)) if is_late => Step::CallOff(Stop::Stuck { what, timeout }),
+        Ok(Step::Wait(what)) if is_late => Step::Abort(AbortReason::Stuck { what, timeout }),
         Ok(step) => step,
-        Err(stop) => Step::CallOff(stop),
+        Err(stop) => Step::Abort(stop),
     }
 }
 
 fn next(
     snapshot: &Snapshot,
-    rules: &Rules,
-    started: &Started,
+    rules: &DisruptionOptions,
+    started: &RunningCommand,
     overdue: Option<Duration>,
     now: Timestamp,
-) -> Result<Step, Stop> {
-    let reason = started.mark.reason;
-    let replacements = started.mark.replacements.as_ref().ok_or(Stop::Interrupted)?;
+) -> Result<Step, AbortReason> {
+    let reason = started.record.reason;
+    let replacements = started.record.replacements.as_ref().ok_or(AbortReason::Interrupted)?;
     // The pods of a replaced node were planned together, and go one node at a time to be steered.
     let going = if replacements.is_empty() { started.admitted() } else { &started.waiting[..1] };
 
     let mut awaited = None;
     for name in replacements {
-        let node = replacement(snapshot, name).ok_or_else(|| Stop::Lost(name.clone()))?;
+        let node = replacement(snapshot, name).ok_or_else(|| AbortReason::Lost(name.clone()))?;
         let drift = node.claim.as_ref().and_then(|claim| claim.conditions().holding(condition::DRIFTED));
         if let Some(drift) = drift {
-            return Err(Stop::BornDrifted { replacement: name.clone(), drift: drift.message.clone() });
+            return Err(AbortReason::BornDrifted { replacement: name.clone(), drift: drift.message.clone() });
         }
         if node.stage != Stage::Running || !node.ready {
             if let Some(timeout) = overdue {
-                return Err(Stop::Late { replacement: name.clone(), timeout });
+                return Err(AbortReason::Late { replacement: name.clone(), timeout });
             }
             awaited.get_or_insert(format!("replacement {name} to be ready"));
         }
@@ -231,19 +191,19 @@ fn next(
     for (place, node) in started.waiting.iter().enumerate() {
         match obstacle(snapshot, node, reason, now) {
             // A budget is used up for a while whenever pods move, by this command or another.
-            Some(Kept::PodBudget { budget, .. } | Kept::TolerantPods { budget, .. })
+            Some(KeepReason::PodBudget { budget, .. } | KeepReason::TolerantPods { budget, .. })
                 if place < going.len() =>
             {
                 awaited.get_or_insert(format!("PodDisruptionBudget {budget} to allow an eviction"));
             }
-            None | Some(Kept::PodBudget { .. } | Kept::TolerantPods { .. }) => {}
+            None | Some(KeepReason::PodBudget { .. } | KeepReason::TolerantPods { .. }) => {}
             Some(kept) => return Err(kept.into()),
         }
     }
     if let Some(node) = started.draining.iter().find(|node| node.movable_pods().next().is_some()) {
         awaited.get_or_insert(format!("{} to be drained", node.name));
     }
-    if started.mark.queued {
+    if started.record.queued {
         return Ok(turn(snapshot, rules, started, now)
             .map_or_else(|kept| Step::Wait(format!("its turn: {kept}")), |()| Step::Admit));
     }
@@ -253,7 +213,12 @@ fn next(
 }
 
 /// Whether the budgets now have room for the first of a command's queued nodes.
-fn turn(snapshot: &Snapshot, rules: &Rules, started: &Started, now: Timestamp) -> Result<(), Kept> {
+fn turn(
+    snapshot: &Snapshot,
+    rules: &DisruptionOptions,
+    started: &RunningCommand,
+    now: Timestamp,
+) -> Result<(), KeepReason> {
     let mut unqueued = snapshot.clone();
     for node in
         unqueued.nodes.iter_mut().filter(|node| started.waiting.iter().any(|own| own.name == node.name))
@@ -261,20 +226,20 @@ fn turn(snapshot: &Snapshot, rules: &Rules, started: &Started, now: Timestamp) -
         Arc::make_mut(node).stage = Stage::Running;
     }
     // The brakes on new commands, and the rate that this one has been counted against already.
-    let is_settled = |limit: &Limit| {
+    let is_settled = |limit: &CapReason| {
         matches!(
             limit,
-            Limit::Consolidating
-                | Limit::Hourly { .. }
-                | Limit::RollingOut
-                | Limit::Setback(_)
-                | Limit::GuessedPrices
-                | Limit::BackingOff { .. }
+            CapReason::Consolidating
+                | CapReason::Hourly { .. }
+                | CapReason::RollingOut
+                | CapReason::Setback(_)
+                | CapReason::GuessedPrices
+                | CapReason::BackingOff { .. }
         )
     };
-    Allowances::new(&unqueued, rules, now)
+    DisruptionCaps::new(&unqueued, rules, now)
         .without(is_settled)
-        .admits(&started.waiting[0], started.mark.reason)
+        .admits(&started.waiting[0], started.record.reason)
 }
 
 fn still_wanted(
@@ -282,28 +247,28 @@ fn still_wanted(
     node: &Node,
     reason: DisruptionReason,
     now: Timestamp,
-) -> Result<(), Kept> {
-    let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?;
-    if let Some(limit) = holds(pool).find(|limit| matches!(limit, Limit::Unreadable { .. })) {
-        return Err(Kept::Limited { reason, limit });
+) -> Result<(), KeepReason> {
+    let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(KeepReason::NoPool)?;
+    if let Some(limit) = holds(pool).find(|limit| matches!(limit, CapReason::Unreadable { .. })) {
+        return Err(KeepReason::Limited { reason, limit });
     }
     let pool = &pool.object;
     if let Some(policy) = policies(snapshot, pool).find(|policy| policy.spec.paused) {
-        return Err(Kept::Limited { reason, limit: Limit::Paused(name_of(policy)) });
+        return Err(KeepReason::Limited { reason, limit: CapReason::Paused(name_of(policy)) });
     }
-    if let Some(halt) = Rollout::of(pool).halt(now).filter(|_| reason != DisruptionReason::Empty) {
-        return Err(Kept::Limited {
+    if let Some(halt) = pool.rollout().or_default().halt(now).filter(|_| reason != DisruptionReason::Empty) {
+        return Err(KeepReason::Limited {
             reason,
-            limit: Limit::Halted { cause: halt.message.clone(), until: halt.until },
+            limit: CapReason::Halted { cause: halt.message.clone(), until: halt.until },
         });
     }
     match reason {
-        DisruptionReason::Drifted if drifted_since(node).is_none() => Err(Kept::NoLonger(reason)),
+        DisruptionReason::Drifted if drifted_since(node).is_none() => Err(KeepReason::NoLonger(reason)),
         DisruptionReason::Drifted => Ok(()),
         _ if pool.spec.disruption.consolidate_after.duration().is_none() => {
-            Err(Kept::NeverConsolidated(pool.name().to_owned()))
+            Err(KeepReason::NeverConsolidated(pool.name().to_owned()))
         }
-        DisruptionReason::Empty if disruption_cost(node) > 1.0 => Err(Kept::NoLonger(reason)),
+        DisruptionReason::Empty if disruption_cost(node) > 1.0 => Err(KeepReason::NoLonger(reason)),
         _ => Ok(()),
     }
 }
@@ -311,7 +276,7 @@ fn still_wanted(
 /// Names a pod of these nodes that has no room on a running node now.
 fn homeless(
     snapshot: &Snapshot,
-    rules: &Rules,
+    rules: &DisruptionOptions,
     going: &[Arc<Node>],
     reason: DisruptionReason,
 ) -> Option<String> {
@@ -328,7 +293,7 @@ fn homeless(
     let mut found = starting.find_map(|node| node.pods.iter().find(is_moving)).cloned();
     if found.is_none() && snapshot.pending.iter().any(|pod| is_moving(&pod)) {
         // With no pool, the planner only looks for room.
-        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &rules.options);
+        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &rules.planner);
         let early =
             plan.existing.iter().filter(|to| !is_up(&snapshot.nodes[to.node])).flat_map(|to| &to.pods);
         found = plan.unplaced.iter().flat_map(|group| &group.pods).chain(early).find(is_moving).cloned();

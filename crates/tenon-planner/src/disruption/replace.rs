@@ -9,12 +9,12 @@ use tenon_api::{
 };
 
 use super::{
-    Kept,
+    KeepReason,
     world::{Trial, World},
 };
 use crate::{Node, Pod, PodShape, Pool, Stage};
 
-pub(super) fn drifted(world: &World, index: usize, pool: &Pool) -> Result<Trial, Kept> {
+pub(super) fn drifted(world: &World, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     if pool.object.is_static() {
         like_for_like(world, index, pool)
     } else {
@@ -23,13 +23,13 @@ pub(super) fn drifted(world: &World, index: usize, pool: &Pool) -> Result<Trial,
 }
 
 /// A static pool keeps its count, so its node gets one replacement, as like it as the pool allows.
-fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, Kept> {
+fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     let members = world.snapshot.nodes.iter().filter(|node| node.pool() == Some(pool.name()));
     let most = pool.object.spec.limits.get(resource::NODES).map(|limit| limit.amount(resource::NODES));
     if let Some(most) = most.filter(|most| usize::try_from(*most).unwrap_or(0) <= members.count()) {
         let why =
             format!("limits.nodes: {most} of NodePool {} leaves no room for a replacement", pool.name());
-        return Err(Kept::NoReplacement(why));
+        return Err(KeepReason::NoReplacement(why));
     }
     let mut dynamic = pool.clone();
     Arc::make_mut(&mut dynamic.object).spec.replicas = None;
@@ -57,7 +57,7 @@ fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, Kept
             }
         }
     }
-    Err(Kept::NoReplacement(refusal))
+    Err(KeepReason::NoReplacement(refusal))
 }
 
 /// One pod that asks for what a node's pods do together, and for the same values of some labels.

@@ -39,8 +39,8 @@ pub(super) fn overdue_nodes(snapshot: &Snapshot, now: Timestamp) -> FxHashSet<&s
         idle.retain(|node| settling_until(node, pool, now).is_some());
         let Some(first) = idle.first() else { continue };
         let has_room = |node: &&std::sync::Arc<Node>| {
-            let mut free = node.allocatable.clone();
-            free -= &node.requested();
+            let room = node.room();
+            let free = room.resources();
             let is_busy = !Node::is_idle(&node.load(), &node.allocatable);
             is_busy && free.cpu >= first.allocatable.cpu / 4 && free.memory >= first.allocatable.memory / 4
         };

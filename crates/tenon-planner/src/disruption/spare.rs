@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Kept, world::World};
+use super::{KeepReason, world::World};
 use crate::{Placement, Pod, Snapshot, Stage, plan};
 
 /// Each costs a plan of all spare pods. The dearest empty nodes are tried first.
@@ -23,7 +23,7 @@ impl World<'_> {
         without
             .into_iter()
             .for_each(|index| Arc::make_mut(&mut question.nodes[index]).stage = Stage::Leaving);
-        plan(&question, &self.rules.options).existing
+        plan(&question, &self.rules.planner).existing
     }
 
     pub(super) fn seat(&mut self, seats: Vec<Placement>) {
@@ -36,11 +36,11 @@ impl World<'_> {
     }
 
     /// Moves spare pods off an empty node, if provisioning would then buy nothing for them.
-    pub(super) fn vacate(&mut self, index: usize) -> Result<(), Kept> {
+    pub(super) fn vacate(&mut self, index: usize) -> Result<(), KeepReason> {
         let Some(pod) = self.snapshot.nodes[index].pods.iter().find(|pod| pod.is_spare()) else {
             return Ok(());
         };
-        let kept = Kept::Buffer(pod.workload());
+        let kept = KeepReason::Buffer(pod.workload());
         self.reseatings_left = self.reseatings_left.checked_sub(1).ok_or(kept.clone())?;
         let staying = self.snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving);
         let seated = staying.flat_map(|node| &node.pods).filter(|pod| pod.is_spare()).count();

@@ -1,23 +1,26 @@
 //! The cluster with every move that is already decided, in which further moves are tried.
 
-use std::{cell::OnceCell, sync::Arc};
+use std::{borrow::Borrow, cell::OnceCell, sync::Arc};
 
 use jiff::Timestamp;
 use tenon_api::{DisruptionReason, Resources};
 
 use super::{
-    Command, Kept, Rollout, Rules,
-    allowance::policies,
-    command::running,
+    CheckedCommand, Command, DisruptionOptions, KeepReason,
+    candidates::drifted_since,
+    caps::policies,
+    rollout,
     settling::{has_long_been_idle, settling_until},
-    survey::drifted_since,
 };
-use crate::{Effort, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check, plan::plan_or_unplaced};
+use crate::{
+    CheckedPlan, Effort, Ledger, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check::approve,
+    plan::plan_or_unplaced,
+};
 
 pub(super) struct World<'a> {
     /// Has nothing pending. Nodes keep the indices that they have in the snapshot it came from.
     pub snapshot: Snapshot,
-    pub rules: &'a Rules,
+    pub rules: &'a DisruptionOptions,
     pub now: Timestamp,
     pub reseatings_left: usize,
     options: Options,
@@ -38,10 +41,12 @@ pub(super) struct Trial {
 
 impl<'a> World<'a> {
     /// Pods that wait for a node, or are leaving one, get their room first.
-    pub fn new(snapshot: &Snapshot, rules: &'a Rules, effort: Effort, now: Timestamp) -> Self {
-        let options = Options { effort, ..rules.options.clone() };
-        let wary =
-            snapshot.pools.iter().filter(|pool| Rollout::of(&pool.object).has_been_set_back(snapshot, now));
+    pub fn new(snapshot: &Snapshot, rules: &'a DisruptionOptions, effort: Effort, now: Timestamp) -> Self {
+        let options = Options { effort, ..rules.planner.clone() };
+        let wary = snapshot
+            .pools
+            .iter()
+            .filter(|pool| rollout::has_been_set_back(&pool.object.rollout().or_default(), snapshot));
         let wary = wary.map(|pool| pool.name().to_owned()).collect();
         let closed = vec![OnceCell::new(); snapshot.nodes.len()];
         let mut world = Self {
@@ -67,27 +72,24 @@ impl<'a> World<'a> {
         Arc::make_mut(&mut self.snapshot.nodes[index])
     }
 
-    fn settle(&mut self, plan: &Plan) {
+    fn settle(&mut self, plan: &Plan<impl Borrow<NewNode>>) {
         for placement in &plan.existing {
             let node = self.edit(placement.node);
             node.pods.extend(placement.pods.iter().cloned());
             node.nominated = true;
         }
-        plan.new_nodes.iter().for_each(|new| self.buy(new));
-    }
-
-    fn buy(&mut self, new: &NewNode) {
-        let name = format!("planned-{}", self.snapshot.nodes.len());
-        let Some(node) = running(&self.snapshot, new, &name, self.now) else { return };
-        for quota in new.offering.quotas.iter() {
-            self.snapshot
-                .quota
-                .entry(quota.clone())
-                .and_modify(|left| *left -= new.instance_type.quota_units);
+        if plan.new_nodes.is_empty() {
+            return;
         }
-        self.snapshot.spend_left = self.snapshot.spend_left.map(|left| left - node.price.unwrap_or(0.0));
-        self.snapshot.nodes.push(Arc::new(Node { stage: Stage::Planned, ..node }));
-        self.closed.push(OnceCell::new());
+        let mut ledger = Ledger::new(&self.snapshot);
+        for new in plan.new_nodes.iter().map(Borrow::borrow) {
+            let Some(pool) = self.snapshot.pool(&new.pool) else { continue };
+            let node = Node::planned(&format!("planned-{}", self.snapshot.nodes.len()), &pool.object, new);
+            ledger.charge(&new.pool, &new.instance_type, &new.offering);
+            self.snapshot.nodes.push(Arc::new(node));
+            self.closed.push(OnceCell::new());
+        }
+        ledger.store_in(&mut self.snapshot);
     }
 
     /// Makes a node take no more pods.
@@ -96,10 +98,10 @@ impl<'a> World<'a> {
     }
 
     /// Whether a node is still free to be removed: no earlier move took it or sends pods to it.
-    pub fn is_free(&self, index: usize) -> Result<(), Kept> {
+    pub fn is_free(&self, index: usize) -> Result<(), KeepReason> {
         match &self.snapshot.nodes[index] {
-            node if node.stage == Stage::Leaving => Err(Kept::Leaving),
-            node if node.nominated => Err(Kept::Nominated),
+            node if node.stage == Stage::Leaving => Err(KeepReason::Leaving),
+            node if node.nominated => Err(KeepReason::Nominated),
             _ => Ok(()),
         }
     }
@@ -172,29 +174,46 @@ impl<'a> World<'a> {
     }
 
     /// Checks a trial's plan and makes it part of the world.
-    pub fn commit(&mut self, trial: Trial) -> Result<Command, Kept> {
-        if !trial.question.pending.is_empty() {
-            check(&trial.question, &self.options, &trial.plan)
-                .map_err(|fault| Kept::Unsafe(fault.to_string()))?;
+    pub fn commit(&mut self, trial: Trial) -> Result<CheckedCommand, KeepReason> {
+        let Trial { removed, command, question, mut plan } = trial;
+        // The command's fallbacks may have been narrowed since planning, and what is bought must be what is checked.
+        for (planned, replacement) in plan.new_nodes.iter_mut().zip(&command.replacements) {
+            planned.requirements.clone_from(&replacement.requirements);
         }
-        drop(trial.question);
-        self.settle(&trial.plan);
-        trial.removed.iter().for_each(|index| self.edit(*index).stage = Stage::Leaving);
-        Ok(trial.command)
+        let plan = if question.pending.is_empty() {
+            CheckedPlan::default()
+        } else {
+            approve(&question, &self.options, plan)
+                .map_err(|violation| KeepReason::Unsafe(violation.to_string()))?
+        };
+        // While it lives it shares every node, and editing one would copy it.
+        drop(question);
+        self.settle(&plan);
+        removed.iter().for_each(|index| self.edit(*index).stage = Stage::Leaving);
+
+        let mut purchases = plan.new_nodes;
+        for (purchase, replacement) in purchases.iter_mut().zip(&command.replacements) {
+            // The replacement of a static pool's node was planned for a placeholder.
+            if replacement.pods.is_empty() {
+                purchase.drop_pods();
+            }
+        }
+        Ok(CheckedCommand::new(command, purchases))
     }
 
     /// Removes a node that has no pods to move.
-    pub fn drop_empty(&mut self, index: usize, reason: DisruptionReason) -> Command {
+    pub fn drop_empty(&mut self, index: usize, reason: DisruptionReason) -> CheckedCommand {
         let nodes = vec![self.snapshot.nodes[index].clone()];
         self.edit(index).stage = Stage::Leaving;
-        Command { reason, nodes, queued: 0, replacements: Vec::new(), moves: Vec::new() }
+        let command = Command { reason, nodes, queued: 0, replacements: Vec::new(), moves: Vec::new() };
+        CheckedCommand::new(command, Vec::new())
     }
 }
 
 impl Trial {
-    pub fn placing_all(self) -> Result<Self, Kept> {
+    pub fn placing_all(self) -> Result<Self, KeepReason> {
         match self.plan.unplaced.iter().find_map(|group| Some((group.pods.first()?, &group.reason))) {
-            Some((pod, reason)) => Err(Kept::NoPlace { pod: pod.id(), reason: reason.clone() }),
+            Some((pod, reason)) => Err(KeepReason::NoPlace { pod: pod.id(), reason: reason.clone() }),
             None => Ok(self),
         }
     }

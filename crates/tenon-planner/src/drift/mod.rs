@@ -4,13 +4,13 @@ use std::{collections::BTreeSet, fmt, time::Duration};
 
 use jiff::Timestamp;
 use tenon_api::{
-    Effect, HASH_VERSION, Labels, NodeClaim, NodePool, Requirement, ResourceList, Resources, Taint,
+    DaemonOverhead, Effect, HASH_VERSION, Labels, NodeClaim, NodePool, Record, Requirement, Resources, Taint,
     TemplateMetadata,
     names::{annotation, label, taint},
     text,
 };
 
-use crate::{DaemonSet, Node, Pod};
+use crate::{DaemonSet, Node, Pod, Room};
 
 /// The reasons of the `Drifted` condition that do not come from a cloud provider.
 pub mod reason {
@@ -132,8 +132,7 @@ fn changes(claim: &NodeClaim, pool: &NodePool) -> Vec<Change> {
     };
 
     let template = &pool.spec.template;
-    let recorded = claim.annotation(annotation::TEMPLATE_METADATA);
-    let recorded = recorded.and_then(|json| serde_json::from_str::<TemplateMetadata>(json).ok());
+    let recorded = TemplateMetadata::read(&claim.metadata).valid();
     // Without the record, a key that was removed cannot be told from one that the pool never set.
     let only_declared = |own: &Option<Labels>, declared: &Option<Labels>| {
         let is_declared = |key: &String| declared.as_ref().is_some_and(|all| all.contains_key(key));
@@ -193,9 +192,10 @@ pub fn from_age(claim: &NodeClaim, now: Timestamp) -> Option<Drift> {
 /// larger node. It does not if the node was bought with room for it, and another pod took that room.
 pub fn from_daemon(node: &Node, stranded: &Pod, daemon_sets: &[DaemonSet]) -> Option<Drift> {
     let id = stranded.shape.daemon_set()?;
-    let mut free = node.allocatable.clone();
+
     let staying = node.pods.iter().filter(|pod| pod.node.is_some() && pod.deleted_at.is_none());
-    staying.for_each(|pod| free -= &pod.shape.requests);
+    let room = Room::new(&node.allocatable, staying);
+    let free = room.resources();
     let (resource, needs) = stranded.shape.requests.iter().find(|(name, amount)| *amount > free.get(name))?;
 
     let keeps_out =
@@ -205,9 +205,8 @@ pub fn from_daemon(node: &Node, stranded: &Pod, daemon_sets: &[DaemonSet]) -> Op
             && node.taints.iter().filter(keeps_out).all(|taint| taint.is_tolerated_by(&set.shape.tolerations))
     };
     let overhead: Resources = daemon_sets.iter().filter(runs_here).map(|set| &set.shape.requests).sum();
-    let planned = node.claim.as_ref()?.annotation(annotation::DAEMON_OVERHEAD);
-    let planned = planned.and_then(|json| serde_json::from_str::<ResourceList>(json).ok());
-    if planned.is_some_and(|planned| overhead.get(resource) <= Resources::from(&planned).get(resource)) {
+    let planned = DaemonOverhead::read(&node.claim.as_ref()?.metadata).valid();
+    if planned.is_some_and(|planned| overhead.get(resource) <= Resources::from(&planned.0).get(resource)) {
         return None;
     }
     let shown = |amount: i64| tenon_api::Quantity::of(resource, amount.max(0)).to_string();

@@ -249,6 +249,10 @@ impl Pod {
         self.volume_claims.iter().map(|name| format!("{}/{name}", self.shape.namespace))
     }
 
+    pub(crate) fn bound_to(&self, node: &str) -> Arc<Self> {
+        Arc::new(Self { node: Some(node.to_owned()), unschedulable: false, ..self.clone() })
+    }
+
     /// The pod as it needs room on another node.
     pub fn as_successor(self: &Arc<Self>) -> Arc<Self> {
         match &self.successor_shape {

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, rc::Rc};
 
 use rustc_hash::FxHashSet;
-use tenon_api::{Resources, names::label};
+use tenon_api::names::label;
 
 use super::{
     context::Context,
@@ -148,10 +148,9 @@ impl<'a> Cluster<'a> {
 
 fn vacancy(context: &Context, node: &Node) -> Vacancy {
     let (snapshot, axes) = (context.snapshot, &context.demand.axes);
-    let mut used = Resources::default();
+    let mut free = node.room().resources().clone();
     let mut present = Vec::new();
     for shape in node.pods.iter().map(|pod| &*pod.shape) {
-        used += &shape.requests;
         let owner = shape.owner.as_ref().filter(|owner| owner.kind == "DaemonSet");
         present.extend(owner.map(|owner| (shape.namespace.as_str(), owner.name.as_str())));
     }
@@ -169,10 +168,9 @@ fn vacancy(context: &Context, node: &Node) -> Vacancy {
     };
     let awaited: Vec<_> =
         (0..snapshot.daemon_sets.len()).filter(|at| is_awaited(&snapshot.daemon_sets[*at])).collect();
-    awaited.iter().for_each(|at| used += &snapshot.daemon_sets[*at].shape.requests);
+    awaited.iter().for_each(|at| free -= &snapshot.daemon_sets[*at].shape.requests);
 
-    let mut room: Amounts =
-        axes.of(&node.allocatable).zip(axes.of(&used)).map(|(a, b)| a.saturating_sub(b)).collect();
+    let mut room: Amounts = axes.of(&free).collect();
     if !axes.drivers.is_empty() {
         let volumes = node.pods.iter().filter_map(|pod| snapshot.storage.resolve(pod).ok());
         let attached: FxHashSet<_> = volumes.flat_map(|volumes| volumes.attachments).collect();

@@ -3,12 +3,12 @@
 use tenon_api::names::label;
 
 use super::{
-    allowance::{Allowance, Shortage},
+    budget::PurchaseBudget,
     demand::Demand,
     market::{Column, Market, OfferSet},
     topology::Atlas,
 };
-use crate::{Options, Snapshot, Stage};
+use crate::{Options, Snapshot, Stage, ledger::Shortage};
 
 pub(super) struct Context<'a> {
     pub snapshot: &'a Snapshot,
@@ -16,7 +16,7 @@ pub(super) struct Context<'a> {
     pub demand: &'a Demand<'a>,
     pub market: &'a Market<'a>,
     pub atlas: Atlas<'a>,
-    pub allowance: Allowance<'a>,
+    pub budget: PurchaseBudget<'a>,
     /// The offers that limits and the cap on spending would allow if nothing else were bought.
     pub affordable: OfferSet,
     /// The offers that could be the first purchase.
@@ -34,10 +34,10 @@ impl<'a> Context<'a> {
         demand: &'a Demand<'a>,
         market: &'a Market<'a>,
     ) -> Self {
-        let allowance = Allowance::new(snapshot, market);
+        let budget = PurchaseBudget::new(snapshot, market);
         let affordable =
-            market.filter(|at, _| matches!(allowance.shortage(at), None | Some(Shortage::Quota(_))));
-        let buyable = market.filter(|at, _| market.available.contains(at) && allowance.admits(at));
+            market.filter(|at, _| matches!(budget.shortage(at), None | Some(Shortage::Quota(_))));
+        let buyable = market.filter(|at, _| market.available.contains(at) && budget.admits(at));
         let at_stage = |stage| (0..snapshot.nodes.len()).filter(move |at| snapshot.nodes[*at].stage == stage);
         Self {
             snapshot,
@@ -45,7 +45,7 @@ impl<'a> Context<'a> {
             demand,
             market,
             atlas: Atlas::new(snapshot, market, &demand.rules),
-            allowance,
+            budget,
             affordable,
             buyable,
             hosts: [Stage::Running, Stage::Booting, Stage::Planned].into_iter().flat_map(at_stage).collect(),

@@ -1,6 +1,6 @@
 //! Finds a place for each pending pod, and the cheapest nodes to buy for those that have none.
 
-mod allowance;
+mod budget;
 mod claim;
 mod cluster;
 mod context;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    allowance::Allowance,
+    budget::PurchaseBudget,
     cluster::{Cluster, Scan},
     context::Context,
     demand::{Amounts, fits, plus},
@@ -37,7 +37,7 @@ pub(super) struct Queue<'a> {
 pub(super) struct Placer<'a> {
     pub context: &'a Context<'a>,
     pub cluster: Cluster<'a>,
-    pub allowance: Allowance<'a>,
+    pub budget: PurchaseBudget<'a>,
     pub drafts: Vec<Draft<'a>>,
     /// By node of the snapshot.
     pub existing: BTreeMap<usize, Vec<&'a Arc<Pod>>>,
@@ -72,7 +72,7 @@ impl<'a> Placer<'a> {
             context,
             surprises: topology.surprises(&context.atlas),
             cluster: Cluster::new(context, topology),
-            allowance: context.allowance.clone(),
+            budget: context.budget.clone(),
             drafts: Vec::new(),
             existing: BTreeMap::new(),
         }
@@ -136,10 +136,10 @@ impl<'a> Placer<'a> {
         pods
     }
 
-    /// Starts an empty draft. The allowance must admit the offer.
+    /// Starts an empty draft. The budget must admit the offer.
     pub fn open(&mut self, offer: usize) -> usize {
         let market = self.context.market;
-        self.allowance.charge(offer);
+        self.budget.charge(offer);
         self.drafts.push(Draft {
             suitable: market.of_template[market.offers[offer].template].clone(),
             chosen: offer,
@@ -184,7 +184,7 @@ impl<'a> Placer<'a> {
         for at in first..self.drafts.len() {
             let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
             if pods.is_empty() {
-                self.allowance.refund(*chosen);
+                self.budget.refund(*chosen);
                 self.drafts[at].suitable.clear();
             } else if let Some(better) =
                 self.replacement(*chosen, suitable, used).filter(|best| best < chosen)
@@ -197,20 +197,20 @@ impl<'a> Placer<'a> {
     fn switch(&mut self, draft: usize, offer: usize) {
         let current = std::mem::replace(&mut self.drafts[draft].chosen, offer);
         if current != offer {
-            self.allowance.refund(current);
-            self.allowance.charge(offer);
+            self.budget.refund(current);
+            self.budget.charge(offer);
         }
     }
 
     /// The offers with room for `need` that could be bought instead of `current`, in no worse a tier.
     fn alternatives(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> impl Iterator<Item = usize> {
         let offers = &self.context.market.offers;
-        let mut allowance = self.allowance.clone();
-        allowance.refund(current);
+        let mut budget = self.budget.clone();
+        budget.refund(current);
         let holding = self.context.holding(suitable, need);
         holding
             .take_while(move |at| offers[*at].tier <= offers[current].tier)
-            .filter(move |at| allowance.admits(*at))
+            .filter(move |at| budget.admits(*at))
     }
 
     fn replacement(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
@@ -232,7 +232,7 @@ impl<'a> Placer<'a> {
     /// The best offer for a new node.
     fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
         let mut refused = Vec::new();
-        self.context.holding(suitable, need).filter(|at| self.allowance.admits(*at)).find(|at| {
+        self.context.holding(suitable, need).filter(|at| self.budget.admits(*at)).find(|at| {
             let template = self.context.market.offers[*at].template;
             !refused.contains(&template) && {
                 refused.push(template);

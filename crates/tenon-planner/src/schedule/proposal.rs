@@ -1,10 +1,10 @@
-//! Turns pods that need new nodes into packing problems, tier by tier and within the allowance.
+//! Turns pods that need new nodes into packing problems, tier by tier and within the budget.
 
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use super::{
-    allowance::Allowance,
+    budget::PurchaseBudget,
     demand::{Amounts, fits, plus},
     market::OfferSet,
     placer::Placer,
@@ -21,7 +21,7 @@ const BASE_WORK: u64 = 32_000_000;
 const LARGE_BATCH: u64 = 1_250;
 const WORK_PER_POD: u64 = 2_000;
 const QUICK_DIVISOR: u64 = 64;
-/// Once the allowance has cut this many searches short, the rest is packed in single passes.
+/// Once the budget has cut this many searches short, the rest is packed in single passes.
 const SEARCHES: u32 = 3;
 /// Beyond this many offers worth buying, near duplicates are left out of the search.
 const MANY_OFFERS: usize = 384;
@@ -42,22 +42,22 @@ pub(super) fn propose(placer: &Placer, lots: &[Lot]) -> Vec<Proposal> {
     let base = BASE_WORK * LARGE_BATCH / pods.max(LARGE_BATCH);
     let work = (base + WORK_PER_POD * pods) / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
     let mut left: Vec<_> = lots.iter().map(|lot| lot.pods).collect();
-    let mut allowance = placer.allowance.clone();
+    let mut budget = placer.budget.clone();
     let mut proposals = Vec::new();
     let mut start = 0;
     for tier in market.offers.chunk_by(|a, b| a.tier == b.tier) {
         let offers = start..start + tier.len();
         start = offers.end;
         for round in 0.. {
-            let Some(mut job) = Job::new(placer, lots, &left, offers.clone(), &allowance) else { break };
+            let Some(mut job) = Job::new(placer, lots, &left, offers.clone(), &budget) else { break };
             let (before, mut was_cut) = (proposals.len(), false);
             let mut accept = |load: &Load| {
                 let offer = job.offers[load.bin];
-                if !allowance.admits(offer) {
+                if !budget.admits(offer) {
                     was_cut = true;
                     return false;
                 }
-                allowance.charge(offer);
+                budget.charge(offer);
                 proposals.push((offer, share_out(load, &mut job.members, &mut left)));
                 true
             };
@@ -91,7 +91,7 @@ impl Job {
         lots: &[Lot],
         left: &[u32],
         tier: std::ops::Range<usize>,
-        allowance: &Allowance,
+        budget: &PurchaseBudget,
     ) -> Option<Self> {
         let market = placer.context.market;
         let (mut sets, mut set_ids) = (Vec::<&OfferSet>::new(), FxHashMap::default());
@@ -111,7 +111,7 @@ impl Job {
             total = plus(&total, &stance.group.size, left[at].into());
         }
         let candidates =
-            tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && allowance.admits(*at));
+            tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && budget.admits(*at));
         let needs = members.iter().map(|(set, members)| (*set, &lots[members[0]].stance.group.size));
         let cost = |offer: usize| market.offers[offer].cost;
         let kept = thin_out(worth_buying(placer, candidates, &sets, &total), cost, needs);

@@ -7,13 +7,13 @@ use tenon_api::{
 };
 
 use super::{
-    allowance::Shortage,
     fallback::Fallbacks,
     market::{OfferSet, closed},
     placer::Placer,
     rule::{Kind, Rule, Subject},
     stance::Stance,
 };
+use crate::ledger::Shortage;
 use crate::pod::NodeTerm;
 
 pub(super) fn explain(placer: &Placer, stance: &Stance) -> String {
@@ -87,14 +87,14 @@ fn rule_out(placer: &Placer, stance: &Stance, pool: usize) -> Result<(), String>
     sieve.keep(&market.available, |offers| {
         format!("no size that fits is available now ({})", sizes(offers))
     })?;
-    let short = |offers: &OfferSet| match offers.ones().find_map(|at| placer.allowance.shortage(at)) {
+    let short = |offers: &OfferSet| match offers.ones().find_map(|at| placer.budget.shortage(at)) {
         Some(Shortage::Limit(name)) => format!("any size that fits would exceed the pool's limit on {name}"),
         Some(Shortage::Quota(name)) => {
             format!("no quota is left for any size that fits ({name} for the cheapest)")
         }
         Some(Shortage::Spend) | None => "any size that fits would exceed the cap on spending".to_owned(),
     };
-    sieve.retain(|at| placer.allowance.admits(at), short)?;
+    sieve.retain(|at| placer.budget.admits(at), short)?;
     sift_ties(placer, stance, &mut sieve)?;
     let suitable = placer.unsurprising(&sieve.0);
     match sieve.0.minimum().and_then(|best| Fallbacks::missed_minimum(context, &suitable, best, &group.size))

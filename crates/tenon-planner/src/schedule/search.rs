@@ -33,7 +33,7 @@ pub(super) fn place<'a>(placer: &mut Placer<'a>, queues: &mut [&mut Queue<'a>]) 
     let first = placer.drafts.len();
     let mut seats = vec![VecDeque::new(); cells.len()];
     for (offer, contents) in proposals {
-        if placer.allowance.admits(offer) {
+        if placer.budget.admits(offer) {
             let draft = placer.open(offer);
             contents.into_iter().for_each(|(lot, pods)| seats[lot].push_back((draft, pods)));
         }

@@ -54,7 +54,7 @@ fn a_saving_under_the_least_is_left_and_no_fallback_size_can_undo_one() {
     let sizes: Vec<_> = replacement.requirements.iter().filter(|r| r.key == label::INSTANCE_TYPE).collect();
     assert_eq!(sizes.last().unwrap().values, ["cheap", "fair"]);
     cluster.policy(json!({"minSavings": {"percent": 25}}));
-    assert!(matches!(cluster.kept("a"), Kept::SmallSaving { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::SmallSaving { .. }));
 }
 
 #[test]
@@ -64,9 +64,9 @@ fn when_empty_removes_only_empty_nodes_and_a_static_pool_none() {
     cluster.add("b", "d8", []);
     cluster.disruption(json!({"consolidationPolicy": "WhenEmpty", "budgets": []}));
     assert_eq!(cluster.commands(), ["Empty: b"]);
-    assert!(matches!(cluster.kept("a"), Kept::NotEmpty { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::NotEmpty { .. }));
     cluster.pool().spec.replicas = Some(2);
-    assert_eq!(cluster.kept("b"), Kept::Static("default".into()));
+    assert_eq!(cluster.kept("b"), KeepReason::Static("default".into()));
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn balanced_weighs_the_saving_against_the_pods_moved() {
     cluster.add("a", "dear", vec![pod("web", 1); 8]);
     assert_eq!(cluster.commands(), ["Underutilized: a → d8"]);
     cluster.disruption(json!({"consolidationPolicy": "Balanced"}));
-    assert!(matches!(cluster.kept("a"), Kept::Unbalanced { score, .. } if (score - 0.2).abs() < 1e-6));
+    assert!(matches!(cluster.kept("a"), KeepReason::Unbalanced { score, .. } if (score - 0.2).abs() < 1e-6));
     cluster.node("a").pods.truncate(2);
     assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
 }
@@ -91,12 +91,12 @@ fn one_spot_node_needs_the_gate_and_fifteen_cheaper_sizes() {
         cluster.rules.spot_to_spot = true;
         cluster
     };
-    assert_eq!(with_sizes(14).kept("a"), Kept::FewSpotSizes { found: 14, needed: 15 });
+    assert_eq!(with_sizes(14).kept("a"), KeepReason::FewSpotSizes { found: 14, needed: 15 });
     let mut cluster = with_sizes(20);
     let requirements = &cluster.decide().commands[0].replacements[0].requirements;
     assert_eq!(requirements.iter().rfind(|r| r.key == label::INSTANCE_TYPE).unwrap().values.len(), 15);
     cluster.rules.spot_to_spot = false;
-    assert_eq!(cluster.kept("a"), Kept::SpotToSpotOff);
+    assert_eq!(cluster.kept("a"), KeepReason::SpotToSpotOff);
 }
 
 #[test]
@@ -133,10 +133,10 @@ fn validation_refuses_what_the_cluster_has_outgrown() {
     let mut cluster = Cluster::new();
     cluster.add("a", "d8", [pod("web", 1)]);
     let proposed = cluster.decide().commands;
-    assert!(cluster.survey().validate(&proposed)[0].is_ok());
+    let checked = cluster.survey().validate(&proposed).remove(0).unwrap();
     cluster.node("a").pods.push(Arc::new(Pod { uid: "late".into(), node: Some("a".into()), ..pod("db", 7) }));
-    assert!(matches!(cluster.survey().validate(&proposed)[0], Err(Kept::NoCheaper { .. })));
-    assert_eq!(cluster.survey().confirm(&proposed[..1]), [Err(Kept::Nominated)]);
+    assert!(matches!(cluster.survey().validate(&proposed)[0], Err(KeepReason::NoCheaper { .. })));
+    assert_eq!(cluster.survey().confirm(&[checked]), [Err(KeepReason::Nominated)]);
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn the_reachable_savings_ignore_budgets_but_not_protection() {
     cluster.node("held").do_not_disrupt = true;
     let found = savings(&cluster.snapshot, &cluster.rules, cluster.now);
     assert!(found.is_complete && (found.price_before - found.price_after - 1.2).abs() < 1e-9, "{found:?}");
-    assert_eq!(found.kept["held"], Kept::NodeProtected);
+    assert_eq!(found.kept["held"], KeepReason::NodeProtected);
 }
 
 #[test]
@@ -182,7 +182,7 @@ fn a_buffer_keeps_an_empty_node_only_while_no_other_has_its_room() {
     cluster.add("b", "d8", [pod("web", 5)]);
     cluster.disruption(json!({"consolidationPolicy": "WhenEmpty", "budgets": []}));
     cluster.snapshot.spare = spare(4);
-    assert_eq!(cluster.kept("a"), Kept::Buffer("default/room".into()));
+    assert_eq!(cluster.kept("a"), KeepReason::Buffer("default/room".into()));
     cluster.snapshot.spare = spare(2);
     assert_eq!(cluster.commands(), ["Empty: a"]);
 }

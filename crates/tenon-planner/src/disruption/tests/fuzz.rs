@@ -1,11 +1,12 @@
-//! Annotations that anyone can edit. Whatever they say, nothing panics and the budget holds.
+//! Annotations that anyone can edit. Whatever they say, nothing panics, the budget holds, and no halt is lost.
 
 use proptest::{prelude::*, string::string_regex};
+use tenon_api::{HaltReason, Stored};
 
 use super::{rollouts::PACE, *};
 use crate::{
     Stage,
-    disruption::{Fault, Mark, Rollout, Started, progress},
+    disruption::{CapReason, RunningCommand, Step, progress, rollout},
 };
 
 const COUNT: &str = "([0-3]|[0-3]|[1-9][0-9]{0,20}|18446744073709551615)";
@@ -45,21 +46,34 @@ proptest! {
         cluster.pool().metadata.annotations = Some([(annotation::ROLLOUT.into(), rollout)].into());
         cluster.annotate("a", annotation::DISRUPTION, mark);
         cluster.node("a").stage = Stage::Leaving;
-        prop_assert!(cluster.decide().commands.len() <= 1);
+        let (decision, is_damaged) = (cluster.decide(), matches!(cluster.pool().rollout(), Stored::Unreadable(_)));
+        prop_assert!(decision.commands.len() <= 1);
+        // A damaged record may have had a halt, so it must keep every node as a halt does.
+        let is_halted = cluster.pool().rollout().or_default().halt(at(0)).is_some();
+        let must_keep = is_damaged || is_halted;
+        prop_assert!(!must_keep || decision.commands.is_empty());
+        for name in ["b", "c"] {
+            let blames_record = matches!(
+                decision.kept.get(name),
+                Some(KeepReason::Limited { limit: CapReason::Unreadable { .. }, .. })
+            );
+            prop_assert_eq!(blames_record, is_damaged);
+        }
 
         let (snapshot, now) = (cluster.snapshot.clone(), cluster.now);
-        for started in Started::all(&snapshot) {
-            progress(&snapshot, &cluster.rules, &started, PACE.timeout, now);
-            cluster.annotate("a", annotation::DISRUPTION, started.mark.to_json());
-            prop_assert_eq!(Mark::of(cluster.node("a")), Some(started.mark));
+        for started in RunningCommand::all(&snapshot) {
+            let step = progress(&snapshot, &cluster.rules, &started, PACE.timeout, now);
+            prop_assert!(!is_damaged || matches!(step, Step::Abort(_)));
+            cluster.annotate("a", annotation::DISRUPTION, started.record.to_json());
+            prop_assert_eq!(cluster.node("a").disruption(), Some(started.record));
         }
         let pool = cluster.pool();
-        let mut rollout = Rollout::of(pool);
-        rollout.begin_drain(&snapshot, pool, &snapshot.nodes[0], Drifted, now);
-        rollout.advance(&snapshot, pool, Some("1"), &PACE, now);
-        rollout.fail(pool, Fault::ReplacementFailed, "no", &PACE, now);
+        let mut rollout = pool.rollout().or_default();
+        rollout::begin_drain(&mut rollout, &snapshot, pool, &snapshot.nodes[0], Drifted, now);
+        rollout::advance(&mut rollout, &snapshot, pool, Some("1"), &PACE, now);
+        rollout::fail(&mut rollout, pool, HaltReason::ReplacementFailed, "no", &PACE, now);
         prop_assert!(rollout.halt(now).is_some());
-        pool.metadata.annotations = rollout.to_json().map(|json| [(annotation::ROLLOUT.into(), json)].into());
-        prop_assert_eq!(Rollout::of(pool), rollout);
+        rollout.write(&mut pool.metadata);
+        prop_assert_eq!(pool.rollout().or_default(), rollout);
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     PodBudget, Stage,
-    disruption::Limit,
+    disruption::CapReason,
     drift::reason,
     pod::{Protection, Selector},
 };
@@ -37,7 +37,7 @@ fn a_protected_pod_keeps_its_node_until_its_time_is_up() {
     cluster.wait(60);
     assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
     cluster.node("a").do_not_disrupt = true;
-    assert_eq!(cluster.kept("a"), Kept::NodeProtected);
+    assert_eq!(cluster.kept("a"), KeepReason::NodeProtected);
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn a_pod_budget_keeps_a_node_unless_it_allows_an_eviction() {
     Arc::make_mut(&mut cluster.snapshot.pod_budgets[0]).exempts_unready = true;
     assert_eq!(cluster.commands().len(), 1);
     cluster.snapshot.pod_budgets = vec![pod_budget("one", "db", 1), pod_budget("two", "db", 1)];
-    assert!(matches!(cluster.kept("a"), Kept::SeveralPodBudgets { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::SeveralPodBudgets { .. }));
 }
 
 #[test]
@@ -60,11 +60,11 @@ fn a_grace_period_lets_drift_past_a_protected_pod_but_not_old_age() {
     let mut cluster = Cluster::new();
     cluster.add("a", "d2", [reshaped(pod("job", 2), |shape| shape.protection = Protection::Always)]);
     cluster.drift("a", reason::NODE_POOL);
-    assert!(matches!(cluster.kept("a"), Kept::PodProtected { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::PodProtected { .. }));
     cluster.claim("a").spec.node.termination_grace_period = Some("1h".parse().unwrap());
     assert_eq!(cluster.commands(), ["Drifted: a → d2"]);
     cluster.drift("a", reason::EXPIRING);
-    assert!(matches!(cluster.kept("a"), Kept::PodProtected { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::PodProtected { .. }));
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_replacement_does_not_raise_the_budget_it_was_launched_under() {
 fn a_budget_or_window_that_cannot_be_read_allows_nothing() {
     let mut cluster = empties(1);
     cluster.disruption(json!({"budgets": [{"nodes": "1", "schedule": "61 * * * *", "duration": "1h"}]}));
-    assert!(matches!(cluster.kept("n-1"), Kept::Limited { limit: Limit::Unreadable { .. }, .. }));
+    assert!(matches!(cluster.kept("n-1"), KeepReason::Limited { limit: CapReason::Unreadable { .. }, .. }));
     let mut cluster = empties(1);
     cluster
         .policy(json!({"windows": [{"schedule": "@hourly", "duration": "1h", "timeZone": "Mars/Olympus"}]}));
@@ -113,7 +113,10 @@ fn a_policy_pauses_or_confines_the_pools_that_it_selects() {
     cluster.policy(json!({"paused": true, "nodePools": {"names": ["other"]}}));
     assert_eq!(cluster.commands(), ["Empty: n-1"]);
     cluster.policy(json!({"paused": true}));
-    assert_eq!(cluster.kept("n-1"), Kept::Limited { reason: Empty, limit: Limit::Paused("careful".into()) });
+    assert_eq!(
+        cluster.kept("n-1"),
+        KeepReason::Limited { reason: Empty, limit: CapReason::Paused("careful".into()) }
+    );
 
     // It is 09:00 in Oslo.
     let night = |reason| json!({"windows": [{"schedule": "0 22 * * *", "duration": "4h", "timeZone": "Europe/Oslo", "reasons": [reason]}]});
@@ -131,14 +134,14 @@ fn the_cluster_wide_cap_counts_nodes_that_are_already_leaving() {
     cluster.rules.max_disrupted_nodes = Some(2);
     cluster.node("n-1").stage = Stage::Leaving;
     assert_eq!(cluster.commands(), ["Empty: n-2"]);
-    assert_eq!(cluster.kept("n-3"), Kept::Limited { reason: Empty, limit: Limit::Cluster(2) });
+    assert_eq!(cluster.kept("n-3"), KeepReason::Limited { reason: Empty, limit: CapReason::Cluster(2) });
 }
 
 #[test]
 fn consolidate_after_delays_a_node_and_never_keeps_even_an_empty_one() {
     let mut cluster = empties(1);
     cluster.disruption(json!({"consolidateAfter": "2h"}));
-    assert_eq!(cluster.kept("n-1"), Kept::Settling(at(3600)));
+    assert_eq!(cluster.kept("n-1"), KeepReason::Settling(at(3600)));
     let before = cluster.survey().fingerprint();
     cluster.wait(3599);
     assert_eq!(cluster.survey().fingerprint(), before);
@@ -146,21 +149,21 @@ fn consolidate_after_delays_a_node_and_never_keeps_even_an_empty_one() {
     assert_ne!(cluster.survey().fingerprint(), before);
     assert_eq!(cluster.commands(), ["Empty: n-1"]);
     cluster.disruption(json!({"consolidateAfter": "Never"}));
-    assert_eq!(cluster.kept("n-1"), Kept::NeverConsolidated("default".into()));
+    assert_eq!(cluster.kept("n-1"), KeepReason::NeverConsolidated("default".into()));
 }
 
 #[test]
 fn a_node_that_a_waiting_pod_needs_is_not_empty() {
     let mut cluster = empties(1);
     cluster.snapshot.pending.push(Arc::new(Pod { uid: "new".into(), ..pod("web", 1) }));
-    assert_eq!(cluster.kept("n-1"), Kept::Nominated);
+    assert_eq!(cluster.kept("n-1"), KeepReason::Nominated);
 }
 
 #[test]
 fn a_node_is_not_deleted_as_empty_only_to_be_bought_back_for_its_placeholder() {
     let mut cluster = Cluster::new();
     cluster.add("a", "d2", [reshaped(pod("placeholder", 2), |shape| shape.priority = i32::MIN)]);
-    assert!(matches!(cluster.kept("a"), Kept::NoPlace { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::NoPlace { .. }));
     cluster.add("b", "d4", [pod("web", 2)]);
     assert_eq!(cluster.commands(), ["Empty: a"]);
 }
@@ -171,9 +174,9 @@ fn pods_that_tolerate_the_drain_need_their_budget_all_at_once() {
     let tolerant = reshaped(pod("db", 1), |shape| shape.tolerations = vec![tenon_api::Toleration::default()]);
     cluster.add("a", "d8", [tolerant.clone(), tolerant]);
     cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 0)];
-    assert!(matches!(cluster.kept("a"), Kept::PodBudget { .. }));
+    assert!(matches!(cluster.kept("a"), KeepReason::PodBudget { .. }));
     cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 1)];
-    assert_eq!(cluster.kept("a"), Kept::TolerantPods { pods: 2, budget: "default/db".into() });
+    assert_eq!(cluster.kept("a"), KeepReason::TolerantPods { pods: 2, budget: "default/db".into() });
     cluster.snapshot.pod_budgets = vec![pod_budget("db", "db", 2)];
     assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
 }
@@ -195,7 +198,7 @@ fn a_local_volume_keeps_its_node_even_without_a_pod_unless_it_is_ephemeral() {
         storage.set_claim("default/data", Some(&serde_json::from_value(claim).unwrap()));
         assert_eq!(
             cluster.decide().kept.get("n-1"),
-            is_kept.then_some(&Kept::LocalVolume("default/data".into())),
+            is_kept.then_some(&KeepReason::LocalVolume("default/data".into())),
             "{key} {owner}"
         );
     }
@@ -208,7 +211,7 @@ fn a_rollout_record_that_cannot_be_read_allows_nothing() {
         r#"{"halt": {"fault": "Unknown", "message": "", "until": "2030-01-01T00:00:00Z"}}"#;
     cluster.pool().metadata.annotations =
         Some([(annotation::ROLLOUT.into(), of_a_later_release.into())].into());
-    assert!(matches!(cluster.kept("n-1"), Kept::Limited { limit: Limit::Unreadable { .. }, .. }));
+    assert!(matches!(cluster.kept("n-1"), KeepReason::Limited { limit: CapReason::Unreadable { .. }, .. }));
 }
 
 #[test]
@@ -217,7 +220,10 @@ fn guessed_prices_move_no_pod_for_a_saving_and_still_let_an_empty_node_go() {
     cluster.add("a", "d8", [pod("web", 1)]);
     Arc::make_mut(&mut cluster.snapshot.pools[0].catalog).prices_are_guessed = true;
     assert_eq!(cluster.commands(), ["Empty: n-1"]);
-    assert_eq!(cluster.kept("a"), Kept::Limited { reason: Underutilized, limit: Limit::GuessedPrices });
+    assert_eq!(
+        cluster.kept("a"),
+        KeepReason::Limited { reason: Underutilized, limit: CapReason::GuessedPrices }
+    );
 }
 
 #[test]
@@ -244,5 +250,5 @@ fn a_trickle_of_pods_keeps_one_idle_node_and_no_more() {
     assert!(cluster.commands().is_empty());
     cluster.wait(1);
     assert_eq!(cluster.commands(), ["Underutilized: n-2 n-3"]);
-    assert!(matches!(cluster.kept("n-1"), Kept::Settling(_)));
+    assert!(matches!(cluster.kept("n-1"), KeepReason::Settling(_)));
 }

@@ -15,11 +15,11 @@ use serde_json::{Value, json};
 use tenon_api::{
     Condition, DisruptionPolicy, DisruptionReason,
     DisruptionReason::{Drifted, Empty, Underutilized},
-    NodeClaim, NodePool, Resources, Status,
+    DisruptionRecord, NodeClaim, NodePool, Record, Resources, Status,
     names::{self, annotation, condition, label},
 };
 
-use super::{Decision, Kept, Rules, Survey, command::running};
+use super::{Candidates, Decision, DisruptionOptions, KeepReason, command::running};
 use crate::{
     Catalog, InstanceType, NewNode, Node, Offering, Pod, PodShape, Pool, Snapshot,
     pod::{Owner, Phase},
@@ -73,7 +73,7 @@ pub(crate) fn reshaped(mut pod: Pod, change: impl FnOnce(&mut PodShape)) -> Pod 
 /// One on-demand pool, `default`, without budgets. Sizes `d2` to `d16` cost $0.05 a CPU, and a little more if small.
 pub(crate) struct Cluster {
     pub snapshot: Snapshot,
-    pub rules: Rules,
+    pub rules: DisruptionOptions,
     pub now: Timestamp,
 }
 
@@ -98,7 +98,7 @@ impl Cluster {
         let pool = Pool::new(Arc::new(serde_json::from_value(pool).unwrap()), Arc::new(Catalog::new(sizes)));
         Self {
             snapshot: Snapshot { pools: vec![pool], ..Snapshot::default() },
-            rules: Rules::default(),
+            rules: DisruptionOptions::default(),
             now: at(0),
         }
     }
@@ -116,18 +116,14 @@ impl Cluster {
             vec![Arc::new(DisruptionPolicy::new("careful", serde_json::from_value(spec).unwrap()))];
     }
 
-    /// Adds a node that was bought for these pods an hour ago, as the first capacity type that the pool allows.
-    pub fn add(&mut self, name: &str, size: &str, pods: impl IntoIterator<Item = Pod>) {
+    /// A planned node of the first capacity type that the pool allows.
+    pub fn new_node(&self, size: &str, pods: Vec<Arc<Pod>>) -> NewNode {
         let pool = &self.snapshot.pools[0];
         let instance_type = pool.catalog.get(size).unwrap().clone();
         let capacity_type = &pool.object.spec.template.spec.requirements[0].values[0];
         let offering =
             instance_type.offerings.iter().find(|o| o.capacity_type() == capacity_type).unwrap().clone();
-        let named = pods.into_iter().enumerate().map(|(number, pod)| {
-            let name = format!("{}-{name}-{number}", pod.name);
-            Arc::new(Pod { uid: name.clone(), name, ..pod })
-        });
-        let new = NewNode {
+        NewNode {
             pool: pool.name().into(),
             instance_type,
             offering,
@@ -135,9 +131,18 @@ impl Cluster {
             requirements: Vec::new(),
             requests: Resources::default(),
             daemon_overhead: Resources::default(),
-            pods: named.collect(),
+            pods,
             min_values_relaxed: false,
-        };
+        }
+    }
+
+    /// Adds a node that was bought for these pods an hour ago.
+    pub fn add(&mut self, name: &str, size: &str, pods: impl IntoIterator<Item = Pod>) {
+        let named = pods.into_iter().enumerate().map(|(number, pod)| {
+            let name = format!("{}-{name}-{number}", pod.name);
+            Arc::new(Pod { uid: name.clone(), name, ..pod })
+        });
+        let new = self.new_node(size, named.collect());
         let node = running(&self.snapshot, &new, name, at(-3600)).unwrap();
         self.snapshot.nodes.push(Arc::new(node));
         self.set(name, Condition::met(condition::INITIALIZED, ""));
@@ -172,8 +177,8 @@ impl Cluster {
         self.now += Duration::from_secs(seconds);
     }
 
-    fn survey(&self) -> Survey<'_> {
-        Survey::new(&self.snapshot, &self.rules, self.now)
+    fn survey(&self) -> Candidates<'_> {
+        Candidates::new(&self.snapshot, &self.rules, self.now)
     }
 
     fn decide(&self) -> Decision {
@@ -191,7 +196,7 @@ impl Cluster {
         self.decide().commands.iter().map(describe).collect()
     }
 
-    fn kept(&self, name: &str) -> Kept {
+    fn kept(&self, name: &str) -> KeepReason {
         let decision = self.decide();
         decision.kept.get(name).unwrap_or_else(|| panic!("{name} is not kept: {:?}", self.commands())).clone()
     }
@@ -201,7 +206,7 @@ impl Cluster {
         for (place, name) in nodes.iter().enumerate() {
             let replacements = Some(replacements.iter().map(|name| (*name).to_owned()).collect());
             let (command, since) = (nodes[0].to_owned(), self.now);
-            let mark = super::Mark {
+            let mark = DisruptionRecord {
                 command,
                 reason,
                 since,

@@ -5,7 +5,7 @@ use tenon_api::PlanRecord;
 use super::{rollouts::drifted, *};
 use crate::{
     Stage,
-    disruption::{Step, Stop, forget_doomed_moves},
+    disruption::{AbortReason, Step, drop_pods_of_failed_commands},
 };
 
 const UNFINISHED_MARK: &str =
@@ -22,10 +22,10 @@ fn a_command_that_was_cut_short_goes_on_only_if_it_has_bought_something() {
     let mut cluster = drifted(1);
     cluster.mark(Drifted, &["n1"], &[]);
     cluster.annotate("n1", annotation::DISRUPTION, UNFINISHED_MARK.into());
-    assert_eq!(cluster.step(), Step::CallOff(Stop::Interrupted));
+    assert_eq!(cluster.step(), Step::Abort(AbortReason::Interrupted));
     let mut seen_by_provisioning = cluster.snapshot.clone();
     seen_by_provisioning.pending = cluster.node("n1").pods.clone();
-    forget_doomed_moves(&mut seen_by_provisioning);
+    drop_pods_of_failed_commands(&mut seen_by_provisioning);
     assert!(seen_by_provisioning.pending.is_empty());
 
     add_replacement(&mut cluster);

@@ -1,15 +1,19 @@
 //! Drift commands, their progress, and the brakes on them.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use tenon_api::{HaltReason, RolloutRecord};
 
 use super::*;
 use crate::{
     Stage,
-    disruption::{Command, Fault, Limit, Mark, Pace, Rollout, Started, Step, Stop, progress},
+    disruption::{
+        AbortReason, CapReason, CheckedCommand, Command, DisruptionTimeouts, RunningCommand, Step, progress,
+        rollout,
+    },
     pod::Protection,
 };
 
-pub(super) const PACE: Pace = Pace {
+pub(super) const PACE: DisruptionTimeouts = DisruptionTimeouts {
     timeout: Duration::from_secs(600),
     ready_timeout: Duration::from_secs(300),
     backoff: Duration::from_secs(60),
@@ -27,36 +31,37 @@ pub(super) fn drifted(count: usize) -> Cluster {
 
 impl Cluster {
     /// Every change goes through the annotation, as after a restart.
-    fn rollout(&mut self, change: impl FnOnce(&mut Rollout, &Snapshot, &NodePool, Timestamp)) {
+    fn rollout(&mut self, change: impl FnOnce(&mut RolloutRecord, &Snapshot, &NodePool, Timestamp)) {
         let pool = &self.snapshot.pools[0].object;
-        let mut rollout = Rollout::of(pool);
+        let mut rollout = pool.rollout().or_default();
         change(&mut rollout, &self.snapshot, pool, self.now);
-        self.pool().metadata.annotations =
-            rollout.to_json().map(|json| [(annotation::ROLLOUT.into(), json)].into());
+        rollout.write(&mut self.pool().metadata);
     }
 
     fn advance(&mut self, revision: &str) {
         self.rollout(|rollout, snapshot, pool, now| {
-            rollout.advance(snapshot, pool, Some(revision), &PACE, now)
+            rollout::advance(rollout, snapshot, pool, Some(revision), &PACE, now)
         });
     }
 
-    fn halt(&mut self) -> Option<(Fault, Timestamp)> {
+    fn halt(&mut self) -> Option<(HaltReason, Timestamp)> {
         let now = self.now;
-        Rollout::of(self.pool()).halt(now).map(|halt| (halt.fault, halt.until))
+        self.pool().rollout().or_default().halt(now).map(|halt| (halt.fault, halt.until))
     }
 
     /// Drains a node and removes it. Its pod's successor runs on a new node.
     fn replace(&mut self, name: &str, ready: bool) {
         let node = self.node(name).clone();
-        self.rollout(|rollout, snapshot, pool, now| rollout.begin_drain(snapshot, pool, &node, Drifted, now));
+        self.rollout(|rollout, snapshot, pool, now| {
+            rollout::begin_drain(rollout, snapshot, pool, &node, Drifted, now)
+        });
         self.remove(name);
         self.add(&format!("new-{name}"), "d2", [Pod { ready, created_at: Some(self.now), ..pod("web", 2) }]);
         self.advance("1");
     }
 
     pub(super) fn step(&self) -> Step {
-        progress(&self.snapshot, &self.rules, &Started::all(&self.snapshot)[0], PACE.timeout, self.now)
+        progress(&self.snapshot, &self.rules, &RunningCommand::all(&self.snapshot)[0], PACE.timeout, self.now)
     }
 }
 
@@ -129,31 +134,32 @@ fn pods_that_stay_unready_halt_the_rollout_but_a_scale_down_does_not() {
     cluster.wait(1);
     let broken = cluster.snapshot.clone();
     cluster.advance("1");
-    assert_eq!(cluster.halt(), Some((Fault::PodsNotReady, at(360))));
+    assert_eq!(cluster.halt(), Some((HaltReason::PodsNotReady, at(360))));
     assert!(cluster.kept("n2").to_string().contains("pod default/web-new-n1-0 is not Ready 5m after"));
 
     cluster.snapshot = broken;
     cluster.node("new-n1").pods.clear();
     cluster.advance("1");
-    assert_eq!((cluster.halt(), Rollout::of(cluster.pool()).replaced), (None, 1));
+    assert_eq!((cluster.halt(), cluster.pool().rollout().or_default().replaced), (None, 1));
 }
 
 #[test]
 fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
     let mut cluster = drifted(5);
     let fail = |cluster: &mut Cluster| {
-        cluster
-            .rollout(|rollout, _, pool, now| rollout.fail(pool, Fault::ReplacementFailed, "no", &PACE, now));
+        cluster.rollout(|rollout, _, pool, now| {
+            rollout::fail(rollout, pool, HaltReason::ReplacementFailed, "no", &PACE, now)
+        });
     };
     fail(&mut cluster);
     fail(&mut cluster);
-    assert_eq!(cluster.halt(), Some((Fault::ReplacementFailed, at(60))));
+    assert_eq!(cluster.halt(), Some((HaltReason::ReplacementFailed, at(60))));
     assert!(cluster.commands().is_empty());
     cluster.wait(60);
     cluster.advance("1");
     assert_eq!(cluster.commands().len(), 1);
     fail(&mut cluster);
-    assert_eq!(cluster.halt(), Some((Fault::ReplacementFailed, at(180))));
+    assert_eq!(cluster.halt(), Some((HaltReason::ReplacementFailed, at(180))));
 
     // A pool that is created anew has another generation and the same spec.
     cluster.pool().metadata.generation = Some(2);
@@ -168,7 +174,7 @@ fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
 
     cluster.snapshot.nodes.clear();
     cluster.advance("2");
-    assert_eq!(cluster.pool().metadata.annotations, None);
+    assert!(cluster.pool().rollout().is_absent());
 }
 
 #[test]
@@ -177,8 +183,8 @@ fn canaries_go_first_and_soak() {
     cluster.policy(json!({"canary": {"nodes": 1, "soak": "10m"}}));
     assert_eq!(cluster.commands().len(), 1);
     cluster.replace("n1", true);
-    let limit = Limit::Soak { policy: "careful".into(), until: at(600) };
-    assert_eq!(cluster.kept("n2"), Kept::Limited { reason: Drifted, limit });
+    let limit = CapReason::Soak { policy: "careful".into(), until: at(600) };
+    assert_eq!(cluster.kept("n2"), KeepReason::Limited { reason: Drifted, limit });
     cluster.wait(600);
     assert_eq!(cluster.commands().len(), 4);
 }
@@ -191,12 +197,13 @@ fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget()
         cluster.add("roomy", "d8", [pod("api", 1)]);
         cluster.mark(Drifted, &["n1"], &[]);
         let node = cluster.node("n1").clone();
-        cluster
-            .rollout(|rollout, snapshot, pool, now| rollout.begin_drain(snapshot, pool, &node, Drifted, now));
+        cluster.rollout(|rollout, snapshot, pool, now| {
+            rollout::begin_drain(rollout, snapshot, pool, &node, Drifted, now)
+        });
         cluster.claim("n1").metadata.deletion_timestamp = Some(Time(at(0)));
         cluster.wait(600);
         cluster.advance(revision);
-        let rolling_out = Kept::Limited { reason: Underutilized, limit: Limit::RollingOut };
+        let rolling_out = KeepReason::Limited { reason: Underutilized, limit: CapReason::RollingOut };
         assert_eq!(cluster.kept("roomy"), rolling_out);
         cluster.wait(1);
         assert_eq!(cluster.commands(), ["Underutilized: roomy → d2"]);
@@ -204,7 +211,7 @@ fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget()
         cluster.policy(json!({"canary": {"nodes": 1, "soak": "10m"}}));
         assert_eq!(cluster.kept("roomy"), rolling_out);
         cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
-        assert!(matches!(cluster.kept("roomy"), Kept::Limited { limit: Limit::Budget { .. }, .. }));
+        assert!(matches!(cluster.kept("roomy"), KeepReason::Limited { limit: CapReason::Budget { .. }, .. }));
     }
 }
 
@@ -212,17 +219,25 @@ fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget()
 fn a_command_is_confirmed_beside_its_peers_but_not_past_a_budget_that_has_shrunk() {
     let mut cluster = Cluster::selling([size("d4", 4, 16, 0.2), size("d9", 9, 36, 0.45)]);
     ["a", "b", "c"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 3)]));
-    let command = cluster.decide().commands.remove(0);
-    cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+    let command = cluster.survey().validate(&cluster.decide().commands).remove(0).unwrap();
+    cluster.rollout(|rollout, snapshot, _, now| rollout::begin_consolidation(rollout, snapshot, now));
     let whole = [command.clone()];
     assert_eq!(cluster.survey().confirm(&whole), [Ok(())]);
 
     cluster.disruption(json!({"budgets": [{"nodes": "2"}]}));
     let refusal = cluster.survey().confirm(&whole);
-    assert!(matches!(refusal[..], [Err(Kept::Limited { limit: Limit::Budget { .. }, .. })]), "{refusal:?}");
-    assert_eq!(cluster.survey().confirm(&[Command { queued: 1, ..command.clone() }]), [Ok(())]);
-    let singles: Vec<_> =
-        command.nodes.iter().map(|node| Command { nodes: vec![node.clone()], ..command.clone() }).collect();
+    assert!(
+        matches!(refusal[..], [Err(KeepReason::Limited { limit: CapReason::Budget { .. }, .. })]),
+        "{refusal:?}"
+    );
+    assert_eq!(cluster.survey().confirm(&[command.clone().with_queued(1)]), [Ok(())]);
+    let singles: Vec<_> = command
+        .nodes
+        .iter()
+        .map(|node| {
+            CheckedCommand::new(Command { nodes: vec![node.clone()], ..Command::clone(&command) }, Vec::new())
+        })
+        .collect();
     assert!(matches!(cluster.survey().confirm(&singles)[..], [Ok(()), Ok(()), Err(_)]));
 }
 
@@ -243,10 +258,10 @@ fn a_consolidation_that_is_bought_back_is_not_repeated_at_once() {
     cluster.add("a", "d8", [pod("web", 1)]);
     for wait in [60, 120, 240] {
         assert_eq!(cluster.commands().len(), 1);
-        cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+        cluster.rollout(|rollout, snapshot, _, now| rollout::begin_consolidation(rollout, snapshot, now));
         cluster.advance("1");
         cluster.wait(wait - 1);
-        assert!(matches!(cluster.kept("a"), Kept::Limited { limit: Limit::Setback(_), .. }));
+        assert!(matches!(cluster.kept("a"), KeepReason::Limited { limit: CapReason::Setback(_), .. }));
         cluster.wait(1);
     }
 }
@@ -258,7 +273,7 @@ fn after_a_setback_the_same_pods_move_only_to_reserved_room() {
     cluster.add("roomy", "d8", []);
     cluster.node("roomy").do_not_disrupt = true;
     assert_eq!(cluster.commands(), ["Underutilized: a"]);
-    cluster.rollout(|rollout, snapshot, _, now| rollout.begin_consolidation(snapshot, now));
+    cluster.rollout(|rollout, snapshot, _, now| rollout::begin_consolidation(rollout, snapshot, now));
     cluster.advance("1");
     cluster.wait(60);
     assert_eq!(cluster.commands(), ["Underutilized: a → d2"]);
@@ -288,7 +303,7 @@ fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     cluster.node("new").pods.push(Arc::new(pod("intruder", 2)));
     assert_eq!(cluster.step(), Step::Wait("room for pod default/web-b-0".into()));
     cluster.wait(601);
-    assert!(matches!(cluster.step(), Step::CallOff(Stop::Stuck { .. })));
+    assert!(matches!(cluster.step(), Step::Abort(AbortReason::Stuck { .. })));
 }
 
 #[test]
@@ -297,9 +312,9 @@ fn a_queued_node_waits_until_the_budget_has_room_for_it() {
     cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
     ["a", "b", "new"].into_iter().for_each(|name| cluster.add(name, "d4", []));
     cluster.mark(Underutilized, &["a", "b"], &["new"]);
-    let mark = Mark { queued: true, ..Mark::of(cluster.node("b")).unwrap() };
+    let mark = DisruptionRecord { queued: true, ..cluster.node("b").disruption().unwrap() };
     cluster.annotate("b", annotation::DISRUPTION, mark.to_json());
-    assert_eq!(Started::all(&cluster.snapshot)[0].admitted().len(), 1);
+    assert_eq!(RunningCommand::all(&cluster.snapshot)[0].admitted().len(), 1);
 
     cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
     assert!(matches!(cluster.step(), Step::Wait(what) if what.contains("(nodes: 1) is used up")));
@@ -317,16 +332,19 @@ fn a_command_is_called_off_when_its_grounds_are_gone() {
         cluster.mark(Drifted, &["n1"], &["new"]);
         assert_eq!(cluster.step(), Step::Drain(1));
         change(&mut cluster);
-        let Step::CallOff(stop) = cluster.step() else { panic!("it goes on") };
-        (stop.fault(), stop.to_string())
+        let Step::Abort(stop) = cluster.step() else { panic!("it goes on") };
+        (stop.halt_reason(), stop.to_string())
     };
-    assert_eq!(stop(|c| c.remove("new")).0, Some(Fault::ReplacementFailed));
-    assert_eq!(stop(|c| c.drift("new", "ImageDrift")).0, Some(Fault::ReplacementDrifted));
+    assert_eq!(stop(|c| c.remove("new")).0, Some(HaltReason::ReplacementFailed));
+    assert_eq!(stop(|c| c.drift("new", "ImageDrift")).0, Some(HaltReason::ReplacementDrifted));
     let late = stop(|c| {
         c.node("new").ready = false;
         c.wait(601);
     });
-    assert_eq!(late, (Some(Fault::ReplacementFailed), "replacement new was not ready within 10m".into()));
+    assert_eq!(
+        late,
+        (Some(HaltReason::ReplacementFailed), "replacement new was not ready within 10m".into())
+    );
     let reverted = stop(|c| c.claim("n1").status.as_mut().unwrap().conditions.remove(condition::DRIFTED));
     assert_eq!(reverted, (None, "it is no longer Drifted".into()));
     assert!(stop(|c| c.policy(json!({"paused": true}))).1.contains("DisruptionPolicy careful is paused"));
@@ -342,11 +360,12 @@ fn a_halt_of_release_1_still_ends_with_an_edit_and_a_new_one_outlasts_a_new_gene
     let (snapshot, now) = (cluster.snapshot.clone(), cluster.now);
     let released =
         json!({"halt": {"fault": "ReplacementFailed", "message": "", "until": at(600), "generation": 1}});
-    let (mut old, mut new): (Rollout, _) = (serde_json::from_value(released).unwrap(), Rollout::default());
-    new.fail(cluster.pool(), Fault::ReplacementFailed, "no", &PACE, now);
+    let (mut old, mut new): (RolloutRecord, _) =
+        (serde_json::from_value(released).unwrap(), RolloutRecord::default());
+    rollout::fail(&mut new, cluster.pool(), HaltReason::ReplacementFailed, "no", &PACE, now);
     let mut are_halted = |pool: &NodePool| {
         [&mut old, &mut new].map(|rollout| {
-            rollout.advance(&snapshot, pool, None, &PACE, now);
+            rollout::advance(rollout, &snapshot, pool, None, &PACE, now);
             rollout.halt(now).is_some()
         })
     };

@@ -13,7 +13,7 @@ use tenon_api::{
 
 use crate::{
     Catalog, InstanceType, Node, Offering, Options, Plan, Pod, PodShape, Pool, Snapshot,
-    disruption::{Command, Rules, Survey},
+    disruption::{Candidates, Command, DisruptionOptions},
     plan,
     pod::Owner,
 };
@@ -54,12 +54,6 @@ fn catalog() -> Catalog {
         }
     }
     Catalog::new(sizes.into_iter().take(400))
-}
-
-fn free(node: &Node) -> Resources {
-    let mut free = node.allocatable.clone();
-    free -= &node.requested();
-    free
 }
 
 impl Simulation {
@@ -123,11 +117,11 @@ impl Simulation {
         self.rng.shuffle(&mut pods);
         pods.retain(|pod| {
             let share = |node: &Node| {
-                let (free, all) = (free(node), &node.allocatable);
+                let room = node.room();
+                let (free, all) = (room.resources(), &node.allocatable);
                 free.cpu as f64 / all.cpu as f64 + free.memory as f64 / all.memory as f64
             };
-            let fitting =
-                self.snapshot.nodes.iter_mut().filter(|node| pod.shape.requests.fits_in(&free(node)));
+            let fitting = self.snapshot.nodes.iter_mut().filter(|node| node.room().fits(pod));
             let best = fitting.max_by(|a, b| share(a).total_cmp(&share(b)));
             let bind = |node: &mut Node| {
                 node.pods.push(Arc::new(Pod { node: Some(node.name.clone()), ..Pod::clone(pod) }))
@@ -153,10 +147,11 @@ impl Simulation {
     /// Carries out one decision, and says whether it had any command. Reservation steers the pods
     /// that are planned for replacements; the scheduler places the others as it likes.
     pub fn consolidate(&mut self) -> bool {
-        let (snapshot, rules) = (self.snapshot.clone(), Rules::default());
-        let survey = Survey::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
+        let (snapshot, rules) = (self.snapshot.clone(), DisruptionOptions::default());
+        let survey = Candidates::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
         let proposed = survey.decide(&[Empty, Underutilized], 0).commands;
-        let commands: Vec<_> = survey.validate(&proposed).into_iter().flatten().collect();
+        let commands: Vec<_> =
+            survey.validate(&proposed).iter().flatten().map(|checked| Command::clone(checked)).collect();
         let mut unsteered = Vec::new();
         for mut command in commands.iter().cloned() {
             self.evicted += command.pods_moved();

@@ -51,7 +51,7 @@ proptest! {
         let protects = text == "true" || tenon_api::parse_duration(&text).is_ok_and(|time| !time.is_zero());
         prop_assert_eq!(pod.is_protected(started), protects);
         prop_assert!(protects || !pod.is_protected(started + std::time::Duration::from_secs(age.into())));
-        let node = Node { pods: vec![Arc::new(pod)], ..Node::default() };
+        let node = Node { pods: vec![Arc::new(pod)], ..Node::new("n", crate::Stage::Running) };
         prop_assert!((1.0..=11.0).contains(&crate::disruption::disruption_cost(&node)));
     }
 }

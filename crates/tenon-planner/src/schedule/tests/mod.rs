@@ -17,10 +17,8 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, InstanceType, NewNode, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
-    launch::{self, Headroom},
-    plan,
-    pod::Shapes,
+    Catalog, InstanceType, Ledger, NewNode, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
+    launch, plan, pod::Shapes,
 };
 
 const GIB: i64 = 1 << 30;
@@ -132,13 +130,12 @@ fn node(name: &str, size: &str, zone: &str, pods: Vec<Arc<Pod>>) -> Node {
     labels.insert(label::HOSTNAME.to_owned(), name.to_owned());
     let InstanceType { capacity, allocatable, volume_slots, .. } = size;
     Node {
-        name: name.into(),
         labels: labels.into(),
         capacity,
         allocatable,
         volume_slots,
         pods,
-        ..Node::default()
+        ..Node::new(name, crate::Stage::Running)
     }
 }
 
@@ -203,8 +200,8 @@ impl World {
         for node in &plan.new_nodes {
             let pool = self.snapshot.pool(&node.pool).unwrap();
             let record = PlanRecord { choice: Some(node.choice()), ..PlanRecord::default() };
-            let claim = launch::claim("claim", &pool.object, node, &record);
-            assert_eq!(launch::choices(&claim, &pool.catalog, &Headroom::default())[0], node.choice());
+            let claim = launch::unchecked_claim("claim", &pool.object, node, &record);
+            assert_eq!(launch::choices(&claim, &pool.catalog, &Ledger::default())[0], node.choice());
         }
         plan
     }

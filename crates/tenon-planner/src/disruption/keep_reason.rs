@@ -5,7 +5,7 @@ use tenon_api::DisruptionReason;
 
 /// Each message names what a person would have to change. Prices are in USD an hour.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Kept {
+pub enum KeepReason {
     #[error("it belongs to no NodePool")]
     NoPool,
     #[error("it is not initialized yet")]
@@ -29,7 +29,7 @@ pub enum Kept {
     )]
     TolerantPods { pods: usize, budget: String },
     #[error("{limit}, so no node is disrupted as {reason}")]
-    Limited { reason: DisruptionReason, limit: Limit },
+    Limited { reason: DisruptionReason, limit: CapReason },
 
     #[error("NodePool {0} is static, and holds its replicas whatever pods there are")]
     Static(String),
@@ -77,7 +77,7 @@ pub enum Kept {
 
 /// What holds back a pool's disruptions.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Limit {
+pub enum CapReason {
     #[error("spec.disruption.budgets[{index}] of NodePool {pool} (nodes: {nodes}) is used up")]
     Budget { pool: String, index: usize, nodes: String },
     #[error("{object} cannot be read: {problem}")]
@@ -110,7 +110,7 @@ pub enum Limit {
     GuessedPrices,
 }
 
-impl Kept {
+impl KeepReason {
     /// A stable name, for JSON output and metrics.
     pub fn code(&self) -> &'static str {
         match self {
@@ -123,7 +123,7 @@ impl Kept {
                 "PodDisruptionBudget"
             }
             Self::LocalVolume(_) => "LocalVolume",
-            Self::Limited { limit: Limit::Halted { .. }, .. } => "RolloutHalted",
+            Self::Limited { limit: CapReason::Halted { .. }, .. } => "RolloutHalted",
             Self::Limited { .. } => "Limited",
             Self::Static(_) | Self::NeverConsolidated(_) | Self::NotEmpty { .. } => "ConsolidationDisabled",
             Self::Settling(_) => "Settling",
@@ -140,10 +140,10 @@ impl Kept {
     }
 
     /// Whether the reason goes away without anyone's doing, so that it is not worth an event.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Limited { limit, .. } => {
-                matches!(limit, Limit::SlowStart | Limit::RollingOut | Limit::Consolidating)
+                matches!(limit, CapReason::SlowStart | CapReason::RollingOut | CapReason::Consolidating)
             }
             _ => matches!(
                 self,

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Record;
 use crate::{NodeClaim, names::annotation};
 
-/// One thing that can be bought.
+/// Names an offering: a size, in one zone, of one capacity type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Choice {
@@ -22,7 +23,7 @@ impl std::fmt::Display for Choice {
     }
 }
 
-/// A stored format: add only fields that have defaults.
+/// The annotation `tenon.dev/plan` of a claim.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PlanRecord {
@@ -42,10 +43,11 @@ pub struct PlanRecord {
     /// How many successors of running pods the claim is for, by owner. Dropped with `pods`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub expects: BTreeMap<String, usize>,
-    /// How many sizes the class could buy then. A process that has seen no other listing can tell by
-    /// this that the one before it is cut short.
+    /// How many sizes the class could buy when the claim was made. After a restart, a catalog with far fewer
+    /// is taken to be incomplete, and not to mean that the node's size was withdrawn.
     pub catalog_size: usize,
-    /// When the claim was made. Its `creationTimestamp` has whole seconds, and another machine's clock.
+    /// When the claim was made. `creationTimestamp` will not do: it has only whole seconds, and comes from
+    /// the API server's clock.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at: Option<Timestamp>,
     /// Why the claim was made, for people.
@@ -54,18 +56,18 @@ pub struct PlanRecord {
 
 impl PlanRecord {
     /// Whether the node is still being kept for particular pods.
-    pub fn is_holding(&self) -> bool {
+    pub fn has_assigned_pods(&self) -> bool {
         self.reserved || !self.pods.is_empty() || !self.expects.is_empty()
     }
+}
 
-    pub fn to_json(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
-    }
+impl Record for PlanRecord {
+    const ANNOTATION: &str = annotation::PLAN;
 }
 
 impl NodeClaim {
     /// Empty for a claim that was written by hand, or whose record cannot be read.
     pub fn plan(&self) -> PlanRecord {
-        self.annotation(annotation::PLAN).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+        PlanRecord::read(&self.metadata).or_default()
     }
 }

@@ -7,11 +7,11 @@ use rustc_hash::FxHashSet;
 use tenon_api::{
     DisruptionPolicy, DisruptionReason,
     DisruptionReason::{Drifted, Empty, Underutilized},
-    NodePool,
+    NodePool, Stored,
     names::{annotation, condition},
 };
 
-use super::{Kept, Limit, Mark, Rollout, Rules};
+use super::{CapReason, DisruptionOptions, KeepReason, rollout};
 use crate::{Node, Pool, Snapshot, Stage};
 
 /// A machine that takes longer than this to be deleted stops holding up the others.
@@ -28,14 +28,14 @@ struct Cap {
     pool: Option<String>,
     reasons: Vec<DisruptionReason>,
     left: usize,
-    limit: Limit,
+    limit: CapReason,
     /// Removing a node that needs no replacement and moves no pod risks nothing that this cap is for.
     spares_empty: bool,
 }
 
 /// Every cap in force. The most telling comes first.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Allowances(Vec<Cap>);
+pub(super) struct DisruptionCaps(Vec<Cap>);
 
 pub(super) fn policies<'a>(
     snapshot: &'a Snapshot,
@@ -45,12 +45,15 @@ pub(super) fn policies<'a>(
 }
 
 /// The snapshot's holds on a pool, and a rollout record that cannot be read: that may have had a halt.
-pub(super) fn holds(pool: &Pool) -> impl Iterator<Item = Limit> {
-    let damaged = Rollout::read(&pool.object).err().map(|error| Limit::Unreadable {
-        object: format!("the annotation {} of NodePool {}", annotation::ROLLOUT, pool.name()),
-        problem: format!("{error}; remove it to go on"),
-    });
-    damaged.into_iter().chain(pool.holds.iter().cloned())
+pub(super) fn holds(pool: &Pool) -> impl Iterator<Item = CapReason> {
+    let damaged = match pool.object.rollout() {
+        Stored::Absent | Stored::Valid(_) => None,
+        Stored::Unreadable(error) => Some(CapReason::Unreadable {
+            object: format!("the annotation {} of NodePool {}", annotation::ROLLOUT, pool.name()),
+            problem: format!("{error}; remove it to go on"),
+        }),
+    };
+    damaged.into_iter().chain(pool.disruption_blocks.iter().cloned())
 }
 
 pub(super) fn name_of(policy: &DisruptionPolicy) -> String {
@@ -65,8 +68,8 @@ impl Cap {
     }
 }
 
-impl Allowances {
-    pub fn new(snapshot: &Snapshot, rules: &Rules, now: Timestamp) -> Self {
+impl DisruptionCaps {
+    pub fn new(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp) -> Self {
         let mut caps = Self::default();
         if rules.ignore_delays {
             return caps;
@@ -77,7 +80,7 @@ impl Allowances {
             since.is_some_and(|since| now.duration_since(since) > LONGEST_DELETION)
         };
         let mut by_pool = BTreeMap::<&str, Vec<&Node>>::new();
-        for node in snapshot.nodes.iter().filter(|node| node.stage >= Stage::Running && !is_gone(node)) {
+        for node in snapshot.nodes.iter().filter(|node| !node.stage.is_starting() && !is_gone(node)) {
             let never_ran = node.stage == Stage::Leaving
                 && !node
                     .claim
@@ -95,26 +98,33 @@ impl Allowances {
         if let Some(most) = rules.max_disrupted_nodes {
             let leaving = by_pool.values().flatten().filter(|node| node.stage == Stage::Leaving).count();
             let (reasons, left) = (vec![Empty, Drifted, Underutilized], most.saturating_sub(leaving));
-            caps.0.push(Cap { pool: None, reasons, left, limit: Limit::Cluster(most), spares_empty: false });
+            caps.0.push(Cap {
+                pool: None,
+                reasons,
+                left,
+                limit: CapReason::Cluster(most),
+                spares_empty: false,
+            });
         }
         caps
     }
 
     fn add_holds(&mut self, pool: &Pool) {
-        for limit in holds(pool).chain(pool.catalog.prices_are_guessed.then_some(Limit::GuessedPrices)) {
+        for limit in holds(pool).chain(pool.catalog.prices_are_guessed.then_some(CapReason::GuessedPrices)) {
             let reasons = match limit {
-                Limit::GuessedPrices => vec![Underutilized],
-                Limit::BackingOff { .. } => vec![Drifted, Underutilized],
+                CapReason::GuessedPrices => vec![Underutilized],
+                CapReason::BackingOff { .. } => vec![Drifted, Underutilized],
                 _ => vec![Empty, Drifted, Underutilized],
             };
-            let spares_empty = matches!(limit, Limit::BackingOff { .. }) && !pool.object.is_static();
+            let spares_empty = matches!(limit, CapReason::BackingOff { .. }) && !pool.object.is_static();
             self.0.push(Cap { pool: Some(pool.name().to_owned()), reasons, left: 0, limit, spares_empty });
         }
     }
 
     fn add_pool(&mut self, snapshot: &Snapshot, pool: &NodePool, nodes: &[&Node], now: Timestamp) {
-        let mut add = |reasons: &[DisruptionReason], left: usize, limit: Limit| {
-            let spares_empty = matches!(limit, Limit::SlowStart | Limit::Hourly { .. }) && !pool.is_static();
+        let mut add = |reasons: &[DisruptionReason], left: usize, limit: CapReason| {
+            let spares_empty =
+                matches!(limit, CapReason::SlowStart | CapReason::Hourly { .. }) && !pool.is_static();
             self.0.push(Cap {
                 pool: Some(pool.name().to_owned()),
                 reasons: reasons.to_vec(),
@@ -127,12 +137,15 @@ impl Allowances {
             [Empty, Drifted, Underutilized].into_iter().filter(|reason| applies(*reason)).collect()
         };
         let all = those(&|_| true);
-        let rollout = Rollout::of(pool);
+        let rollout = pool.rollout().or_default();
         let leaving = || nodes.iter().filter(|node| node.stage == Stage::Leaving);
-        let marked =
-            |reason| leaving().filter(move |node| Mark::of(node).is_some_and(|mark| mark.reason == reason));
+        let marked = |reason| {
+            leaving().filter(move |node| node.disruption().is_some_and(|mark| mark.reason == reason))
+        };
         let unrecorded = |reason| {
-            marked(reason).map(|node| node.claim_name()).filter(|claim| !rollout.has_recorded(claim))
+            marked(reason)
+                .map(|node| node.claim_name())
+                .filter(|claim| !rollout::has_recorded(&rollout, claim))
         };
         let rolling: Vec<_> = rollout.moves.keys().map(String::as_str).chain(unrecorded(Drifted)).collect();
         let mut awaits_canaries = false;
@@ -141,32 +154,32 @@ impl Allowances {
             add(
                 &[Drifted, Underutilized],
                 0,
-                Limit::Halted { cause: halt.message.clone(), until: halt.until },
+                CapReason::Halted { cause: halt.message.clone(), until: halt.until },
             );
         }
         for policy in policies(snapshot, pool) {
             let (spec, name) = (&policy.spec, || name_of(policy));
             if spec.paused {
-                add(&all, 0, Limit::Paused(name()));
+                add(&all, 0, CapReason::Paused(name()));
             }
             for reason in &all {
                 let windows = spec.windows.iter().filter(|window| window.applies_to(*reason));
                 match windows.map(|window| window.is_open(now)).collect::<Result<Vec<_>, _>>() {
                     Ok(open) if open.is_empty() || open.contains(&true) => {}
-                    Ok(_) => add(&[*reason], 0, Limit::Window(name())),
+                    Ok(_) => add(&[*reason], 0, CapReason::Window(name())),
                     Err(problem) => {
                         let object = format!("a window of DisruptionPolicy {}", name());
-                        add(&[*reason], 0, Limit::Unreadable { object, problem });
+                        add(&[*reason], 0, CapReason::Unreadable { object, problem });
                     }
                 }
             }
             if let Some(most) = spec.max_nodes_per_hour.map(|most| usize::try_from(most).unwrap_or(0)) {
                 let marked = unrecorded(Drifted).chain(unrecorded(Underutilized)).count();
-                let used = rollout.drained_in_last_hour(now) + marked;
+                let used = rollout::drained_in_last_hour(&rollout, now) + marked;
                 add(
                     &[Drifted, Underutilized],
                     most.saturating_sub(used),
-                    Limit::Hourly { policy: name(), most },
+                    CapReason::Hourly { policy: name(), most },
                 );
             }
             if let Some(canary) = &spec.canary {
@@ -176,10 +189,11 @@ impl Allowances {
                     add(
                         &[Drifted],
                         (first - rollout.replaced).saturating_sub(rolling.len()),
-                        Limit::Canary(name()),
+                        CapReason::Canary(name()),
                     );
-                } else if let Some(until) = rollout.soaks_until(first, canary.soak.duration(), now) {
-                    add(&[Drifted, Underutilized], 0, Limit::Soak { policy: name(), until });
+                } else if let Some(until) = rollout::soaks_until(&rollout, first, canary.soak.duration(), now)
+                {
+                    add(&[Drifted, Underutilized], 0, CapReason::Soak { policy: name(), until });
                 }
             }
         }
@@ -199,8 +213,11 @@ impl Allowances {
             match budget.is_active(now).and_then(|active| Ok(active.then_some(budget.allowance(total)?))) {
                 Ok(None) => {}
                 Ok(Some(most)) => {
-                    let limit =
-                        Limit::Budget { pool: pool.name().to_owned(), index, nodes: budget.nodes.clone() };
+                    let limit = CapReason::Budget {
+                        pool: pool.name().to_owned(),
+                        index,
+                        nodes: budget.nodes.clone(),
+                    };
                     add(&reasons, most.saturating_sub(down), limit.clone());
                     if recovering > 0 && budget.applies_to(Drifted) {
                         add(&[Drifted], most.saturating_sub(down + recovering), limit);
@@ -208,12 +225,12 @@ impl Allowances {
                 }
                 Err(error) => {
                     let object = format!("spec.disruption.budgets[{index}] of NodePool {}", pool.name());
-                    add(&all, 0, Limit::Unreadable { object, problem: error.to_string() });
+                    add(&all, 0, CapReason::Unreadable { object, problem: error.to_string() });
                 }
             }
         }
 
-        add(&[Drifted], rollout.width().saturating_sub(rolling.len()), Limit::SlowStart);
+        add(&[Drifted], rollout::max_in_flight(&rollout).saturating_sub(rolling.len()), CapReason::SlowStart);
         // A pod can hold a drain for ever. Consolidation would launch what the canaries have yet to prove.
         let is_stalled = |node: &Node| {
             let since = node.claim.as_ref().and_then(|claim| claim.deleted_at());
@@ -222,22 +239,22 @@ impl Allowances {
         let stalled: FxHashSet<_> =
             leaving().filter(|node| is_stalled(node)).map(|node| node.claim_name()).collect();
         if rolling.iter().any(|claim| !stalled.contains(claim)) {
-            add(&[Underutilized], 0, Limit::RollingOut);
+            add(&[Underutilized], 0, CapReason::RollingOut);
         }
-        if let Some(limit) = rollout.consolidation_brake(now) {
+        if let Some(limit) = rollout::consolidation_cap(&rollout, now) {
             add(&[Underutilized], 0, limit);
         }
     }
 
     /// Whether one more node may go.
-    pub fn admits(&self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
+    pub fn admits(&self, node: &Node, reason: DisruptionReason) -> Result<(), KeepReason> {
         match self.0.iter().find(|cap| cap.left == 0 && cap.binds(node, reason)) {
-            Some(cap) => Err(Kept::Limited { reason, limit: cap.limit.clone() }),
+            Some(cap) => Err(KeepReason::Limited { reason, limit: cap.limit.clone() }),
             None => Ok(()),
         }
     }
 
-    pub fn take(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
+    pub fn take(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), KeepReason> {
         self.admits(node, reason)?;
         self.spend(node, reason);
         Ok(())
@@ -247,7 +264,7 @@ impl Allowances {
         for cap in self.0.iter_mut().filter(|cap| cap.pool.as_deref().is_none_or(|p| node.pool() == Some(p)))
         {
             // A leaving node counts against each budget, whichever reasons that budget is about.
-            if cap.binds(node, reason) || matches!(cap.limit, Limit::Budget { .. }) {
+            if cap.binds(node, reason) || matches!(cap.limit, CapReason::Budget { .. }) {
                 cap.left = cap.left.saturating_sub(1);
             }
         }
@@ -257,7 +274,7 @@ impl Allowances {
                 pool,
                 reasons: vec![Underutilized],
                 left: 0,
-                limit: Limit::RollingOut,
+                limit: CapReason::RollingOut,
                 spares_empty: false,
             };
             if !self.0.contains(&cap) {
@@ -271,10 +288,10 @@ impl Allowances {
         &mut self,
         nodes: impl ExactSizeIterator<Item = &'a Arc<Node>>,
         reason: DisruptionReason,
-    ) -> Result<usize, Kept> {
+    ) -> Result<usize, KeepReason> {
         let may_queue = reason == Underutilized && nodes.len() <= LONGEST_QUEUE;
         let (mut left, mut queued) = (self.clone(), 0);
-        let mut unbudgeted = self.without(|limit| matches!(limit, Limit::Budget { .. }));
+        let mut unbudgeted = self.without(|limit| matches!(limit, CapReason::Budget { .. }));
         for node in nodes {
             self.admits(node, reason)?;
             unbudgeted.take(node, reason)?;
@@ -289,7 +306,7 @@ impl Allowances {
         Ok(queued)
     }
 
-    pub fn without(&self, is_dropped: impl Fn(&Limit) -> bool) -> Self {
+    pub fn without(&self, is_dropped: impl Fn(&CapReason) -> bool) -> Self {
         Self(self.0.iter().filter(|cap| !is_dropped(&cap.limit)).cloned().collect())
     }
 }

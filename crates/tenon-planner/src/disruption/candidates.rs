@@ -15,11 +15,14 @@ use tenon_api::{
 };
 
 use super::{
-    Kept, Rules,
-    allowance::Allowances,
+    DisruptionOptions, KeepReason,
+    caps::DisruptionCaps,
     settling::{overdue_nodes, settling_until},
 };
-use crate::{Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, drift};
+use crate::{
+    Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, drift,
+    eviction::{self, Verdict},
+};
 
 /// One of Tenon's nodes that nothing guards against every disruption.
 #[derive(Clone, Debug)]
@@ -30,30 +33,30 @@ pub(super) struct Candidate<'a> {
     pub pool: &'a Pool,
     pub drifted_since: Option<Timestamp>,
     /// Whether it may be consolidated: as `Empty`, or as `Underutilized`.
-    pub consolidation: Result<DisruptionReason, Kept>,
+    pub consolidation: Result<DisruptionReason, KeepReason>,
 }
 
 #[derive(Debug)]
-pub struct Survey<'a> {
+pub struct Candidates<'a> {
     pub(super) snapshot: &'a Snapshot,
-    pub(super) rules: &'a Rules,
+    pub(super) rules: &'a DisruptionOptions,
     pub(super) now: Timestamp,
     pub(super) candidates: Vec<Candidate<'a>>,
-    pub(super) guarded: Vec<(&'a Arc<Node>, Kept)>,
-    pub(super) allowances: Allowances,
+    pub(super) guarded: Vec<(&'a Arc<Node>, KeepReason)>,
+    pub(super) caps: DisruptionCaps,
 }
 
-impl<'a> Survey<'a> {
-    pub fn new(snapshot: &'a Snapshot, rules: &'a Rules, now: Timestamp) -> Self {
+impl<'a> Candidates<'a> {
+    pub fn new(snapshot: &'a Snapshot, rules: &'a DisruptionOptions, now: Timestamp) -> Self {
         let (mut candidates, mut guarded) = (Vec::new(), Vec::new());
         let (mut guards, overdue) = (Guards::new(snapshot, now), overdue_nodes(snapshot, now));
         for (index, node) in snapshot.nodes.iter().enumerate().filter(|(_, node)| node.claim.is_some()) {
             let mut candidate = || {
-                let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(Kept::NoPool)?;
+                let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(KeepReason::NoPool)?;
                 match node.stage {
-                    Stage::Planned | Stage::Booting => return Err(Kept::NotInitialized),
-                    Stage::Leaving => return Err(Kept::Leaving),
-                    Stage::Running if node.nominated => return Err(Kept::Nominated),
+                    Stage::Planned | Stage::Booting => return Err(KeepReason::NotInitialized),
+                    Stage::Leaving => return Err(KeepReason::Leaving),
+                    Stage::Running if node.nominated => return Err(KeepReason::Nominated),
                     Stage::Running => {}
                 }
                 let drifted_since = drifted_since(node);
@@ -69,7 +72,7 @@ impl<'a> Survey<'a> {
                 Err(kept) => guarded.push((node, kept)),
             }
         }
-        Self { snapshot, rules, now, candidates, guarded, allowances: Allowances::new(snapshot, rules, now) }
+        Self { snapshot, rules, now, candidates, guarded, caps: DisruptionCaps::new(snapshot, rules, now) }
     }
 
     /// How many nodes could be disrupted for a reason, if budgets and prices allowed.
@@ -91,28 +94,62 @@ impl<'a> Survey<'a> {
                 (&pod.uid, shape, pod.deleted_at).hash(h);
             }
         };
-        for node in &self.snapshot.nodes {
-            (&node.name, node.stage as u8, node.ready, node.nominated, &node.labels, &node.taints).hash(h);
-            (&node.allocatable, &node.volume_slots, node.price.map(f64::to_bits)).hash(h);
-            hash_pods(&node.pods, h);
+        // Destructured without `..`, so that a new field does not compile until it is hashed or ruled out. The
+        // fields left out act only through the candidates and caps, which are hashed below.
+        let Snapshot {
+            pools,
+            nodes,
+            pending,
+            spare,
+            daemon_sets,
+            storage,
+            namespaces,
+            quota,
+            spend_left,
+            pod_budgets: _,
+            policies,
+        } = self.snapshot;
+        for node in nodes {
+            let Node {
+                name,
+                claim: _,
+                stage,
+                ready,
+                do_not_disrupt: _,
+                nominated,
+                idle_since: _,
+                labels,
+                taints,
+                capacity,
+                allocatable,
+                volume_slots,
+                price,
+                pods,
+            } = &**node;
+            (name, stage, ready, nominated, labels, taints).hash(h);
+            (capacity, allocatable, volume_slots, price.map(f64::to_bits)).hash(h);
+            hash_pods(pods, h);
         }
-        hash_pods(&self.snapshot.pending, h);
-        hash_pods(&self.snapshot.spare, h);
-        for pool in &self.snapshot.pools {
-            let catalog = pool.catalog.instance_types().iter().flat_map(|size| &size.offerings);
-            catalog.for_each(|offering| (offering.available, offering.price.map(f64::to_bits)).hash(h));
-            (&pool.object.metadata.uid, pool.object.metadata.generation, &pool.blocked).hash(h);
-            format!("{:?}", (&pool.observed, &pool.object.metadata.labels)).hash(h);
+        hash_pods(pending, h);
+        hash_pods(spare, h);
+        for Pool { object, catalog, blocked, observed, disruption_blocks: _ } in pools {
+            let offerings = catalog.instance_types().iter().flat_map(|size| &size.offerings);
+            offerings.for_each(|offering| (offering.available, offering.price.map(f64::to_bits)).hash(h));
+            (&object.metadata.uid, object.metadata.generation, blocked).hash(h);
+            format!("{:?}", (observed, &object.metadata.labels)).hash(h);
         }
-        self.snapshot.daemon_sets.iter().for_each(|set| set.shape.hash(h));
-        (&self.snapshot.quota, self.snapshot.spend_left.map(f64::to_bits), &self.snapshot.namespaces).hash(h);
-        self.snapshot.storage.revision.hash(h);
-        self.snapshot.policies.iter().for_each(|p| (&p.metadata.uid, p.metadata.generation).hash(h));
+        daemon_sets.iter().for_each(|set| set.shape.hash(h));
+        (quota, spend_left.map(f64::to_bits), namespaces, storage.revision).hash(h);
+        policies.iter().for_each(|policy| (&policy.metadata.uid, policy.metadata.generation).hash(h));
         for candidate in &self.candidates {
-            (candidate.index, candidate.drifted_since, candidate.consolidation.as_ref().map_err(Kept::code))
+            (
+                candidate.index,
+                candidate.drifted_since,
+                candidate.consolidation.as_ref().map_err(KeepReason::code),
+            )
                 .hash(h);
         }
-        format!("{:?}", self.allowances).hash(h);
+        format!("{:?}", self.caps).hash(h);
         self.guarded.iter().for_each(|(node, kept)| (drifted_since(node), kept.to_string()).hash(h));
         hasher.finish()
     }
@@ -124,12 +161,12 @@ impl Candidate<'_> {
         self.node.movable_pods().next().is_none() && !self.pool.object.is_static()
     }
 
-    pub fn qualifies(&self, reason: DisruptionReason) -> Result<(), Kept> {
+    pub fn qualifies(&self, reason: DisruptionReason) -> Result<(), KeepReason> {
         let holds = match reason {
             DisruptionReason::Drifted => self.drifted_since.is_some(),
             _ => self.consolidation.clone()? == reason,
         };
-        if holds { Ok(()) } else { Err(Kept::NoLonger(reason)) }
+        if holds { Ok(()) } else { Err(KeepReason::NoLonger(reason)) }
     }
 }
 
@@ -151,21 +188,21 @@ pub(crate) fn disruption_cost(node: &Node) -> f64 {
 fn consolidation(
     node: &Node,
     pool: &Pool,
-    rules: &Rules,
+    rules: &DisruptionOptions,
     is_overdue: bool,
     now: Timestamp,
-) -> Result<DisruptionReason, Kept> {
+) -> Result<DisruptionReason, KeepReason> {
     let (settings, name) = (&pool.object.spec.disruption, || pool.name().to_owned());
     if pool.object.is_static() {
-        return Err(Kept::Static(name()));
+        return Err(KeepReason::Static(name()));
     }
     if settings.consolidate_after.duration().is_none() {
-        return Err(Kept::NeverConsolidated(name()));
+        return Err(KeepReason::NeverConsolidated(name()));
     }
     let reason = match node.movable_pods().next().filter(|_| disruption_cost(node) > 1.0) {
         None => DisruptionReason::Empty,
         Some(pod) if settings.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
-            return Err(Kept::NotEmpty { pool: name(), pod: pod.id() });
+            return Err(KeepReason::NotEmpty { pool: name(), pod: pod.id() });
         }
         Some(_) => DisruptionReason::Underutilized,
     };
@@ -174,13 +211,18 @@ fn consolidation(
         Some(_) if is_overdue && settings.consolidation_policy != ConsolidationPolicy::WhenEmpty => {
             Ok(DisruptionReason::Underutilized)
         }
-        Some(until) if !is_overdue => Err(Kept::Settling(until)),
+        Some(until) if !is_overdue => Err(KeepReason::Settling(until)),
         _ => Ok(reason),
     }
 }
 
 /// The annotation or PodDisruptionBudget that keeps a node from being drained for `reason`.
-pub fn obstacle(snapshot: &Snapshot, node: &Node, reason: DisruptionReason, now: Timestamp) -> Option<Kept> {
+pub fn obstacle(
+    snapshot: &Snapshot,
+    node: &Node,
+    reason: DisruptionReason,
+    now: Timestamp,
+) -> Option<KeepReason> {
     Guards::new(snapshot, now).check(node, reason).err()
 }
 
@@ -206,15 +248,15 @@ impl<'a> Guards<'a> {
         }
     }
 
-    fn check(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), Kept> {
+    fn check(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), KeepReason> {
         if node.do_not_disrupt {
-            return Err(Kept::NodeProtected);
+            return Err(KeepReason::NodeProtected);
         }
         if let Some(claim) = [Some(node.name.as_str()), node.label(label::HOSTNAME)]
             .into_iter()
             .find_map(|name| self.local_claims.get(name?))
         {
-            return Err(Kept::LocalVolume((*claim).to_owned()));
+            return Err(KeepReason::LocalVolume((*claim).to_owned()));
         }
         // A grace period bounds the drain, so pods can only delay it. A node that is merely getting
         // old must not use that to end protected pods before its time.
@@ -227,20 +269,23 @@ impl<'a> Guards<'a> {
             return Ok(());
         }
         if let Some(pod) = node.pods.iter().find(|pod| pod.is_protected(self.now)) {
-            return Err(Kept::PodProtected { pod: pod.id(), until: pod.protected_until() });
+            return Err(KeepReason::PodProtected { pod: pod.id(), until: pod.protected_until() });
         }
         node.pods.iter().try_for_each(|pod| self.check_budgets(pod))?;
         self.check_tolerant_pods(node)
     }
 
     /// Evicted one by one, pods that tolerate the disruption taint could each come back to the node.
-    fn check_tolerant_pods(&self, node: &Node) -> Result<(), Kept> {
-        let tolerant: Vec<_> =
-            node.movable_pods().filter(|pod| pod.ready && pod.shape.tolerates_disruption()).collect();
+    fn check_tolerant_pods(&self, node: &Node) -> Result<(), KeepReason> {
+        let tolerant: Vec<_> = node
+            .movable_pods()
+            .filter(|pod| pod.ready && pod.shape.tolerates_disruption())
+            .cloned()
+            .collect();
         for budget in tolerant.iter().filter_map(|pod| self.by_shape.get(&Arc::as_ptr(&pod.shape))?.first()) {
-            let pods = tolerant.iter().filter(|pod| budget.covers(pod)).count();
-            if usize::try_from(budget.allowed).unwrap_or(0) < pods {
-                return Err(Kept::TolerantPods {
+            if eviction::refuses_together(budget, &tolerant) {
+                let pods = tolerant.iter().filter(|pod| budget.covers(pod)).count();
+                return Err(KeepReason::TolerantPods {
                     pods,
                     budget: format!("{}/{}", budget.namespace, budget.name),
                 });
@@ -249,18 +294,23 @@ impl<'a> Guards<'a> {
         Ok(())
     }
 
-    fn check_budgets(&mut self, pod: &Pod) -> Result<(), Kept> {
+    fn check_budgets(&mut self, pod: &Pod) -> Result<(), KeepReason> {
         let Some(nearby) = self.by_namespace.get(pod.shape.namespace.as_str()) else { return Ok(()) };
         if pod.deleted_at.is_some() || pod.is_finished() || pod.shape.outlasts_drain() {
             return Ok(());
         }
-        let covering = || nearby.iter().copied().filter(|budget| budget.covers(pod)).collect();
+        let find = || eviction::covering(pod, nearby.iter().copied());
+        let covering = self.by_shape.entry(Arc::as_ptr(&pod.shape)).or_insert_with(find);
         let id = |budget: &&PodBudget| format!("{}/{}", budget.namespace, budget.name);
-        match self.by_shape.entry(Arc::as_ptr(&pod.shape)).or_insert_with(covering).as_slice() {
-            [] => Ok(()),
-            [only] if only.allowed > 0 || (only.exempts_unready && !pod.ready) => Ok(()),
-            [only] => Err(Kept::PodBudget { pod: pod.id(), budget: id(only) }),
-            all => Err(Kept::SeveralPodBudgets { pod: pod.id(), budgets: text::list(all.iter().map(id), 3) }),
+        match eviction::verdict_under(pod, covering) {
+            Verdict::Allowed => Ok(()),
+            Verdict::Exempt(only) | Verdict::Refused(only) if covering.len() == 1 => {
+                Err(KeepReason::PodBudget { pod: pod.id(), budget: id(&only) })
+            }
+            _ => Err(KeepReason::SeveralPodBudgets {
+                pod: pod.id(),
+                budgets: text::list(covering.iter().map(id), 3),
+            }),
         }
     }
 }
