@@ -56,21 +56,23 @@ pub mod annotation {
     pub const DISRUPTION: &str = "tenon.dev/disruption";
     /// On a claim: what DaemonSets were to take on its node, so drift can tell when they have grown.
     pub const DAEMON_OVERHEAD: &str = "tenon.dev/daemon-overhead";
-    /// On a pool: the progress and brakes of its drift rollout and its consolidation.
+    /// On a pool: a [`crate::RolloutRecord`] as JSON.
     pub const ROLLOUT: &str = "tenon.dev/rollout";
-    /// Beside it: grows with each change. One of the pool's claims has a copy of both.
+    /// On a pool: a number that grows with each change of [`ROLLOUT`]. One of the pool's claims has a copy of
+    /// both, from which a pool that is created anew gets them back.
     pub const ROLLOUT_VERSION: &str = "tenon.dev/rollout-version";
     /// On a claim that will never be a working node: why. It is deleted as soon as no pause forbids that.
     pub const FAILED: &str = "tenon.dev/failed";
     /// On a pod: `true` or `false`, whether a Deployment's only pod gets a Ready successor before its eviction.
     pub const SURGE: &str = "tenon.dev/surge";
-    /// On a pod that has been taken from its ReplicaSet for that: the `namespace/name` of its Deployment.
+    /// On a pod that has been taken out of its ReplicaSet to start a successor: the `namespace/name` of its
+    /// Deployment.
     pub const SURGING_FOR: &str = "tenon.dev/surging-for";
     /// On a pool: recent launch failures, so that its back-off survives a restart.
     pub const HISTORY: &str = "tenon.dev/history";
     /// On the `kube-system` Namespace: the emergency stop, `disruption` or `all`.
     pub const PAUSE: &str = "tenon.dev/pause";
-    /// Beside it: a word that the leader repeats in an event once it obeys the pause.
+    /// On the same Namespace: a token that the leader repeats in an event once it obeys the pause.
     pub const PAUSE_REQUEST: &str = "tenon.dev/pause-request";
 }
 

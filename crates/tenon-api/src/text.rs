@@ -52,7 +52,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// At most `bytes` bytes of `text`, marked if it was cut.
+/// At most `bytes` bytes of `text`, with an ellipsis if it was cut.
 pub fn shorten(text: &str, bytes: usize) -> String {
     if text.len() <= bytes {
         return text.to_owned();

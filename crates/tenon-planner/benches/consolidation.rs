@@ -22,7 +22,7 @@ use tenon_planner::{
 
 fn main() {
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    for (name, run) in [("decision", decision as fn()), ("settle", settle), ("day", day)] {
+    for (name, run) in [("decision", decision as fn()), ("settle", apply_plan), ("day", day)] {
         if only.as_deref().is_none_or(|only| only == name) {
             run();
         }
@@ -100,11 +100,11 @@ fn decision() {
     for (name, snapshot) in
         [("half empty", large_cluster(false)), ("tight", large_cluster(true)), ("no saving is enough", stuck)]
     {
-        let (rules, began) = (DisruptionOptions::default(), Instant::now());
-        let survey = Candidates::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
-        std::hint::black_box(survey.fingerprint());
+        let (options, began) = (DisruptionOptions::default(), Instant::now());
+        let candidates = Candidates::new(&snapshot, &options, Timestamp::UNIX_EPOCH);
+        std::hint::black_box(candidates.fingerprint());
         let surveyed = began.elapsed();
-        let commands = survey.decide(&[Empty, Drifted, Underutilized], 0).commands;
+        let commands = candidates.decide(&[Empty, Drifted, Underutilized], 0).commands;
         println!(
             "decision, {name}: {} nodes, {} pods: {:.2?} (survey {surveyed:.2?}); removes {} nodes and saves ${:.2}/h",
             snapshot.nodes.len(),
@@ -117,7 +117,7 @@ fn decision() {
 }
 
 /// Forty services lose a random 60% of their pods, on twenty seeds.
-fn settle() {
+fn apply_plan() {
     for budget in ["10%", "100%"] {
         let (mut ratios, mut evicted, mut pods) = (Vec::new(), 0, 0);
         for seed in 1..=20 {

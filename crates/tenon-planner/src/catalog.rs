@@ -19,7 +19,7 @@ pub struct Catalog {
     pub label_keys: BTreeSet<String>,
     /// Labels that every node has, with whichever of these values it asks for. The first is the default.
     pub selectable_labels: BTreeMap<String, Vec<String>>,
-    /// The region's price list has not been read yet, and a built-in table stands in for it.
+    /// The region's price list has not been read yet, so the prices come from a built-in table.
     pub prices_are_guessed: bool,
 }
 

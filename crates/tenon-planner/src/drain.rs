@@ -7,7 +7,7 @@ use tenon_api::time;
 
 use crate::Pod;
 
-/// A pod that outlives its grace period by this much is stuck, and is waited for no longer.
+/// As in Karpenter, a pod that outlives its grace period by a minute is stuck, and is waited for no longer.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq, Eq)]

@@ -27,7 +27,8 @@ pub(crate) fn unchecked_claim(name: &str, pool: &NodePool, node: &NewNode, recor
             (annotation::POOL_HASH, pool.template_hash()),
             (annotation::POOL_HASH_VERSION, HASH_VERSION.to_owned()),
             (annotation::MIN_VALUES_RELAXED, node.min_values_relaxed.to_string()),
-            // Not `Record::write`, which would keep fields of a record that the pool's template has copied.
+            // Not `Record::write`: it would keep unknown fields from an annotation of the same name in the
+            // template.
             (annotation::TEMPLATE_METADATA, template.metadata.to_json()),
             (annotation::DAEMON_OVERHEAD, DaemonOverhead(node.daemon_overhead.to_list()).to_json()),
             (annotation::PLAN, record.to_json()),

@@ -1,4 +1,15 @@
-//! Every decision Tenon makes, as a pure function of a [`Snapshot`]: no async, client or clock.
+//! Tenon's decisions, as pure functions of a [`Snapshot`]: no async, client or clock.
+//!
+//! | Question | Where |
+//! |---|---|
+//! | Where do pending pods go, and what is bought for them? | [`plan()`], in `schedule` and `pack` |
+//! | Is that plan safe to buy? | [`checked_plan`], in `check` |
+//! | What may still be bought? | [`ledger`] |
+//! | What is a claim made of, and which offerings can launch it? | [`launch`] |
+//! | How many nodes does a static pool lack? | [`replicas`] |
+//! | Does a node still match its pool? | [`drift`] |
+//! | Which nodes are removed or replaced, and why do the others stay? | [`disruption`] |
+//! | Which pods of a leaving node go now, and may they? | [`drain`], [`eviction`] |
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 

@@ -106,7 +106,7 @@ impl<N: Borrow<NewNode>> Plan<N> {
     }
 }
 
-/// As [`crate::plan`], but a panic costs only this question: its pods get no place, and the reason says why.
+/// As [`crate::plan()`], but a panic only leaves the pods unplaced, with a reason that says so.
 pub(crate) fn plan_or_unplaced(snapshot: &Snapshot, options: &Options) -> Plan {
     catch_unwind(AssertUnwindSafe(|| crate::plan(snapshot, options))).unwrap_or_else(|_| {
         let reason = "the planner panicked, which is a bug".to_owned();

@@ -14,7 +14,7 @@ use crate::{
     pod::HostPort,
 };
 
-/// Bounds one plan. The claims that it makes bring on the next.
+/// Bounds one plan. Creating its claims triggers another for the rest.
 const MOST_LAUNCHES: usize = 100;
 
 #[derive(Debug, Default)]
@@ -27,7 +27,8 @@ pub struct Scaling {
     pub obstacle: Option<String>,
 }
 
-/// Launches go through the planner and its checker, so whatever holds back a pod's node holds back these.
+/// Launches go through the planner and its checker, so the same limits, quota and back-off apply as for any
+/// node.
 pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp) -> Scaling {
     let Some(replicas) = pool.object.spec.replicas else { return Scaling::default() };
     let replicas = usize::try_from(replicas).unwrap_or(0);
@@ -47,7 +48,9 @@ pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp
         let local = snapshot.storage.local_claims();
         let mut ranked: Vec<_> = settled
             .iter()
-            .map(|(node, claim)| (worth(node, claim, local.contains_key(node.name.as_str()), now), *node))
+            .map(|(node, claim)| {
+                (removal_order(node, claim, local.contains_key(node.name.as_str()), now), *node)
+            })
             .collect();
         ranked.sort_by(|(a, _), (b, _)| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
         let surplus = ranked.into_iter().take(scaling.nodes - replicas);
@@ -71,7 +74,7 @@ pub fn scale(snapshot: &Snapshot, options: &Options, pool: &Pool, now: Timestamp
 
 /// The lowest goes first: unlaunched, then empty, then by what its pods lose, then protected nodes, and
 /// those with a local volume last.
-fn worth(node: &Node, claim: &NodeClaim, has_local_volume: bool, now: Timestamp) -> (u8, f64) {
+fn removal_order(node: &Node, claim: &NodeClaim, has_local_volume: bool, now: Timestamp) -> (u8, f64) {
     let rank = if node.stage == Stage::Planned {
         0
     } else if has_local_volume {
@@ -98,23 +101,24 @@ fn launches(
     pool: &Pool,
     count: usize,
 ) -> (Vec<Purchase>, Option<String>) {
-    // Pods that ask for nothing and cannot share a node. No real pod has this port.
+    // One placeholder pod for each node. They request nothing, and a host port that no real pod has keeps
+    // them apart.
     let shape = Arc::new(PodShape {
         requests: Resources::new(0, 0, 1),
         tolerations: vec![Toleration::default()],
         host_ports: vec![HostPort { ip: None, port: -1, protocol: String::new() }],
         ..PodShape::default()
     });
-    let stand_in = |number: usize| {
+    let placeholder = |number: usize| {
         let name = format!("replica-{number}");
         Arc::new(Pod { uid: name.clone(), name, shape: shape.clone(), ..Pod::default() })
     };
     let mut dynamic = pool.clone();
     Arc::make_mut(&mut dynamic.object).spec.replicas = None;
-    let pending = (0..count).map(stand_in).collect();
-    let question = Snapshot { pools: vec![dynamic], nodes: Vec::new(), pending, ..snapshot.clone() };
+    let pending = (0..count).map(placeholder).collect();
+    let what_if = Snapshot { pools: vec![dynamic], nodes: Vec::new(), pending, ..snapshot.clone() };
 
-    let mut plan = match checked_plan(&question, options) {
+    let mut plan = match checked_plan(&what_if, options) {
         Ok(plan) => plan,
         Err(violation) => {
             return (Vec::new(), Some(format!("the plan failed its own check, which is a bug: {violation}")));

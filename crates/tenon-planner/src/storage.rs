@@ -144,7 +144,7 @@ impl Storage {
     }
 
     /// For each node that has data which would be lost with it, the `namespace/name` of one claim of such a volume.
-    /// It holds whether or not a pod is using the claim just now.
+    /// That is so whether or not a pod is using the claim just now.
     pub fn local_claims(&self) -> BTreeMap<&str, &str> {
         let lasting = self.claims.iter().filter(|(_, claim)| !claim.ephemeral && !claim.deleting);
         let bound = lasting.filter_map(|(id, claim)| Some((id, self.volumes.get(claim.volume.as_ref()?)?)));

@@ -56,7 +56,7 @@ pub struct Halt {
     pub fault: HaltReason,
     pub message: String,
     pub until: Timestamp,
-    /// The pool's generation. It tells of an edit only where an earlier release wrote no `spec_hash`.
+    /// The pool's generation. It is used to detect an edit only in a record that has no `spec_hash`.
     pub generation: Option<i64>,
     /// A hash of the pool's spec. Unlike the generation, it is the same for a pool restored from a backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]

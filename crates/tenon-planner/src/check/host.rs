@@ -1,4 +1,5 @@
-//! The nodes of the cluster once a plan is carried out, each in every form that it could take.
+//! The nodes of the cluster once a plan is carried out. A new one could become any node that its claim
+//! allows.
 
 use std::{borrow::Cow, collections::BTreeSet, ptr, rc::Rc, sync::Arc};
 
@@ -17,12 +18,13 @@ use crate::{
 pub(super) struct Host<'a> {
     title: Cow<'a, str>,
     /// One for an existing node. For a new one, each offering that its requirements admit.
-    pub forms: Rc<[Rc<Form<'a>>]>,
+    pub possible_nodes: Rc<[Rc<PossibleNode<'a>>]>,
     pub residents: &'a [Arc<Pod>],
     pub added: Cow<'a, [Arc<Pod>]>,
 }
 
-pub(super) struct Form<'a> {
+/// One node that a host could turn out to be.
+pub(super) struct PossibleNode<'a> {
     offer: Option<(&'a InstanceType, &'a Offering)>,
     pub labels: Cow<'a, Labels>,
     pub taints: &'a [Taint],
@@ -34,16 +36,16 @@ pub(super) struct Form<'a> {
 }
 
 impl Host<'_> {
-    pub fn name(&self, form: &Form) -> String {
+    pub fn name(&self, possible: &PossibleNode) -> String {
         let bought = |(size, offering): (&InstanceType, &Offering)| {
             format!("{} as {} {} in {}", self.title, offering.capacity_type(), size.name, offering.zone())
         };
-        form.offer.map_or_else(|| self.title.to_string(), bought)
+        possible.offer.map_or_else(|| self.title.to_string(), bought)
     }
 
-    /// The same for hosts with the same forms.
+    /// Equal for hosts that share their possible nodes.
     pub fn identity(&self) -> usize {
-        Rc::as_ptr(&self.forms).addr()
+        Rc::as_ptr(&self.possible_nodes).addr()
     }
 }
 
@@ -68,14 +70,15 @@ pub(super) fn all<'a>(
     for (at, node) in plan.new_nodes.iter().enumerate() {
         let title = format!("new node {} of NodePool {}", at + 1, node.pool);
         let key = (&node.pool, &node.labels, &node.requirements, node.min_values_relaxed);
-        let forms: Rc<[_]> = match by_claim.get(&key) {
-            Some(forms) => Rc::clone(forms),
+        let possible_nodes: Rc<[_]> = match by_claim.get(&key) {
+            Some(possible_nodes) => Rc::clone(possible_nodes),
             None => launcher.admitted(node).map_err(|problem| violation(&title, problem))?.into(),
         };
         let is_chosen = |(size, offering): (&InstanceType, &Offering)| {
             size.name == node.instance_type.name && *offering == node.offering && *size == *node.instance_type
         };
-        let chosen = forms.iter().filter_map(|form| form.offer).find(|offer| is_chosen(*offer));
+        let chosen =
+            possible_nodes.iter().filter_map(|possible| possible.offer).find(|offer| is_chosen(*offer));
         if !chosen.is_some_and(|(_, offering)| offering.available) {
             return Err(violation(
                 title,
@@ -84,8 +87,13 @@ pub(super) fn all<'a>(
         } else if node.pods.is_empty() {
             return Err(violation(title, "has no pods"));
         }
-        by_claim.insert(key, Rc::clone(&forms));
-        hosts.push(Host { title: title.into(), forms, residents: &[], added: node.pods.as_slice().into() });
+        by_claim.insert(key, Rc::clone(&possible_nodes));
+        hosts.push(Host {
+            title: title.into(),
+            possible_nodes,
+            residents: &[],
+            added: node.pods.as_slice().into(),
+        });
     }
     Ok(hosts)
 }
@@ -106,11 +114,17 @@ fn existing<'a>(snapshot: &'a Snapshot, node: &'a Node, added: Vec<Arc<Pod>>) ->
         daemons.iter().for_each(|shape| room -= &shape.requests);
     }
     let labels = Cow::Borrowed(&*node.labels);
-    let form =
-        Form { offer: None, labels, taints: &node.taints, room, volume_slots: &node.volume_slots, daemons };
+    let possible = PossibleNode {
+        offer: None,
+        labels,
+        taints: &node.taints,
+        room,
+        volume_slots: &node.volume_slots,
+        daemons,
+    };
     Host {
         title: node.name.as_str().into(),
-        forms: [Rc::new(form)].into(),
+        possible_nodes: [Rc::new(possible)].into(),
         residents: &node.pods,
         added: added.into(),
     }
@@ -120,12 +134,12 @@ struct Launcher<'a, 'o> {
     snapshot: &'a Snapshot,
     options: &'o Options,
     /// By the claim's labels, which name its pool, and then by offering.
-    made: FxHashMap<&'a Labels, FxHashMap<*const Offering, Rc<Form<'a>>>>,
+    made: FxHashMap<&'a Labels, FxHashMap<*const Offering, Rc<PossibleNode<'a>>>>,
 }
 
 impl<'a> Launcher<'a, '_> {
     /// Every node that a claim with these requirements could become.
-    fn admitted(&mut self, node: &'a NewNode) -> Result<Vec<Rc<Form<'a>>>, String> {
+    fn admitted(&mut self, node: &'a NewNode) -> Result<Vec<Rc<PossibleNode<'a>>>, String> {
         let snapshot = self.snapshot;
         let pool = snapshot.pool(&node.pool).ok_or("the pool does not exist")?;
         if pool.blocked.is_some() || pool.object.spec.replicas.is_some() {
@@ -150,7 +164,7 @@ impl<'a> Launcher<'a, '_> {
         };
 
         let made = self.made.entry(&node.labels).or_default();
-        let mut forms = Vec::new();
+        let mut possible_nodes = Vec::new();
         for size in first.values.iter().filter_map(|name| pool.catalog.get(name)) {
             let sold = |key: &String| size.labels.get(key);
             let (of_size, open): (Vec<_>, Vec<_>) = others.iter().partition(|r| sold(&r.key).is_some());
@@ -161,19 +175,23 @@ impl<'a> Launcher<'a, '_> {
                 if !open.iter().all(|r| r.allows(value(&r.key))) {
                     continue;
                 }
-                if let Some(form) = made.get(&ptr::from_ref(offering)) {
-                    forms.push(Rc::clone(form));
-                } else if let Some(form) = launch(snapshot, pool, &node.labels, size, offering)? {
+                if let Some(possible) = made.get(&ptr::from_ref(offering)) {
+                    possible_nodes.push(Rc::clone(possible));
+                } else if let Some(possible) = launch(snapshot, pool, &node.labels, size, offering)? {
                     if !is_affordable_alone(snapshot, pool, &usage, size, offering) {
                         return Err(format!("{} alone exceeds a limit or the cap on spending", size.name));
                     }
-                    forms.push(Rc::clone(made.entry(offering).or_insert(Rc::new(form))));
+                    possible_nodes.push(Rc::clone(made.entry(offering).or_insert(Rc::new(possible))));
                 }
             }
         }
         let may_relax =
             node.min_values_relaxed && self.options.min_values_policy == MinValuesPolicy::BestEffort;
-        if may_relax { Ok(forms) } else { has_min_values(pool, &forms).map(|()| forms) }
+        if may_relax {
+            Ok(possible_nodes)
+        } else {
+            has_min_values(pool, &possible_nodes).map(|()| possible_nodes)
+        }
     }
 }
 
@@ -200,7 +218,7 @@ fn launch<'a>(
     own: &Labels,
     size: &'a InstanceType,
     offering: &'a Offering,
-) -> Result<Option<Form<'a>>, String> {
+) -> Result<Option<PossibleNode<'a>>, String> {
     let mut labels = size.labels_with(offering);
     for (key, value) in own {
         if labels.entry(key.clone()).or_insert_with(|| value.clone()) != value {
@@ -234,18 +252,24 @@ fn launch<'a>(
     }
     room -= &overhead;
     let (offer, volume_slots) = (Some((size, offering)), &size.volume_slots);
-    Ok(Some(Form { offer, labels: Cow::Owned(labels), taints, room, volume_slots, daemons }))
+    Ok(Some(PossibleNode { offer, labels: Cow::Owned(labels), taints, room, volume_slots, daemons }))
 }
 
-fn has_min_values(pool: &Pool, forms: &[Rc<Form>]) -> Result<(), String> {
+fn has_min_values(pool: &Pool, possible_nodes: &[Rc<PossibleNode>]) -> Result<(), String> {
     for requirement in &pool.object.spec.template.spec.requirements {
         let key = label::canonical(&requirement.key);
         let Some(least) = requirement.min_values.filter(|_| pool.catalog.label_keys.contains(key)) else {
             continue;
         };
-        let values = forms.iter().filter_map(|form| Some((form, form.offer?.0))).flat_map(|(form, size)| {
-            size.offerings.iter().filter_map(|offering| offering.labels.get(key)).chain(form.labels.get(key))
-        });
+        let values = possible_nodes
+            .iter()
+            .filter_map(|possible| Some((possible, possible.offer?.0)))
+            .flat_map(|(possible, size)| {
+                size.offerings
+                    .iter()
+                    .filter_map(|offering| offering.labels.get(key))
+                    .chain(possible.labels.get(key))
+            });
         if values.collect::<BTreeSet<_>>().len() < least.try_into().unwrap_or(0) {
             return Err(format!("has fewer than {least} values of {key}"));
         }

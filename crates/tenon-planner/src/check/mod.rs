@@ -1,5 +1,5 @@
-//! An independent judge of plans. It shares no placement code with the planner, and works from the
-//! scheduler's rules and from what a claim's requirements would let the cloud launch.
+//! Checks plans independently. It shares no placement code with the planner, and works from the scheduler's
+//! rules and from what a claim's requirements would let the cloud launch.
 
 mod host;
 mod neighbours;
@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::{Effect, Resources, names::resource};
 
-use self::host::{Form, Host};
+use self::host::{Host, PossibleNode};
 pub(crate) use self::purchase::approve;
 pub use self::purchase::{CheckedPlan, Purchase, checked_plan};
 use crate::{Options, Plan, Pod, PodShape, Snapshot, pod::NodeTerm};
@@ -24,7 +24,7 @@ pub struct Violation {
     pub problem: String,
 }
 
-type Verdict = Result<(), Violation>;
+type Outcome = Result<(), Violation>;
 
 fn violation(subject: impl ToString, problem: impl ToString) -> Violation {
     Violation { subject: subject.to_string(), problem: problem.to_string() }
@@ -34,7 +34,7 @@ fn violation(subject: impl ToString, problem: impl ToString) -> Violation {
 /// and that the chosen offerings stay within limits, quota and the cap on spending.
 pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), Violation> {
     accounts_for_each_pod(snapshot, plan)?;
-    within_allowances(snapshot, plan)?;
+    within_limits(snapshot, plan)?;
     let hosts = host::all(snapshot, options, plan)?;
     let mut suited = FxHashSet::default();
     for host in hosts.iter().filter(|host| !host.added.is_empty()) {
@@ -44,27 +44,27 @@ pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), 
                 suits(host, pod)?;
             }
         }
-        holds(snapshot, host)?;
+        has_room(snapshot, host)?;
     }
     neighbours::check(snapshot, options, &hosts)
 }
 
-fn accounts_for_each_pod(snapshot: &Snapshot, plan: &Plan) -> Verdict {
-    let mut owed = FxHashMap::<_, i64>::default();
-    snapshot.pending.iter().for_each(|pod| *owed.entry(Arc::as_ptr(pod)).or_default() += 1);
+fn accounts_for_each_pod(snapshot: &Snapshot, plan: &Plan) -> Outcome {
+    let mut unseen = FxHashMap::<_, i64>::default();
+    snapshot.pending.iter().for_each(|pod| *unseen.entry(Arc::as_ptr(pod)).or_default() += 1);
     let placed = plan.new_nodes.iter().map(|node| &node.pods).chain(plan.existing.iter().map(|on| &on.pods));
     for pod in placed.chain(plan.unplaced.iter().map(|unplaced| &unplaced.pods)).flatten() {
-        match owed.get_mut(&Arc::as_ptr(pod)) {
+        match unseen.get_mut(&Arc::as_ptr(pod)) {
             Some(times) if *times > 0 => *times -= 1,
             Some(_) => return Err(violation(pod.id(), "is in the plan twice")),
             None => return Err(violation(pod.id(), "is not pending")),
         }
     }
-    let missing = snapshot.pending.iter().find(|pod| owed[&Arc::as_ptr(pod)] > 0);
+    let missing = snapshot.pending.iter().find(|pod| unseen[&Arc::as_ptr(pod)] > 0);
     missing.map_or(Ok(()), |pod| Err(violation(pod.id(), "is missing from the plan")))
 }
 
-fn within_allowances(snapshot: &Snapshot, plan: &Plan) -> Verdict {
+fn within_limits(snapshot: &Snapshot, plan: &Plan) -> Outcome {
     for pool in snapshot.pools.iter().filter(|pool| !pool.object.spec.limits.is_empty()) {
         let new = || plan.new_nodes.iter().filter(|node| node.pool == pool.name());
         let added: Resources = new().map(|node| &node.instance_type.capacity).sum();
@@ -97,24 +97,25 @@ fn within_allowances(snapshot: &Snapshot, plan: &Plan) -> Verdict {
     }
 }
 
-fn suits(host: &Host, pod: &Pod) -> Verdict {
-    let broken =
-        |form: &Form, problem: String| Err(violation(host.name(form), format!("{} {problem}", pod.id())));
-    for form in host.forms.iter() {
-        let mut taints = form.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
+fn suits(host: &Host, pod: &Pod) -> Outcome {
+    let broken = |possible: &PossibleNode, problem: String| {
+        Err(violation(host.name(possible), format!("{} {problem}", pod.id())))
+    };
+    for possible in host.possible_nodes.iter() {
+        let mut taints = possible.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
         if let Some(unsupported) = pod.shape.unsupported {
-            return broken(form, format!("cannot be planned: {unsupported}"));
+            return broken(possible, format!("cannot be planned: {unsupported}"));
         } else if let Some(taint) = taints.find(|taint| !taint.is_tolerated_by(&pod.shape.tolerations)) {
-            return broken(form, format!("does not tolerate {taint}"));
-        } else if !pod.shape.selects(&form.labels) {
-            return broken(form, "does not select it".to_owned());
+            return broken(possible, format!("does not tolerate {taint}"));
+        } else if !pod.shape.selects(&possible.labels) {
+            return broken(possible, "does not select it".to_owned());
         }
     }
     Ok(())
 }
 
 /// Resources, volumes and host ports.
-fn holds(snapshot: &Snapshot, host: &Host) -> Verdict {
+fn has_room(snapshot: &Snapshot, host: &Host) -> Outcome {
     let asked: Resources = host.added.iter().map(|pod| &pod.shape.requests).sum();
     let (mut topologies, mut attached) = (FxHashSet::default(), BTreeMap::<_, FxHashSet<_>>::new());
     for pod in host.added.iter().filter(|pod| !pod.volume_claims.is_empty()) {
@@ -125,29 +126,30 @@ fn holds(snapshot: &Snapshot, host: &Host) -> Verdict {
         }
     }
     let residents = host.residents.iter().filter(|_| !attached.is_empty());
-    let held: Vec<_> = residents.filter_map(|pod| snapshot.storage.resolve(pod).ok()).collect();
-    for (driver, id) in held.into_iter().flat_map(|volumes| volumes.attachments) {
+    let mounted: Vec<_> = residents.filter_map(|pod| snapshot.storage.resolve(pod).ok()).collect();
+    for (driver, id) in mounted.into_iter().flat_map(|volumes| volumes.attachments) {
         attached.get_mut(&driver).map(|ids| ids.insert(id));
     }
     let with_ports: Vec<_> = host.added.iter().filter(|pod| !pod.shape.host_ports.is_empty()).collect();
-    for form in host.forms.iter() {
-        let broken = |problem: String| Err(violation(host.name(form), problem));
-        if !asked.fits_in(&form.room) {
-            let mut short = asked.iter().filter(|(name, amount)| *amount > form.room.get(name));
+    for possible in host.possible_nodes.iter() {
+        let broken = |problem: String| Err(violation(host.name(possible), problem));
+        if !asked.fits_in(&possible.room) {
+            let mut short = asked.iter().filter(|(name, amount)| *amount > possible.room.get(name));
             return broken(format!("has too little {}", short.next().unwrap_or_default().0));
         }
-        let meets = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&form.labels));
+        let meets = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&possible.labels));
         if !topologies.iter().all(|terms| terms.iter().any(meets)) {
             return broken("is out of reach of a volume".to_owned());
         }
         for (driver, ids) in &attached {
-            if form.volume_slots.get(driver).is_some_and(|slots| ids.len() > *slots as usize) {
+            if possible.volume_slots.get(driver).is_some_and(|slots| ids.len() > *slots as usize) {
                 return broken(format!("cannot attach {} volumes of {driver}", ids.len()));
             }
         }
         for (at, pod) in with_ports.iter().enumerate() {
             let others = host.residents.iter().chain(with_ports[..at].iter().copied()).map(|pod| &*pod.shape);
-            let mut taken = others.chain(form.daemons.iter().copied()).flat_map(|shape| &shape.host_ports);
+            let mut taken =
+                others.chain(possible.daemons.iter().copied()).flat_map(|shape| &shape.host_ports);
             if let Some(port) =
                 taken.find(|port| pod.shape.host_ports.iter().any(|own| own.clashes_with(port)))
             {

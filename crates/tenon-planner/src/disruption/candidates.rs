@@ -1,4 +1,5 @@
-//! The cheap look at every node: what guards it, and for which reasons it could go.
+//! Sorts the nodes, without planning, into those that something protects and those that could go, and for
+//! which reasons.
 
 use std::{
     collections::BTreeMap,
@@ -24,7 +25,7 @@ use crate::{
     eviction::{self, Verdict},
 };
 
-/// One of Tenon's nodes that nothing guards against every disruption.
+/// One of Tenon's nodes that may be disrupted for at least one reason, as far as its pods and annotations go.
 #[derive(Clone, Debug)]
 pub(super) struct Candidate<'a> {
     /// Into the snapshot's nodes.
@@ -39,7 +40,7 @@ pub(super) struct Candidate<'a> {
 #[derive(Debug)]
 pub struct Candidates<'a> {
     pub(super) snapshot: &'a Snapshot,
-    pub(super) rules: &'a DisruptionOptions,
+    pub(super) options: &'a DisruptionOptions,
     pub(super) now: Timestamp,
     pub(super) candidates: Vec<Candidate<'a>>,
     pub(super) guarded: Vec<(&'a Arc<Node>, KeepReason)>,
@@ -47,7 +48,7 @@ pub struct Candidates<'a> {
 }
 
 impl<'a> Candidates<'a> {
-    pub fn new(snapshot: &'a Snapshot, rules: &'a DisruptionOptions, now: Timestamp) -> Self {
+    pub fn new(snapshot: &'a Snapshot, options: &'a DisruptionOptions, now: Timestamp) -> Self {
         let (mut candidates, mut guarded) = (Vec::new(), Vec::new());
         let (mut guards, overdue) = (Guards::new(snapshot, now), overdue_nodes(snapshot, now));
         for (index, node) in snapshot.nodes.iter().enumerate().filter(|(_, node)| node.claim.is_some()) {
@@ -61,7 +62,7 @@ impl<'a> Candidates<'a> {
                 }
                 let drifted_since = drifted_since(node);
                 let consolidation = match guards.check(node, DisruptionReason::Underutilized) {
-                    Ok(()) => consolidation(node, pool, rules, overdue.contains(node.name.as_str()), now),
+                    Ok(()) => consolidation(node, pool, options, overdue.contains(node.name.as_str()), now),
                     Err(kept) if drifted_since.is_none() => return Err(kept),
                     Err(kept) => guards.check(node, DisruptionReason::Drifted).map(|()| Err(kept))?,
                 };
@@ -72,7 +73,14 @@ impl<'a> Candidates<'a> {
                 Err(kept) => guarded.push((node, kept)),
             }
         }
-        Self { snapshot, rules, now, candidates, guarded, caps: DisruptionCaps::new(snapshot, rules, now) }
+        Self {
+            snapshot,
+            options,
+            now,
+            candidates,
+            guarded,
+            caps: DisruptionCaps::new(snapshot, options, now),
+        }
     }
 
     /// How many nodes could be disrupted for a reason, if budgets and prices allowed.
@@ -80,7 +88,8 @@ impl<'a> Candidates<'a> {
         self.candidates.iter().filter(|candidate| candidate.qualifies(reason).is_ok()).count()
     }
 
-    /// Equal for two surveys of one process that lead to the same decision.
+    /// A hash of all that [`Self::decide`] depends on, so that a search can be skipped while nothing has
+    /// changed. It is comparable only within one process.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = FxHasher::default();
         let h = &mut hasher;
@@ -157,16 +166,16 @@ impl<'a> Candidates<'a> {
 
 impl Candidate<'_> {
     /// Whether the node can go with nothing planned in its place.
-    pub fn is_bare(&self) -> bool {
+    pub fn needs_no_plan(&self) -> bool {
         self.node.movable_pods().next().is_none() && !self.pool.object.is_static()
     }
 
     pub fn qualifies(&self, reason: DisruptionReason) -> Result<(), KeepReason> {
-        let holds = match reason {
+        let applies = match reason {
             DisruptionReason::Drifted => self.drifted_since.is_some(),
             _ => self.consolidation.clone()? == reason,
         };
-        if holds { Ok(()) } else { Err(KeepReason::NoLonger(reason)) }
+        if applies { Ok(()) } else { Err(KeepReason::NoLonger(reason)) }
     }
 }
 
@@ -174,7 +183,8 @@ pub(super) fn drifted_since(node: &Node) -> Option<Timestamp> {
     node.claim.as_ref()?.conditions().true_since(condition::DRIFTED)
 }
 
-/// How disruptive it is to empty a node: 1, and about 1 more for each pod.
+/// How disruptive it is to empty a node: 1, and about 1 more for each pod. A pod's deletion cost and priority
+/// are scaled as in Karpenter.
 pub(crate) fn disruption_cost(node: &Node) -> f64 {
     let of_pod = |shape: &PodShape| {
         let cost = 1.0
@@ -188,7 +198,7 @@ pub(crate) fn disruption_cost(node: &Node) -> f64 {
 fn consolidation(
     node: &Node,
     pool: &Pool,
-    rules: &DisruptionOptions,
+    options: &DisruptionOptions,
     is_overdue: bool,
     now: Timestamp,
 ) -> Result<DisruptionReason, KeepReason> {
@@ -206,8 +216,9 @@ fn consolidation(
         }
         Some(_) => DisruptionReason::Underutilized,
     };
-    match settling_until(node, pool, now).filter(|_| !rules.ignore_delays) {
-        // Whether it is empty changes from one moment to the next, so it gets the reason that holds either way.
+    match settling_until(node, pool, now).filter(|_| !options.ignore_delays) {
+        // Short-lived pods make such a node empty at one moment and not at the next. A command for `Empty`
+        // would be aborted by the next of them, and one for `Underutilized` is not.
         Some(_) if is_overdue && settings.consolidation_policy != ConsolidationPolicy::WhenEmpty => {
             Ok(DisruptionReason::Underutilized)
         }
@@ -258,8 +269,8 @@ impl<'a> Guards<'a> {
         {
             return Err(KeepReason::LocalVolume((*claim).to_owned()));
         }
-        // A grace period bounds the drain, so pods can only delay it. A node that is merely getting
-        // old must not use that to end protected pods before its time.
+        // With a `terminationGracePeriod`, pods can only delay a drain, so they do not keep a drifted node. A
+        // node that is only close to expiry is the exception: its protected pods have until it expires.
         let is_forced = node.claim.as_ref().is_some_and(|claim| {
             let drift = claim.conditions().holding(condition::DRIFTED);
             claim.spec.node.termination_grace_period.is_some()

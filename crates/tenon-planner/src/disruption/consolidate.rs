@@ -12,45 +12,47 @@ use super::{
     candidates::{Candidate, disruption_cost},
     caps::LONGEST_QUEUE,
     decide::Search,
-    floor::Floor,
+    lower_bound::LowerBound,
     price::{self, is_spot},
-    world::{Trial, World},
+    projection::{Projection, Trial},
 };
 use crate::Node;
 
-/// Nodes with replacements drain one at a time, while all the replacements are already paid for.
+/// Bounds a set, because its nodes drain one at a time while all of its replacements are already paid for.
 const LARGEST_SET: usize = 32;
 /// Pairs are drawn from this many of the most wasteful nodes.
 const MIXED_AMONG: usize = 6;
-/// A queued node still takes pods, which then move twice, so such a set must save this much more than the least.
+/// A queued node still takes pods, which then move twice. So a set with queued nodes must exceed the least
+/// saving by this share of it.
 const QUEUE_PREMIUM: f64 = 0.5;
 
 struct Ranked<'a> {
     candidate: &'a Candidate<'a>,
-    /// The price above what its pods need, for each unit of disruption.
+    /// How far its price exceeds the lower bound for its pods, for each unit of disruption cost.
     waste: f64,
 }
 
-/// Plans for the pods of a set of nodes, and says by how much it is worth doing.
-pub(super) fn evaluate(world: &World, set: &[usize]) -> Result<(f64, Trial), KeepReason> {
-    let mut trial = world.attempt(set, Underutilized).placing_all()?;
-    Ok((price::judge(world, &mut trial.command)?, trial))
+/// Plans for the pods of a set of nodes. The number is how far the saving exceeds the least saving, in USD an
+/// hour.
+pub(super) fn evaluate(projection: &Projection, set: &[usize]) -> Result<(f64, Trial), KeepReason> {
+    let mut trial = projection.attempt(set, Underutilized).placing_all()?;
+    Ok((price::judge(projection, &mut trial.command)?, trial))
 }
 
 fn better(best: (f64, Trial), next: (f64, Trial)) -> (f64, Trial) {
-    if next.0 > best.0 + price::TINY { next } else { best }
+    if next.0 > best.0 + price::PRICE_EPSILON { next } else { best }
 }
 
 /// The set less each node that would be replaced by one of its own size, if there is any.
-fn without_twins(trial: &Trial) -> Option<Vec<usize>> {
+fn without_same_size(trial: &Trial) -> Option<Vec<usize>> {
     let (mut set, mut nodes) = (trial.removed.clone(), trial.command.nodes.clone());
     for choice in trial.command.replacements.iter().map(|new| new.choice()) {
-        let is_twin = |node: &Arc<Node>| {
+        let is_same_size = |node: &Arc<Node>| {
             node.choice().is_some_and(|old| {
                 old.instance_type == choice.instance_type && old.capacity_type == choice.capacity_type
             })
         };
-        if let Some(place) = nodes.iter().rposition(is_twin) {
+        if let Some(place) = nodes.iter().rposition(is_same_size) {
             nodes.remove(place);
             set.remove(place);
         }
@@ -61,7 +63,7 @@ fn without_twins(trial: &Trial) -> Option<Vec<usize>> {
 impl<'a> Search<'a> {
     pub(super) fn consolidate(&mut self, candidates: Vec<&'a Candidate<'a>>) {
         let mut ranked = self.rank(candidates);
-        // While large sets pay, they get all the work: no single node could save as much.
+        // Sets come first, for as long as one of them saves enough: a set can save more than any single node.
         loop {
             ranked.retain(|entry| self.admits(entry.candidate, Underutilized));
             let sets = self.sets(&ranked);
@@ -69,20 +71,20 @@ impl<'a> Search<'a> {
                 ranked.first().filter(|_| !sets.is_empty()).map(|entry| vec![entry.candidate.index]);
             let tried = leading.into_iter().chain(sets).filter(|_| self.work.spend_on_sets());
             let tried: Vec<_> = tried.collect();
-            let found = tried.iter().filter_map(|set| evaluate(&self.world, set).ok());
+            let found = tried.iter().filter_map(|set| evaluate(&self.projection, set).ok());
             let Some(best) = found.reduce(better) else { break };
-            let trimmed = without_twins(&best.1).and_then(|set| evaluate(&self.world, &set).ok());
+            let trimmed = without_same_size(&best.1).and_then(|set| evaluate(&self.projection, &set).ok());
             if !self.accept(trimmed.into_iter().fold(best, better).1) {
                 break;
             }
         }
 
         let all: Vec<_> = ranked.iter().map(|entry| entry.candidate).collect();
-        let floor = Floor::new(&self.world.snapshot.pools);
+        let bound = LowerBound::new(&self.projection.snapshot.pools);
         let rooms = self.rooms();
         ranked.retain(|entry| {
             self.admits(entry.candidate, Underutilized) && {
-                let verdict = self.could_save(entry.candidate, &floor, &rooms);
+                let verdict = self.could_save(entry.candidate, &bound, &rooms);
                 verdict.map_err(|kept| self.keep(entry.candidate, kept)).is_ok()
             }
         });
@@ -92,7 +94,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The last resort under a small budget: a few nodes are repacked together and disrupted in turn.
+    /// When the budget is too small for any set that saves enough, a few nodes are still repacked together,
+    /// and disrupted one after another.
     fn queue_up(&mut self, ranked: &[&Candidate]) {
         let mut by_pool = BTreeMap::<_, Vec<&Candidate>>::new();
         for candidate in ranked {
@@ -110,7 +113,7 @@ impl<'a> Search<'a> {
                     && self.work.spend_on_sets()
                 {
                     let indices: Vec<_> = set.iter().map(|candidate| candidate.index).collect();
-                    if let Ok((surplus, mut trial)) = evaluate(&self.world, &indices) {
+                    if let Ok((surplus, mut trial)) = evaluate(&self.projection, &indices) {
                         trial.command.queued = queued;
                         let least = trial.command.savings() - surplus;
                         found.push((surplus - QUEUE_PREMIUM * least, trial));
@@ -126,7 +129,7 @@ impl<'a> Search<'a> {
     /// The emptiest, least disruptive node comes first. Names only break ties.
     fn rank(&mut self, mut candidates: Vec<&'a Candidate<'a>>) -> Vec<Ranked<'a>> {
         candidates.retain(|candidate| self.admits(candidate, Underutilized));
-        let mut floors = BTreeMap::new();
+        let mut bounds = BTreeMap::new();
         let mut ranked = Vec::new();
         for candidate in candidates {
             let Some(price) = candidate.node.price else {
@@ -135,8 +138,9 @@ impl<'a> Search<'a> {
                 self.keep(candidate, KeepReason::NoPrice(size));
                 continue;
             };
-            let floor = floors.entry(candidate.pool.name()).or_insert_with(|| Floor::new([candidate.pool]));
-            let waste = (price - floor.of(&candidate.node.load())) / disruption_cost(candidate.node);
+            let bound =
+                bounds.entry(candidate.pool.name()).or_insert_with(|| LowerBound::new([candidate.pool]));
+            let waste = (price - bound.of(&candidate.node.load())) / disruption_cost(candidate.node);
             ranked.push(Ranked { candidate, waste });
         }
         ranked.sort_by(|a, b| {
@@ -190,11 +194,11 @@ impl<'a> Search<'a> {
         sets
     }
 
-    /// The free room of the nodes that could take pods, less each that two others outdo. One of
-    /// those two may be the node that is to go.
+    /// The free room of the nodes that could take pods. A room that fits inside two others is left out, as it
+    /// adds nothing. One other would not do, because it may be the room of the node that is to go.
     fn rooms(&self) -> Vec<(usize, Resources)> {
-        let open = self.world.snapshot.nodes.iter().enumerate();
-        let open = open.filter(|(_, node)| self.world.receives(node, Underutilized, true));
+        let open = self.projection.snapshot.nodes.iter().enumerate();
+        let open = open.filter(|(_, node)| self.projection.receives(node, Underutilized, true));
         let free = |node: &Node| node.room().resources().clone();
         let mut all: Vec<_> =
             open.map(|(index, node)| (index, free(node))).filter(|(_, free)| free.pods > 0).collect();
@@ -214,16 +218,17 @@ impl<'a> Search<'a> {
     fn could_save(
         &self,
         candidate: &Candidate,
-        floor: &Floor,
+        bound: &LowerBound,
         rooms: &[(usize, Resources)],
     ) -> Result<(), KeepReason> {
         let others = || rooms.iter().filter(|(index, _)| *index != candidate.index);
         let requests = candidate.node.movable_pods().map(|pod| &pod.shape.requests);
-        let homeless: Resources =
+        let need_new_nodes: Resources =
             requests.filter(|asked| !others().any(|(_, free)| asked.fits_in(free))).sum();
-        let (price, least) = (candidate.node.price.unwrap_or(0.0), floor.of(&homeless));
-        let worth_it = price::least_saving(&self.world.snapshot, std::slice::from_ref(candidate.node));
-        if least > 0.0 && price - least + price::TINY < worth_it {
+        let (price, least) = (candidate.node.price.unwrap_or(0.0), bound.of(&need_new_nodes));
+        let least_saving =
+            price::least_saving(&self.projection.snapshot, std::slice::from_ref(candidate.node));
+        if least > 0.0 && price - least + price::PRICE_EPSILON < least_saving {
             Err(KeepReason::WellUsed { price, least })
         } else {
             Ok(())

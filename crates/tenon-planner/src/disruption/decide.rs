@@ -12,12 +12,14 @@ use super::{
     Candidates, CapReason, CheckedCommand, Command, KeepReason,
     candidates::{Candidate, disruption_cost},
     caps::DisruptionCaps,
-    consolidate, replace,
-    world::{Trial, World},
+    consolidate,
+    projection::{Projection, Trial},
+    replace,
 };
 use crate::{Effort, Snapshot};
 
-/// A plan costs about as much as the cluster is large, so a decision gets this many pods' worth.
+/// The time of one plan grows with the cluster, so a decision gets this number divided by the cluster's size
+/// in plans, within the bounds below. The size is the number of pods, and 10 for each node.
 const WORK: usize = 8_000_000;
 const FEWEST_PLANS: usize = 12;
 const MOST_PLANS: usize = 48;
@@ -51,7 +53,7 @@ impl Work {
 }
 
 pub(super) struct Search<'a> {
-    pub world: World<'a>,
+    pub projection: Projection<'a>,
     pub caps: DisruptionCaps,
     pub work: Work,
     pub round: usize,
@@ -80,10 +82,10 @@ impl Candidates<'_> {
         });
         for (candidates, reason) in [(empty, Empty), (drifted, Drifted)] {
             let (bare, loaded): (Vec<_>, Vec<_>) =
-                candidates.into_iter().partition(|candidate| candidate.is_bare());
+                candidates.into_iter().partition(|candidate| candidate.needs_no_plan());
             for candidate in bare {
                 if search.admits(candidate, reason) {
-                    let command = search.world.drop_empty(candidate.index, reason);
+                    let command = search.projection.drop_empty(candidate.index, reason);
                     search.record(command);
                 }
             }
@@ -120,10 +122,11 @@ impl Candidates<'_> {
         commands.iter().map(|command| search.examine(&self.candidates_of(command)?, command.reason)).collect()
     }
 
-    /// The check without a plan: the nodes of each command may still go, have gained no pod, and are
-    /// within what the commands before it leave of the budgets as they are now.
+    /// Checks, without planning, that the nodes of each command may still go, have gained no pod, and fit in
+    /// what the commands before it leave of the caps.
     pub fn confirm(&self, commands: &[CheckedCommand]) -> Vec<Result<(), KeepReason>> {
-        // The commands that were validated with these may have started, and set that brake.
+        // A consolidation that was validated together with these may have started already, and must not block
+        // them.
         let mut left = self.caps.without(|limit| *limit == CapReason::Consolidating);
         let confirm =
             |command: &CheckedCommand| self.confirm_within(left.clone(), command).map(|after| left = after);
@@ -152,7 +155,7 @@ impl Candidates<'_> {
 
     fn search(&self, effort: Effort, round: usize) -> Search<'_> {
         Search {
-            world: World::new(self.snapshot, self.rules, effort, self.now),
+            projection: Projection::new(self.snapshot, self.options, effort, self.now),
             caps: self.caps.clone(),
             work: Work::new(self.snapshot),
             round,
@@ -172,21 +175,22 @@ impl Candidates<'_> {
 }
 
 impl<'a> Search<'a> {
-    /// The first reason found is the one that is told, since the most pressing method runs first.
+    /// A node keeps the first reason that it is given, since the most pressing kind of disruption is tried
+    /// first.
     pub fn keep(&mut self, candidate: &Candidate, kept: KeepReason) {
         self.decision.kept.entry(candidate.node.name.clone()).or_insert(kept);
     }
 
     pub fn admits(&mut self, candidate: &Candidate, reason: DisruptionReason) -> bool {
         let verdict =
-            self.world.is_free(candidate.index).and_then(|()| self.caps.admits(candidate.node, reason));
-        let verdict = verdict.and_then(|()| self.spares(candidate, reason));
+            self.projection.is_free(candidate.index).and_then(|()| self.caps.admits(candidate.node, reason));
+        let verdict = verdict.and_then(|()| self.check_buffers(candidate, reason));
         verdict.map_err(|kept| self.keep(candidate, kept)).is_ok()
     }
 
     /// A node that a CapacityBuffer needs is not empty.
-    fn spares(&mut self, candidate: &Candidate, reason: DisruptionReason) -> Result<(), KeepReason> {
-        if reason == Empty { self.world.vacate(candidate.index) } else { Ok(()) }
+    fn check_buffers(&mut self, candidate: &Candidate, reason: DisruptionReason) -> Result<(), KeepReason> {
+        if reason == Empty { self.projection.move_spare_pods_off(candidate.index) } else { Ok(()) }
     }
 
     fn record(&mut self, command: CheckedCommand) {
@@ -196,7 +200,7 @@ impl<'a> Search<'a> {
 
     pub fn accept(&mut self, trial: Trial) -> bool {
         let names: Vec<_> = trial.command.nodes.iter().map(|node| node.name.clone()).collect();
-        match self.world.commit(trial) {
+        match self.projection.commit(trial) {
             Ok(command) => self.record(command),
             Err(kept) => {
                 self.decision.kept.extend(names.into_iter().map(|name| (name, kept.clone())));
@@ -209,12 +213,13 @@ impl<'a> Search<'a> {
     fn try_set(&self, set: &[&Candidate], reason: DisruptionReason) -> Result<Trial, KeepReason> {
         let indices: Vec<_> = set.iter().map(|candidate| candidate.index).collect();
         match (reason, set) {
-            (Drifted, [only]) => replace::drifted(&self.world, only.index, only.pool),
-            (Drifted, _) => self.world.attempt(&indices, Drifted).placing_all(),
-            (Underutilized, _) => consolidate::evaluate(&self.world, &indices).map(|(_, trial)| trial),
-            // Pods that cost nothing to evict still have nodes bought for them if they find no room.
+            (Drifted, [only]) => replace::drifted(&self.projection, only.index, only.pool),
+            (Drifted, _) => self.projection.attempt(&indices, Drifted).placing_all(),
+            (Underutilized, _) => consolidate::evaluate(&self.projection, &indices).map(|(_, trial)| trial),
+            // An "empty" node may have pods whose disruption cost is zero. If they fit on no other node,
+            // provisioning would buy one for them, so it stays.
             (Empty, _) => {
-                let trial = self.world.attempt(&indices, Empty);
+                let trial = self.projection.attempt(&indices, Empty);
                 match trial.plan.new_nodes.iter().find_map(|new| new.pods.first()) {
                     Some(pod) => {
                         Err(KeepReason::NoPlace { pod: pod.id(), reason: "no other node has room".into() })
@@ -232,14 +237,16 @@ impl<'a> Search<'a> {
     ) -> Result<CheckedCommand, KeepReason> {
         for candidate in set {
             candidate.qualifies(reason)?;
-            self.world.is_free(candidate.index)?;
-            self.spares(candidate, reason)?;
+            self.projection.is_free(candidate.index)?;
+            self.check_buffers(candidate, reason)?;
         }
         let mut left = self.caps.clone();
         let queued = left.take_all(set.iter().map(|candidate| candidate.node), reason)?;
         let command = match set {
-            [only] if only.is_bare() && reason != Underutilized => self.world.drop_empty(only.index, reason),
-            _ => self.world.commit(self.try_set(set, reason)?)?,
+            [only] if only.needs_no_plan() && reason != Underutilized => {
+                self.projection.drop_empty(only.index, reason)
+            }
+            _ => self.projection.commit(self.try_set(set, reason)?)?,
         };
         self.caps = left;
         Ok(command.with_queued(queued))
@@ -259,7 +266,7 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        // The budget may have run out on the way, which says more than that a node was not tried.
+        // If a cap has run out meanwhile, that is a better reason for the untried nodes than `NotTried`.
         candidates.iter().for_each(|candidate| _ = self.admits(candidate, reason));
     }
 }

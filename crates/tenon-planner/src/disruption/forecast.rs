@@ -8,7 +8,7 @@ use tenon_api::DisruptionReason::{Drifted, Empty, Underutilized};
 
 use super::{
     Candidates, Command, DisruptionOptions, KeepReason, caps::DisruptionCaps, command::price_of, obstacle,
-    replace, world::World,
+    projection::Projection, replace,
 };
 use crate::{Effort, NewNode, Node, Snapshot, Stage};
 
@@ -24,25 +24,26 @@ pub struct Preview {
     pub price_before: f64,
     pub replacements: Vec<NewNode>,
     pub price_after: f64,
-    /// What holds a node back, by its name. Only one that nothing can replace is left out above.
+    /// Why a node could not be replaced now, by its name. It still counts in the fields above, unless nothing
+    /// can replace it.
     pub blocked: BTreeMap<String, KeepReason>,
 }
 
 /// Plans for `nodes` as if they were drifted. The snapshot's pools are those to launch from.
 ///
 /// A rollout goes node by node and consolidation then repacks; this is where the two end up.
-pub fn preview(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp, nodes: &[&str]) -> Preview {
+pub fn preview(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp, nodes: &[&str]) -> Preview {
     let wanted: FxHashSet<&str> = nodes.iter().copied().collect();
-    let mut world = World::new(snapshot, rules, Effort::Full, now);
-    let caps = DisruptionCaps::new(snapshot, rules, now);
+    let mut projection = Projection::new(snapshot, options, Effort::Full, now);
+    let caps = DisruptionCaps::new(snapshot, options, now);
     let (mut preview, mut commands, mut dynamic) = (Preview::default(), Vec::new(), Vec::new());
     let chosen = snapshot.nodes.iter().enumerate().filter(|(_, node)| wanted.contains(node.name.as_str()));
     for (index, node) in chosen.filter(|(_, node)| node.stage != Stage::Leaving) {
-        let held = obstacle(snapshot, node, Drifted, now).or(caps.admits(node, Drifted).err());
-        preview.blocked.extend(held.map(|kept| (node.name.clone(), kept)));
+        let keep_reason = obstacle(snapshot, node, Drifted, now).or(caps.admits(node, Drifted).err());
+        preview.blocked.extend(keep_reason.map(|kept| (node.name.clone(), kept)));
         match node.pool().and_then(|name| snapshot.pool(name)).filter(|pool| pool.object.is_static()) {
             None => dynamic.push(index),
-            Some(pool) => match replace::drifted(&world, index, pool) {
+            Some(pool) => match replace::drifted(&projection, index, pool) {
                 Ok(trial) => commands.push(trial.command),
                 Err(kept) => drop(preview.blocked.insert(node.name.clone(), kept)),
             },
@@ -50,7 +51,7 @@ pub fn preview(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp, n
     }
     // The nodes of pods that have no place stay, which leaves fewer to plan for each time.
     while !dynamic.is_empty() {
-        let trial = world.attempt(&dynamic, Drifted);
+        let trial = projection.attempt(&dynamic, Drifted);
         let before = dynamic.len();
         for (pod, group) in
             trial.plan.unplaced.iter().flat_map(|group| group.pods.iter().map(move |pod| (pod, group)))
@@ -61,7 +62,7 @@ pub fn preview(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp, n
                 let index = dynamic.remove(place);
                 let kept = KeepReason::NoPlace { pod: pod.id(), reason: group.reason.clone() };
                 preview.blocked.insert(snapshot.nodes[index].name.clone(), kept);
-                world.close(index);
+                projection.close(index);
             }
         }
         if dynamic.len() == before {
@@ -97,14 +98,14 @@ pub struct Savings {
 
 /// Consolidates a copy of the snapshot until nothing more is worth it. What only delays is ignored;
 /// policies, do-not-disrupt and PodDisruptionBudgets that allow nothing are not.
-pub fn savings(snapshot: &Snapshot, rules: &DisruptionOptions, now: Timestamp) -> Savings {
-    let rules = DisruptionOptions { ignore_delays: true, ..rules.clone() };
+pub fn savings(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp) -> Savings {
+    let options = DisruptionOptions { ignore_delays: true, ..options.clone() };
     let bill =
         |snapshot: &Snapshot| price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
     let mut savings = Savings { price_before: bill(snapshot), ..Savings::default() };
     let (mut future, mut fruitless) = (snapshot.clone(), 0);
     for _ in 0..MOST_DECISIONS {
-        let decision = Candidates::new(&future, &rules, now).decide(&[Empty, Underutilized], fruitless);
+        let decision = Candidates::new(&future, &options, now).decide(&[Empty, Underutilized], fruitless);
         savings.kept.extend(
             decision.kept.into_iter().filter(|(_, kept)| fruitless == 0 || *kept != KeepReason::NotTried),
         );

@@ -75,7 +75,7 @@ pub enum KeepReason {
     NotTried,
 }
 
-/// What holds back a pool's disruptions.
+/// Why a cap allows no more of a pool's nodes to be disrupted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum CapReason {
     #[error("spec.disruption.budgets[{index}] of NodePool {pool} (nodes: {nodes}) is used up")]
@@ -139,7 +139,7 @@ impl KeepReason {
         }
     }
 
-    /// Whether the reason goes away without anyone's doing, so that it is not worth an event.
+    /// Whether the reason goes away by itself, so that it needs no event.
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Limited { limit, .. } => {

@@ -1,17 +1,25 @@
 //! Which nodes to remove, what to buy in their place, and why every other node is kept.
 //!
-//! [`Candidates`] is the cheap look at each node. [`Candidates::decide`] searches for commands,
-//! [`Candidates::validate`] checks them just before they start, and [`progress`] says what one does next.
-//! [`rollout`] paces them. [`preview`] and [`savings`] answer what-if questions.
+//! A [`Command`] removes some nodes, and may buy replacements first. It goes through these steps:
+//!
+//! 1. [`Candidates::new`] finds the nodes that could go (`candidates`, `settling`), and how many may
+//!    (`caps`).
+//! 2. [`Candidates::decide`] searches for commands (`decide`, `replace`, `consolidate`, `price`). Each is
+//!    tried on a `projection` of the cluster that includes those before it.
+//! 3. [`Candidates::validate`] plans each again on a fresh snapshot, and gives a [`CheckedCommand`].
+//! 4. [`Candidates::confirm`] is the last look, cheap enough to take just before the writes.
+//! 5. [`progress()`] says what a running command does next, and [`rollout`] records how it went.
+//!
+//! A node that stays has a [`KeepReason`]. [`preview`] and [`savings`] answer what-if questions.
 
 mod candidates;
 mod caps;
 mod command;
 mod consolidate;
 mod decide;
-mod floor;
 mod forecast;
 mod keep_reason;
+mod lower_bound;
 mod price;
 mod progress;
 mod replace;
@@ -19,9 +27,9 @@ pub mod rollout;
 mod settling;
 mod spare;
 
+mod projection;
 #[cfg(test)]
 pub(crate) mod tests;
-mod world;
 
 pub(crate) use candidates::disruption_cost;
 pub use candidates::{Candidates, obstacle};
@@ -42,6 +50,6 @@ pub struct DisruptionOptions {
     pub spot_to_spot: bool,
     /// The most nodes of the whole cluster that may be leaving at once.
     pub max_disrupted_nodes: Option<usize>,
-    /// Ignores all that only delays: budgets, windows, pauses, brakes and `consolidateAfter`.
+    /// Ignores all that only delays: budgets, windows, pauses, halts, back-offs and `consolidateAfter`.
     pub ignore_delays: bool,
 }

@@ -11,17 +11,22 @@ use tenon_api::{
 };
 
 use super::{
-    Command, KeepReason, candidates::disruption_cost, caps::policies, command::price_of, world::World,
+    Command, KeepReason, candidates::disruption_cost, caps::policies, command::price_of,
+    projection::Projection,
 };
 use crate::{InstanceType, NewNode, Node, Snapshot, Stage};
 
+/// The defaults of a DisruptionPolicy's `minSavings`.
 const LEAST_PERCENT: f64 = 5.0;
 const LEAST_PER_HOUR: f64 = 0.005;
-/// With fewer sizes to choose from, a spot node would chase the cheapest, most often evicted one.
+/// As in Karpenter, one spot node is replaced only if this many cheaper sizes would do. With fewer,
+/// replacements would chase the cheapest size, which is the most often evicted.
 const SPOT_SIZES: usize = 15;
+/// Under `consolidationPolicy: Balanced`, the least ratio of the share of a pool's price that is saved to the
+/// share of its disruption cost that is incurred.
 const LEAST_BALANCE: f64 = 0.5;
 /// Prices that differ by less are equal.
-pub(super) const TINY: f64 = 1e-9;
+pub(super) const PRICE_EPSILON: f64 = 1e-9;
 
 pub(super) fn is_spot(node: &Node) -> bool {
     node.label(label::CAPACITY_TYPE) == Some(names::SPOT)
@@ -41,33 +46,34 @@ pub(super) fn least_saving(snapshot: &Snapshot, nodes: &[Arc<Node>]) -> f64 {
 }
 
 /// Returns how far the saving exceeds the least one, and narrows the replacements' fallbacks to match.
-pub(super) fn judge(world: &World, command: &mut Command) -> Result<f64, KeepReason> {
+pub(super) fn judge(projection: &Projection, command: &mut Command) -> Result<f64, KeepReason> {
     if let Some(new) = command.replacements.iter().find(|new| new.offering.price.is_none()) {
         return Err(KeepReason::NoPrice(new.choice().to_string()));
     }
     let (price, cost, saving) = (command.price(), command.cost(), command.savings());
-    let least = least_saving(&world.snapshot, &command.nodes);
+    let least = least_saving(&projection.snapshot, &command.nodes);
     let replacement = || match command.replacements.len() {
         0 => "room on other nodes".to_owned(),
         _ => command.replacement_sizes(),
     };
-    if saving <= TINY {
+    if saving <= PRICE_EPSILON {
         return Err(KeepReason::NoCheaper { price, replacement: replacement(), cost });
     }
-    if saving + TINY < least {
+    if saving + PRICE_EPSILON < least {
         return Err(KeepReason::SmallSaving { replacement: replacement(), saving, least });
     }
-    check_balance(&world.snapshot, command)?;
+    check_balance(&projection.snapshot, command)?;
 
     let from_spot = command.nodes.iter().any(|node| is_spot(node));
-    // The saving survives even if every replacement falls back to its dearest size.
-    let stretch = ((price - least.max(2.0 * TINY)) / cost.max(TINY)).max(1.0);
+    // Each replacement may fall back on a size up to this many times its planned price. The least saving is
+    // then still made if all of them do.
+    let max_price_ratio = ((price - least.max(2.0 * PRICE_EPSILON)) / cost.max(PRICE_EPSILON)).max(1.0);
     for new in &mut command.replacements {
         let spot_to_spot = from_spot && new.offering.capacity_type() == names::SPOT;
-        if spot_to_spot && !world.rules.spot_to_spot {
+        if spot_to_spot && !projection.options.spot_to_spot {
             return Err(KeepReason::SpotToSpotOff);
         }
-        narrow(&world.snapshot, new, stretch, spot_to_spot && command.nodes.len() == 1)?;
+        narrow(&projection.snapshot, new, max_price_ratio, spot_to_spot && command.nodes.len() == 1)?;
     }
     Ok(saving - least)
 }
@@ -87,7 +93,7 @@ fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), KeepReaso
             let (pool_price, pool_cost) = totals(&snapshot.nodes);
             let saving = command.savings() * price / command.price();
             let score = (saving / pool_price) / (moved / pool_cost);
-            if score + TINY < LEAST_BALANCE {
+            if score + PRICE_EPSILON < LEAST_BALANCE {
                 return Err(KeepReason::Unbalanced { pool: pool.name().to_owned(), score });
             }
         }
@@ -95,11 +101,11 @@ fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), KeepReaso
     Ok(())
 }
 
-/// Pins the capacity type, and drops the sizes that cost more than `stretch` times the chosen one.
+/// Pins the capacity type, and drops the sizes that cost more than `max_price_ratio` times the chosen one.
 fn narrow(
     snapshot: &Snapshot,
     new: &mut NewNode,
-    stretch: f64,
+    max_price_ratio: f64,
     needs_choice: bool,
 ) -> Result<(), KeepReason> {
     let Some(pool) = snapshot.pool(&new.pool) else { return Err(KeepReason::NoPool) };
@@ -114,13 +120,13 @@ fn narrow(
         });
         allowed.map(|offering| offering.price.unwrap_or(f64::INFINITY)).fold(0.0, f64::max)
     };
-    let ceiling = new.offering.price.unwrap_or(0.0) * stretch + TINY;
+    let ceiling = new.offering.price.unwrap_or(0.0) * max_price_ratio + PRICE_EPSILON;
     let is_list = |r: &Requirement| r.key == label::INSTANCE_TYPE && r.operator == Operator::In;
     let listed = new.requirements.iter().filter(|r| is_list(r)).flat_map(|r| &r.values);
     let others =
         listed.filter(|name| **name != new.instance_type.name).filter_map(|name| pool.catalog.get(name));
     let mut sizes = vec![&new.instance_type];
-    sizes.extend(others.filter(|size| (TINY..=ceiling).contains(&dearest(size))));
+    sizes.extend(others.filter(|size| (PRICE_EPSILON..=ceiling).contains(&dearest(size))));
     let zone_is_dearer = dearest(&new.instance_type) > ceiling;
 
     let wanted = pool.object.spec.template.spec.requirements.iter().filter(|_| !new.min_values_relaxed);
@@ -130,7 +136,8 @@ fn narrow(
     let shortfall = |sizes: &[&Arc<InstanceType>]| {
         min_values.iter().find_map(|(key, needed)| {
             let found = sizes.iter().filter_map(|size| size.labels.get(*key)).collect::<BTreeSet<_>>().len();
-            // A key that no size has is an offering's, which the choice of sizes does not narrow.
+            // A key that no size has is a label of offerings, such as the zone, and dropping sizes does not
+            // narrow it.
             (found > 0 && found < *needed).then(|| KeepReason::MinValues {
                 key: (*key).to_owned(),
                 found,

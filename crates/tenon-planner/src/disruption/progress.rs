@@ -1,4 +1,4 @@
-//! A command that has started: what its marks say, and what it does next.
+//! A command that has started, as read from its claims' [`DisruptionRecord`]s, and what it does next.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -10,7 +10,7 @@ use tenon_api::{DisruptionReason, DisruptionRecord, HaltReason, names::condition
 use super::{
     CapReason, Command, DisruptionOptions, KeepReason,
     candidates::{disruption_cost, drifted_since},
-    caps::{DisruptionCaps, holds, name_of, policies},
+    caps::{DisruptionCaps, disruption_blocks, name_of, policies},
     obstacle,
 };
 use crate::{Node, Snapshot, Stage, plan};
@@ -25,15 +25,16 @@ pub struct RunningCommand {
     pub draining: Vec<Arc<Node>>,
 }
 
-/// Forgets the pods that are pending only for a command that has lost a replacement, or was cut short
-/// before its first. It is about to be called off, so a node bought for them would be wasted.
+/// Drops the pending pods of each command that has lost a replacement, or was interrupted before it created
+/// one. That command is about to be aborted and its pods will stay, so a node bought for them would be
+/// wasted.
 pub fn drop_pods_of_failed_commands(snapshot: &mut Snapshot) {
     let is_lost = |name: &String| replacement(snapshot, name).is_none();
-    let is_doomed = |started: &RunningCommand| {
-        started.record.replacements.as_ref().is_none_or(|names| names.iter().any(is_lost))
+    let has_failed = |running: &RunningCommand| {
+        running.record.replacements.as_ref().is_none_or(|names| names.iter().any(is_lost))
     };
-    let doomed = RunningCommand::all(snapshot).into_iter().filter(is_doomed);
-    let staying: Vec<_> = doomed.flat_map(|started| started.waiting).collect();
+    let failed = RunningCommand::all(snapshot).into_iter().filter(has_failed);
+    let staying: Vec<_> = failed.flat_map(|running| running.waiting).collect();
     snapshot.pending.retain(|pod| staying.iter().all(|node| pod.node.as_ref() != Some(&node.name)));
 }
 
@@ -52,7 +53,8 @@ fn bought_for<'a>(
 }
 
 impl Command {
-    /// Whether it would buy again what a command that was called off has bought, and is still starting.
+    /// Whether an aborted command has already bought a replacement for one of these nodes, which is still
+    /// starting.
     pub fn repeats_a_purchase(&self, snapshot: &Snapshot) -> bool {
         let starting = || snapshot.nodes.iter().filter(|node| node.stage.is_starting());
         !self.replacements.is_empty()
@@ -63,35 +65,36 @@ impl Command {
 impl RunningCommand {
     /// The waiting nodes that are not queued.
     pub fn admitted(&self) -> &[Arc<Node>] {
-        let is_admitted = |node: &&Arc<Node>| node.disruption().is_some_and(|mark| !mark.queued);
+        let is_admitted = |node: &&Arc<Node>| node.disruption().is_some_and(|record| !record.queued);
         &self.waiting[..self.waiting.iter().take_while(is_admitted).count()]
     }
 
     pub fn all(snapshot: &Snapshot) -> Vec<Self> {
         let mut commands = BTreeMap::<String, Vec<(DisruptionRecord, &Arc<Node>)>>::new();
         for node in snapshot.nodes.iter().filter(|node| node.stage == Stage::Leaving) {
-            if let Some(mark) = node.disruption() {
-                commands.entry(mark.command.clone()).or_default().push((mark, node));
+            if let Some(record) = node.disruption() {
+                commands.entry(record.command.clone()).or_default().push((record, node));
             }
         }
-        let started = commands.into_values().filter_map(|mut members| {
-            members.sort_by_key(|(mark, _)| mark.place);
-            let is_whole = members.iter().all(|(mark, _)| mark.replacements.is_some());
+        let running = commands.into_values().filter_map(|mut members| {
+            members.sort_by_key(|(record, _)| record.place);
+            let is_whole = members.iter().all(|(record, _)| record.replacements.is_some());
             let (draining, waiting): (Vec<_>, Vec<_>) =
                 members.into_iter().partition(|(_, node)| is_deleted(node));
-            let mut mark = waiting.first()?.0.clone();
+            let mut record = waiting.first()?.0.clone();
             if !is_whole {
-                // Provisioning buys whatever else the pods need.
+                // The command was interrupted while it created replacements. It goes on with those that
+                // exist, and provisioning buys whatever else the pods need.
                 let created = bought_for(snapshot.nodes.iter(), waiting.first()?.1);
                 let names: Vec<_> = created.map(|node| node.claim_name().to_owned()).collect();
-                mark.replacements = Some(names).filter(|names| !names.is_empty());
+                record.replacements = Some(names).filter(|names| !names.is_empty());
             }
             let nodes = |members: Vec<(DisruptionRecord, &Arc<Node>)>| {
                 members.into_iter().map(|(_, node)| node.clone()).collect()
             };
-            Some(Self { record: mark, waiting: nodes(waiting), draining: nodes(draining) })
+            Some(Self { record, waiting: nodes(waiting), draining: nodes(draining) })
         });
-        started.collect()
+        running.collect()
     }
 }
 
@@ -101,13 +104,13 @@ fn is_deleted(node: &Node) -> bool {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// For what the text names.
+    /// The text says for what.
     Wait(String),
     /// The first waiting node is queued no longer.
     Admit,
     /// Delete the claims of this many of the waiting nodes.
     Drain(usize),
-    /// Give the waiting nodes back. The replacements stay.
+    /// The waiting nodes stay in service, and so do the replacements.
     Abort(AbortReason),
 }
 
@@ -132,7 +135,7 @@ pub enum AbortReason {
 }
 
 impl AbortReason {
-    /// Set if the stop shows that the pool's new nodes are bad.
+    /// Set if the abort shows that the pool's new nodes are bad.
     pub fn halt_reason(&self) -> Option<HaltReason> {
         match self {
             Self::Refused(_) | Self::Lost(_) | Self::Late { .. } => Some(HaltReason::ReplacementFailed),
@@ -142,34 +145,35 @@ impl AbortReason {
     }
 }
 
-/// What a started command does next. `timeout` counts from its mark's `since`.
+/// What a running command does next. `timeout` counts from its record's `since`.
 pub fn progress(
     snapshot: &Snapshot,
-    rules: &DisruptionOptions,
-    started: &RunningCommand,
+    options: &DisruptionOptions,
+    running: &RunningCommand,
     timeout: Duration,
     now: Timestamp,
 ) -> Step {
     let is_late =
-        now.duration_since(started.record.since).unsigned_abs() > timeout && now > started.record.since;
-    match next(snapshot, rules, started, is_late.then_some(timeout), now) {
+        now.duration_since(running.record.since).unsigned_abs() > timeout && now > running.record.since;
+    match next(snapshot, options, running, is_late.then_some(timeout), now) {
         Ok(Step::Wait(what)) if is_late => Step::Abort(AbortReason::Stuck { what, timeout }),
         Ok(step) => step,
-        Err(stop) => Step::Abort(stop),
+        Err(abort) => Step::Abort(abort),
     }
 }
 
 fn next(
     snapshot: &Snapshot,
-    rules: &DisruptionOptions,
-    started: &RunningCommand,
+    options: &DisruptionOptions,
+    running: &RunningCommand,
     overdue: Option<Duration>,
     now: Timestamp,
 ) -> Result<Step, AbortReason> {
-    let reason = started.record.reason;
-    let replacements = started.record.replacements.as_ref().ok_or(AbortReason::Interrupted)?;
-    // The pods of a replaced node were planned together, and go one node at a time to be steered.
-    let going = if replacements.is_empty() { started.admitted() } else { &started.waiting[..1] };
+    let reason = running.record.reason;
+    let replacements = running.record.replacements.as_ref().ok_or(AbortReason::Interrupted)?;
+    // With replacements, nodes drain one at a time, so that each evicted pod can be steered to the node that
+    // was planned for it.
+    let going = if replacements.is_empty() { running.admitted() } else { &running.waiting[..1] };
 
     let mut awaited = None;
     for name in replacements {
@@ -185,12 +189,13 @@ fn next(
             awaited.get_or_insert(format!("replacement {name} to be ready"));
         }
     }
-    for node in &started.waiting {
+    for node in &running.waiting {
         still_wanted(snapshot, node, reason, now)?;
     }
-    for (place, node) in started.waiting.iter().enumerate() {
+    for (place, node) in running.waiting.iter().enumerate() {
         match obstacle(snapshot, node, reason, now) {
-            // A budget is used up for a while whenever pods move, by this command or another.
+            // A PodDisruptionBudget is used up for a while whenever pods move, so it is waited for and does
+            // not abort the command.
             Some(KeepReason::PodBudget { budget, .. } | KeepReason::TolerantPods { budget, .. })
                 if place < going.len() =>
             {
@@ -200,33 +205,33 @@ fn next(
             Some(kept) => return Err(kept.into()),
         }
     }
-    if let Some(node) = started.draining.iter().find(|node| node.movable_pods().next().is_some()) {
+    if let Some(node) = running.draining.iter().find(|node| node.movable_pods().next().is_some()) {
         awaited.get_or_insert(format!("{} to be drained", node.name));
     }
-    if started.record.queued {
-        return Ok(turn(snapshot, rules, started, now)
+    if running.record.queued {
+        return Ok(admits_next(snapshot, options, running, now)
             .map_or_else(|kept| Step::Wait(format!("its turn: {kept}")), |()| Step::Admit));
     }
     Ok(awaited
-        .or_else(|| homeless(snapshot, rules, going, reason))
+        .or_else(|| pod_without_room(snapshot, options, going, reason))
         .map_or(Step::Drain(going.len()), Step::Wait))
 }
 
 /// Whether the budgets now have room for the first of a command's queued nodes.
-fn turn(
+fn admits_next(
     snapshot: &Snapshot,
-    rules: &DisruptionOptions,
-    started: &RunningCommand,
+    options: &DisruptionOptions,
+    running: &RunningCommand,
     now: Timestamp,
 ) -> Result<(), KeepReason> {
     let mut unqueued = snapshot.clone();
     for node in
-        unqueued.nodes.iter_mut().filter(|node| started.waiting.iter().any(|own| own.name == node.name))
+        unqueued.nodes.iter_mut().filter(|node| running.waiting.iter().any(|own| own.name == node.name))
     {
         Arc::make_mut(node).stage = Stage::Running;
     }
-    // The brakes on new commands, and the rate that this one has been counted against already.
-    let is_settled = |limit: &CapReason| {
+    // These caps only stop new commands. This one was counted against the hourly rate when it started.
+    let is_only_for_new_commands = |limit: &CapReason| {
         matches!(
             limit,
             CapReason::Consolidating
@@ -237,9 +242,9 @@ fn turn(
                 | CapReason::BackingOff { .. }
         )
     };
-    DisruptionCaps::new(&unqueued, rules, now)
-        .without(is_settled)
-        .admits(&started.waiting[0], started.record.reason)
+    DisruptionCaps::new(&unqueued, options, now)
+        .without(is_only_for_new_commands)
+        .admits(&running.waiting[0], running.record.reason)
 }
 
 fn still_wanted(
@@ -249,7 +254,7 @@ fn still_wanted(
     now: Timestamp,
 ) -> Result<(), KeepReason> {
     let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(KeepReason::NoPool)?;
-    if let Some(limit) = holds(pool).find(|limit| matches!(limit, CapReason::Unreadable { .. })) {
+    if let Some(limit) = disruption_blocks(pool).find(|limit| matches!(limit, CapReason::Unreadable { .. })) {
         return Err(KeepReason::Limited { reason, limit });
     }
     let pool = &pool.object;
@@ -274,9 +279,9 @@ fn still_wanted(
 }
 
 /// Names a pod of these nodes that has no room on a running node now.
-fn homeless(
+fn pod_without_room(
     snapshot: &Snapshot,
-    rules: &DisruptionOptions,
+    options: &DisruptionOptions,
     going: &[Arc<Node>],
     reason: DisruptionReason,
 ) -> Option<String> {
@@ -293,7 +298,7 @@ fn homeless(
     let mut found = starting.find_map(|node| node.pods.iter().find(is_moving)).cloned();
     if found.is_none() && snapshot.pending.iter().any(|pod| is_moving(&pod)) {
         // With no pool, the planner only looks for room.
-        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &rules.planner);
+        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &options.planner);
         let early =
             plan.existing.iter().filter(|to| !is_up(&snapshot.nodes[to.node])).flat_map(|to| &to.pods);
         found = plan.unplaced.iter().flat_map(|group| &group.pods).chain(early).find(is_moving).cloned();

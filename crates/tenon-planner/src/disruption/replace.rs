@@ -10,21 +10,22 @@ use tenon_api::{
 
 use super::{
     KeepReason,
-    world::{Trial, World},
+    projection::{Projection, Trial},
 };
 use crate::{Node, Pod, PodShape, Pool, Stage};
 
-pub(super) fn drifted(world: &World, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
+pub(super) fn drifted(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     if pool.object.is_static() {
-        like_for_like(world, index, pool)
+        like_for_like(projection, index, pool)
     } else {
-        world.attempt(&[index], Drifted).placing_all()
+        projection.attempt(&[index], Drifted).placing_all()
     }
 }
 
-/// A static pool keeps its count, so its node gets one replacement, as like it as the pool allows.
-fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
-    let members = world.snapshot.nodes.iter().filter(|node| node.pool() == Some(pool.name()));
+/// A static pool keeps its count, so its node gets exactly one replacement, of the same size and zone if the
+/// pool allows.
+fn like_for_like(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
+    let members = projection.snapshot.nodes.iter().filter(|node| node.pool() == Some(pool.name()));
     let most = pool.object.spec.limits.get(resource::NODES).map(|limit| limit.amount(resource::NODES));
     if let Some(most) = most.filter(|most| usize::try_from(*most).unwrap_or(0) <= members.count()) {
         let why =
@@ -34,21 +35,22 @@ fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, Keep
     let mut dynamic = pool.clone();
     Arc::make_mut(&mut dynamic.object).spec.replicas = None;
 
-    let node = &world.snapshot.nodes[index];
+    let node = &projection.snapshot.nodes[index];
     let load = node.load();
-    let wishes: [(&[&str], _); 4] = [
+    let attempts: [(&[&str], _); 4] = [
         (&[label::INSTANCE_TYPE, label::ZONE], load.clone()),
         (&[label::ZONE], load.clone()),
         (&[], load),
         (&[], Resources::default()),
     ];
     let mut refusal = String::new();
-    for (same, requests) in wishes {
-        let mut question = world.question(&[index], vec![stand_in(node, same, requests)], |_| false);
-        question.pools = vec![dynamic.clone()];
-        // The stand-in tolerates everything and may ask for nothing, so even a full node would do.
-        question.nodes.retain(|other| other.stage == Stage::Leaving);
-        let mut trial = world.answer(&[index], Drifted, question);
+    for (same, requests) in attempts {
+        let mut what_if = projection.what_if(&[index], vec![placeholder(node, same, requests)], |_| false);
+        what_if.pools = vec![dynamic.clone()];
+        // The placeholder tolerates everything and may request nothing, so it would fit on an existing node
+        // if there were one.
+        what_if.nodes.retain(|other| other.stage == Stage::Leaving);
+        let mut trial = projection.plan_what_if(&[index], Drifted, what_if);
         match trial.plan.unplaced.pop() {
             Some(unplaced) => refusal = unplaced.reason,
             None => {
@@ -61,7 +63,7 @@ fn like_for_like(world: &World, index: usize, pool: &Pool) -> Result<Trial, Keep
 }
 
 /// One pod that asks for what a node's pods do together, and for the same values of some labels.
-fn stand_in(node: &Node, same: &[&str], requests: Resources) -> Arc<Pod> {
+fn placeholder(node: &Node, same: &[&str], requests: Resources) -> Arc<Pod> {
     let node_selector =
         same.iter().filter_map(|key| Some(Requirement::equals(key, node.label(key)?))).collect();
     let shape =

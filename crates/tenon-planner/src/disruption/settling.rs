@@ -1,6 +1,8 @@
-//! `consolidateAfter`: a node whose pods have just changed is left alone, unless they are only a trickle.
+//! `consolidateAfter`: a node whose pods have just changed is *settling*, and is left alone.
 //!
-//! kube-scheduler gives each small pod to the emptiest node, so a trickle of them starts every node's wait anew.
+//! kube-scheduler gives each new pod to the emptiest node, so a steady stream of small, short-lived pods
+//! would keep every idle node settling for ever. A node that has been idle for twice `consolidateAfter` is
+//! therefore *overdue*, and is consolidated all the same.
 
 use jiff::Timestamp;
 use rustc_hash::FxHashSet;
@@ -25,8 +27,8 @@ pub(super) fn has_long_been_idle(node: &Node, pool: &Pool, now: Timestamp) -> bo
         .is_some_and(|(since, wait)| since.checked_add(wait.saturating_mul(2)).is_ok_and(|end| end <= now))
 }
 
-/// The nodes that a trickle keeps from settling, and that are consolidated all the same. A pool keeps one of
-/// them for the next pods, unless a busy node has room for as much as an idle one could have.
+/// The overdue nodes. Each pool keeps one of them for the next small pods, unless a busy node has a quarter
+/// of that one's CPU and memory free.
 pub(super) fn overdue_nodes(snapshot: &Snapshot, now: Timestamp) -> FxHashSet<&str> {
     let mut overdue = FxHashSet::default();
     for pool in &snapshot.pools {

@@ -188,15 +188,17 @@ pub fn from_age(claim: &NodeClaim, now: Timestamp) -> Option<Drift> {
     claim.expires_at().filter(|_| expiring_from(claim).is_some_and(|from| from <= now)).map(Drift::Expiring)
 }
 
-/// Whether `stranded`, a DaemonSet's pod that the scheduler could not fit on `node`, calls for a
-/// larger node. It does not if the node was bought with room for it, and another pod took that room.
-pub fn from_daemon(node: &Node, stranded: &Pod, daemon_sets: &[DaemonSet]) -> Option<Drift> {
-    let id = stranded.shape.daemon_set()?;
+/// Whether `unscheduled`, a DaemonSet's pod that the scheduler could not fit on `node`, calls for a larger
+/// node. It does not if the node was bought with room for it, and another pod took that room. Of `node`, only
+/// the claim, labels, taints, allocatable and pods are read.
+pub fn from_daemon(node: &Node, unscheduled: &Pod, daemon_sets: &[DaemonSet]) -> Option<Drift> {
+    let id = unscheduled.shape.daemon_set()?;
 
     let staying = node.pods.iter().filter(|pod| pod.node.is_some() && pod.deleted_at.is_none());
     let room = Room::new(&node.allocatable, staying);
     let free = room.resources();
-    let (resource, needs) = stranded.shape.requests.iter().find(|(name, amount)| *amount > free.get(name))?;
+    let (resource, needs) =
+        unscheduled.shape.requests.iter().find(|(name, amount)| *amount > free.get(name))?;
 
     let keeps_out =
         |taint: &&Taint| taint.effect != Effect::PreferNoSchedule && taint.key != taint::DISRUPTED;

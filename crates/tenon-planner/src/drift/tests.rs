@@ -77,9 +77,9 @@ fn a_daemon_set_drifts_a_node_only_if_it_grew_past_the_free_room() {
     let mut verdict = |planned: i64, cpu: i64| {
         cluster.annotate("n", annotation::DAEMON_OVERHEAD, format!(r#"{{"cpu": "{planned}"}}"#));
         let owner = Some(Owner { kind: "DaemonSet".into(), name: "logs".into() });
-        let stranded = reshaped(pod("logs", cpu), |shape| shape.owner = owner);
-        let sets = [DaemonSet { id: "default/logs".into(), shape: Arc::clone(&stranded.shape) }];
-        from_daemon(cluster.node("n"), &stranded, &sets).map(|drift| drift.to_string())
+        let unscheduled = reshaped(pod("logs", cpu), |shape| shape.owner = owner);
+        let sets = [DaemonSet { id: "default/logs".into(), shape: Arc::clone(&unscheduled.shape) }];
+        from_daemon(cluster.node("n"), &unscheduled, &sets).map(|drift| drift.to_string())
     };
     assert_eq!(verdict(0, 1), None);
     assert_eq!(verdict(2, 2), None);

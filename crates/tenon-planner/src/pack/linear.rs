@@ -1,15 +1,19 @@
-//! Column generation: the cheapest mix of loads if fractions of a bin could be bought.
+//! Column generation on the Gilmore-Gomory linear program: the cheapest mix of loads if fractions of a bin
+//! could be bought. The simplex method prices the items, and `fill` looks for new loads whose items are
+//! priced above their bin.
 
 use super::{
     Load, Problem,
     passes::Packer,
-    problem::{Counts, total_worth},
+    problem::{Counts, total_value},
 };
 
 /// The basis is dense, so each step costs the square of this.
 const MOST_ITEMS: usize = 160;
-/// For one bin, when greedy fills have found nothing. It grows with each round that finds nothing.
+/// The work of branch and bound on one bin, when greedy fills have found no new load. It quadruples with each
+/// round that finds none.
 const EXACT_WORK: u64 = 2_000;
+/// Smaller numbers are taken for rounding errors.
 const TOLERANCE: f64 = 1e-7;
 
 /// A packing made of the whole bins of that mix and a search for the rest, and each item's dual price.
@@ -27,8 +31,8 @@ pub(super) fn solve(packer: &mut Packer, known: &[Load], work: u64) -> Option<(V
     let mut basis = Basis::new(problem, &left);
     let mut columns = known.to_vec();
     columns.dedup();
-    let mut idle = 0;
-    while idle < 4 {
+    let mut fruitless = 0;
+    while fruitless < 4 {
         basis.optimize(&columns, &mut packer.filler.work, deadline);
         if packer.filler.work >= deadline {
             break;
@@ -36,14 +40,16 @@ pub(super) fn solve(packer: &mut Packer, known: &[Load], work: u64) -> Option<(V
         let before = columns.len();
         for (bin, price) in problem.prices.iter().enumerate() {
             let Packer { filler, rng, .. } = packer;
+            // A load must beat its price by 0.05% to be added. The costlier searches are tried only where the
+            // greedy fill came close.
             let (filled, enough) = (filler.fill(bin, &live, &left, &basis.duals, rng), price * 1.0005);
-            if filled > price * 0.9 && filler.polish(rng) > enough {
+            if filled > price * 0.9 && filler.improve_by_swaps(rng) > enough {
                 columns.push(filler.load());
-            } else if idle > 0 && filled > price * 0.75 {
-                columns.extend(filler.exhaust(enough, EXACT_WORK << (2 * idle)));
+            } else if fruitless > 0 && filled > price * 0.75 {
+                columns.extend(filler.branch_and_bound(enough, EXACT_WORK << (2 * fruitless)));
             }
         }
-        idle = if columns.len() > before { idle.min(1) } else { idle + 1 };
+        fruitless = if columns.len() > before { fruitless.min(1) } else { fruitless + 1 };
     }
     let mut loads = Vec::new();
     for (load, amount) in basis.loads.iter().zip(&basis.amounts) {
@@ -53,18 +59,18 @@ pub(super) fn solve(packer: &mut Packer, known: &[Load], work: u64) -> Option<(V
         load.items.iter().for_each(|(item, count)| left[*item] -= count * copies);
         loads.extend((0..copies).map(|_| load.clone()));
     }
-    // An item that rides for free in the mix must still be packed.
-    let least = total_worth(&demand, &basis.duals) * 1e-9;
-    let worth: Vec<_> = basis.duals.iter().map(|dual| dual.max(least).max(1e-12)).collect();
+    // An item whose dual price is zero must still be packed, and `fill` skips those of no value.
+    let least = total_value(&demand, &basis.duals) * 1e-9;
+    let value: Vec<_> = basis.duals.iter().map(|dual| dual.max(least).max(1e-12)).collect();
     let rest: Counts = live.iter().map(|item| (*item, left[*item])).filter(|(_, count)| *count > 0).collect();
-    loads.extend(packer.search(&rest, &worth, work / 4, total_worth(&rest, &worth)));
-    Some((loads, worth))
+    loads.extend(packer.search(&rest, &value, work / 4, total_value(&rest, &value)));
+    Some((loads, value))
 }
 
 /// The revised simplex method for covering the demand, with one row for each item.
 struct Basis<'a> {
     problem: &'a Problem,
-    /// `None` is the surplus of an item.
+    /// The basic variables. `None` is the surplus variable of an item.
     loads: Vec<Option<Load>>,
     amounts: Vec<f64>,
     /// By row.
@@ -80,7 +86,8 @@ impl<'a> Basis<'a> {
         let loads: Vec<_> = rows.clone().map(alone).collect();
         Self {
             problem,
-            // Unequal hairs keep ties in the ratio test from making it cycle.
+            // Perturbation: a slightly different amount in each row avoids ties in the ratio test, on which
+            // the simplex method can cycle.
             amounts: rows
                 .clone()
                 .map(|item| f64::from(demand[item]) + 1e-6 * (item as f64 + 2.0).ln())
@@ -104,12 +111,18 @@ impl<'a> Basis<'a> {
             let improved = if let Some(item) = self.duals.iter().position(|dual| *dual < -TOLERANCE) {
                 self.pivot(None, &[(item, -1.0)], self.duals[item])
             } else {
-                let values = columns.iter().map(|load| (self.problem.value(load, &self.duals), load));
-                let best =
-                    values.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(value, _)| *value > 1.0 + TOLERANCE);
-                best.is_some_and(|(value, load)| {
+                let efficiencies =
+                    columns.iter().map(|load| (self.problem.efficiency(load, &self.duals), load));
+                let best = efficiencies
+                    .max_by(|a, b| a.0.total_cmp(&b.0))
+                    .filter(|(efficiency, _)| *efficiency > 1.0 + TOLERANCE);
+                best.is_some_and(|(efficiency, load)| {
                     let entries: Vec<_> = load.items.iter().map(|(item, n)| (*item, f64::from(*n))).collect();
-                    self.pivot(Some(load.clone()), &entries, self.problem.prices[load.bin] * (1.0 - value))
+                    self.pivot(
+                        Some(load.clone()),
+                        &entries,
+                        self.problem.prices[load.bin] * (1.0 - efficiency),
+                    )
                 })
             };
             if !improved {

@@ -1,4 +1,5 @@
-//! Builds whole packings, a bin at a time, and learns from each what the items are worth.
+//! Sequential value correction. A *pass* builds a whole packing, always adding the most efficient load. Items
+//! that end up in wasteful loads get a higher value, so the next pass places them sooner.
 
 use std::collections::BinaryHeap;
 
@@ -7,36 +8,37 @@ use fastrand::Rng;
 use super::{
     Load, NEAR_ENOUGH, Problem,
     fill::Filler,
-    problem::{Counts, total_worth},
+    problem::{Counts, total_value},
 };
 
-/// Worths drift from pass to pass. After this many they start over, with other noise.
+/// Corrections add up from pass to pass. After this many the values start over, with new noise, to leave a
+/// local optimum.
 const PASSES_PER_START: u32 = 16;
-/// The most by which a start scatters worths, as a share of each.
-const NOISE: f64 = 0.1;
-/// The most by which a pass misjudges a bin's price, in prices of the cheapest bin.
-const WHIM: f64 = 0.5;
-/// The share of the way that a worth moves in one correction.
-const PACE: f64 = 0.5;
+/// The most by which a restart perturbs values, as a share of each.
+const VALUE_NOISE: f64 = 0.1;
+/// The most noise that a pass adds to a bin's price, in prices of the cheapest bin.
+const PRICE_NOISE: f64 = 0.5;
+/// The share of the way that a value moves in one correction. Going part of the way damps oscillation.
+const CORRECTION_STEP: f64 = 0.5;
 
 pub(super) struct Packer<'a> {
     pub problem: &'a Problem,
     pub filler: Filler<'a>,
     pub rng: Rng,
-    /// The worth that each bin last held, with the whole demand to choose from.
-    promise: Vec<f64>,
+    /// The value that each bin last held, with the whole demand to choose from.
+    last_value: Vec<f64>,
     /// By item. Zero between passes.
     left: Vec<u32>,
 }
 
-/// Bins by the worth for each dollar that they last reached. The bits of a positive number sort as it does.
-type Hopes = BinaryHeap<(u64, usize)>;
+/// Bins by the efficiency that they last reached. The bits of a positive float sort as it does.
+type BinQueue = BinaryHeap<(u64, usize)>;
 
 /// What a pass has yet to pack.
-struct Stock<'p> {
+struct Remaining<'p> {
     live: &'p [usize],
-    worth: &'p [f64],
-    /// The worth of it all.
+    value: &'p [f64],
+    /// The value of it all.
     unpacked: f64,
     prices: &'p [f64],
 }
@@ -47,7 +49,7 @@ impl<'a> Packer<'a> {
             problem,
             filler: Filler::new(problem),
             rng: Rng::with_seed(seed),
-            promise: vec![f64::MAX; problem.prices.len()],
+            last_value: vec![f64::MAX; problem.prices.len()],
             left: vec![0; problem.items.len()],
         }
     }
@@ -56,68 +58,74 @@ impl<'a> Packer<'a> {
     pub fn search(&mut self, demand: &[(usize, u32)], start: &[f64], work: u64, bound: f64) -> Vec<Load> {
         let (problem, deadline) = (self.problem, self.filler.work + work);
         let pods: u64 = demand.iter().map(|(_, count)| u64::from(*count)).sum();
-        let mut worth = start.to_vec();
+        let mut value = start.to_vec();
         let mut best = (f64::INFINITY, Vec::new());
-        let mut idle = 0;
+        let mut fruitless = 0;
         for round in 0.. {
             let chance = if round == 0 { 0.0 } else { self.rng.f64() };
             if round % PASSES_PER_START == 0 {
-                self.scatter(demand, start, chance * NOISE, &mut worth);
+                self.perturb(demand, start, chance * VALUE_NOISE, &mut value);
             }
-            let loads = self.pass(demand, &worth, chance.powi(3) * WHIM * problem.prices[0], |_| true);
-            self.correct(demand, &loads, &mut worth);
-            idle += 1;
+            let loads = self.pass(demand, &value, chance.powi(3) * PRICE_NOISE * problem.prices[0], |_| true);
+            self.correct(demand, &loads, &mut value);
+            fruitless += 1;
             if problem.cost(&loads) < best.0 {
-                (best, idle) = ((problem.cost(&loads), loads), 0);
+                (best, fruitless) = ((problem.cost(&loads), loads), 0);
             }
-            if self.filler.work >= deadline || best.0 <= bound * NEAR_ENOUGH || idle >= pods * pods.min(32) {
+            if self.filler.work >= deadline
+                || best.0 <= bound * NEAR_ENOUGH
+                || fruitless >= pods * pods.min(32)
+            {
                 break;
             }
         }
         best.1
     }
 
-    /// Favours what is hard to place late: large items, and numerous ones that cannot share a bin.
-    fn scatter(&mut self, demand: &[(usize, u32)], start: &[f64], noise: f64, worth: &mut [f64]) {
+    /// Adds noise to the values, and a small boost for what is hard to place late: large items, and numerous
+    /// ones that cannot share a bin.
+    fn perturb(&mut self, demand: &[(usize, u32)], start: &[f64], noise: f64, value: &mut [f64]) {
         let mean =
-            total_worth(demand, start) / demand.iter().map(|(_, count)| f64::from(*count)).sum::<f64>();
+            total_value(demand, start) / demand.iter().map(|(_, count)| f64::from(*count)).sum::<f64>();
         for &(item, count) in demand {
-            let tied = if self.problem.items[item].ties.is_empty() { 0.0 } else { f64::from(count) };
-            let favour = (1.0 + 0.1 * tied / (tied + 50.0)) * (start[item] / mean).powf(0.01);
-            worth[item] = start[item] * favour * (1.0 + noise * (self.rng.f64() - 0.5));
+            let constrained = if self.problem.items[item].roles.is_empty() { 0.0 } else { f64::from(count) };
+            let boost = (1.0 + 0.1 * constrained / (constrained + 50.0)) * (start[item] / mean).powf(0.01);
+            value[item] = start[item] * boost * (1.0 + noise * (self.rng.f64() - 0.5));
         }
     }
 
-    /// Moves each item's worth towards its share of the price of the bins that it was in.
-    fn correct(&mut self, demand: &[(usize, u32)], loads: &[Load], worth: &mut [f64]) {
-        let mut paid = vec![0.0; worth.len()];
+    /// Moves each item's value towards its share of the price of the bins that it was in.
+    fn correct(&mut self, demand: &[(usize, u32)], loads: &[Load], value: &mut [f64]) {
+        let mut paid = vec![0.0; value.len()];
         for load in loads {
-            let markup = 1.0 / self.problem.value(load, worth);
+            let markup = 1.0 / self.problem.efficiency(load, value);
             load.items.iter().for_each(|(item, count)| paid[*item] += markup * f64::from(*count));
         }
-        let overall = self.problem.cost(loads) / total_worth(demand, worth);
+        let overall = self.problem.cost(loads) / total_value(demand, value);
         for (item, count) in demand {
-            worth[*item] *= 1.0 + PACE * ((paid[*item] / f64::from(*count) / overall).min(2.0) - 1.0);
+            value[*item] *=
+                1.0 + CORRECTION_STEP * ((paid[*item] / f64::from(*count) / overall).min(2.0) - 1.0);
         }
     }
 
-    /// Packs `demand`, or stops at the first bin that `accept` refuses. Each bin's price is off by up to
-    /// `whim` dollars, which varies the choice most among small bins.
+    /// Packs `demand`, or stops at the first bin that `accept` refuses. Each bin's price is raised by up to
+    /// `price_noise` dollars, which varies the choice most among small bins.
     pub fn pass(
         &mut self,
         demand: &[(usize, u32)],
-        worth: &[f64],
-        whim: f64,
+        value: &[f64],
+        price_noise: f64,
         mut accept: impl FnMut(&Load) -> bool,
     ) -> Vec<Load> {
         let problem = self.problem;
         demand.iter().for_each(|(item, count)| self.left[*item] = *count);
         let mut live: Vec<_> = demand.iter().map(|(item, _)| *item).collect();
         self.rng.shuffle(&mut live);
-        let mut unpacked = total_worth(demand, worth);
-        let prices: Vec<_> = problem.prices.iter().map(|price| price + whim * self.rng.f64()).collect();
-        let hope = |bin: usize| (self.promise[bin] * 1.01).min(unpacked) / prices[bin];
-        let mut hopes: Hopes = (0..prices.len()).map(|bin| (hope(bin).to_bits(), bin)).collect();
+        let mut unpacked = total_value(demand, value);
+        let prices: Vec<_> =
+            problem.prices.iter().map(|price| price + price_noise * self.rng.f64()).collect();
+        let expected = |bin: usize| (self.last_value[bin] * 1.01).min(unpacked) / prices[bin];
+        let mut queue: BinQueue = (0..prices.len()).map(|bin| (expected(bin).to_bits(), bin)).collect();
         let mut loads = Vec::new();
         let mut spent = 0.0;
         // The cheapest way seen to put all that was left in one last bin.
@@ -131,8 +139,8 @@ impl<'a> Packer<'a> {
                 ending = Some((spent + problem.prices[last.bin], loads.len(), last));
             }
             let is_first = loads.is_empty() && demand.len() * 2 > problem.items.len();
-            let stock = Stock { live: &live, worth, unpacked, prices: &prices };
-            let Some(load) = self.best_load(&stock, &mut hopes, is_first) else { break };
+            let remaining = Remaining { live: &live, value, unpacked, prices: &prices };
+            let Some(load) = self.best_load(&remaining, &mut queue, is_first) else { break };
             // Half of the copies that the demand allows, as what is best may change while it runs out.
             let copies = load.items.iter().map(|(item, count)| self.left[*item] / count).min().unwrap_or(0);
             for _ in 0..copies.div_ceil(2) {
@@ -141,7 +149,7 @@ impl<'a> Packer<'a> {
                     break;
                 }
                 load.items.iter().for_each(|(item, count)| self.left[*item] -= count);
-                unpacked -= total_worth(&load.items, worth);
+                unpacked -= total_value(&load.items, value);
                 spent += problem.prices[load.bin];
                 loads.push(load.clone());
             }
@@ -155,36 +163,44 @@ impl<'a> Packer<'a> {
         loads
     }
 
-    /// A bin's value only falls as items run out, so it is filled again only when its old value is the best.
-    fn best_load(&mut self, stock: &Stock, hopes: &mut Hopes, sets_promises: bool) -> Option<Load> {
+    /// Lazy greedy evaluation: a bin's efficiency only falls as items run out, so it is filled again only
+    /// when its old efficiency could beat the best so far.
+    fn best_load(
+        &mut self,
+        remaining: &Remaining,
+        queue: &mut BinQueue,
+        sets_last_values: bool,
+    ) -> Option<Load> {
         let (mut best, mut to_beat) = (None, 0.0);
         let mut tried = Vec::new();
-        let top = |hopes: &Hopes| hopes.peek().map_or(0.0, |(hope, _)| f64::from_bits(*hope));
-        while top(hopes) > to_beat * NEAR_ENOUGH
-            && let Some((_, bin)) = hopes.pop()
+        let top = |queue: &BinQueue| queue.peek().map_or(0.0, |(expected, _)| f64::from_bits(*expected));
+        while top(queue) > to_beat * NEAR_ENOUGH
+            && let Some((_, bin)) = queue.pop()
         {
-            let price = stock.prices[bin];
-            let mut value = stock.unpacked.max(f64::MIN_POSITIVE) / price;
-            if best.is_none() || value > to_beat {
-                value = self.filler.fill(bin, stock.live, &self.left, stock.worth, &mut self.rng) / price;
-                if value > to_beat.max(top(hopes).min(1.0)) * 0.97 {
-                    value = self.filler.polish(&mut self.rng) / price;
+            let price = remaining.prices[bin];
+            let mut efficiency = remaining.unpacked.max(f64::MIN_POSITIVE) / price;
+            if best.is_none() || efficiency > to_beat {
+                efficiency =
+                    self.filler.fill(bin, remaining.live, &self.left, remaining.value, &mut self.rng) / price;
+                // Local search gains little, so it is spent only on a fill within 3% of the best.
+                if efficiency > to_beat.max(top(queue).min(1.0)) * 0.97 {
+                    efficiency = self.filler.improve_by_swaps(&mut self.rng) / price;
                 }
-                if sets_promises {
-                    self.promise[bin] = value.max(0.01) * price;
+                if sets_last_values {
+                    self.last_value[bin] = efficiency.max(0.01) * price;
                 }
             }
-            if value > to_beat {
-                (best, to_beat) = (Some(self.filler.load()), value);
+            if efficiency > to_beat {
+                (best, to_beat) = (Some(self.filler.load()), efficiency);
             }
-            tried.extend((value > 0.0).then_some((value.to_bits(), bin)));
+            tried.extend((efficiency > 0.0).then_some((efficiency.to_bits(), bin)));
         }
-        hopes.extend(tried);
+        queue.extend(tried);
         best
     }
 
     fn all_in_one(&mut self, live: &[usize]) -> Option<Load> {
-        self.filler.work += (live.len() + self.promise.len()) as u64 * 4;
+        self.filler.work += (live.len() + self.last_value.len()) as u64 * 4;
         let items: Counts = live.iter().map(|item| (*item, self.left[*item])).collect();
         self.filler.may_share(&items).then_some(())?;
         Some(Load { bin: self.problem.cheapest(&items)?, items })

@@ -2,7 +2,7 @@
 
 use fixedbitset::FixedBitSet;
 
-use super::Tie;
+use super::TopologyRole;
 
 /// Any number of each bin may be bought.
 pub(crate) struct Bin {
@@ -16,7 +16,7 @@ pub(crate) struct Item {
     /// The bins that it may go in.
     pub bins: FixedBitSet,
     /// Limits on what shares a bin with it.
-    pub ties: Vec<Tie>,
+    pub roles: Vec<TopologyRole>,
 }
 
 /// One bin that is bought, and how many of each item it holds.
@@ -29,7 +29,8 @@ pub(crate) struct Load {
 /// Items, each with a number above zero.
 pub(super) type Counts = Vec<(usize, u32)>;
 
-/// Amounts are whole numbers that `f32` holds exactly, so that the hot loops use vector instructions.
+/// Amounts are scaled to whole numbers that `f32` holds exactly, so that the hot loops use vector
+/// instructions. Sizes round up and rooms down, so what fits here fits in truth.
 pub(crate) struct Problem {
     pub(super) axes: usize,
     pub(super) items: Vec<Item>,
@@ -88,12 +89,13 @@ impl Problem {
         loads.iter().map(|load| self.prices[load.bin]).sum()
     }
 
-    /// Worth for each dollar.
-    pub(super) fn value(&self, load: &Load, worth: &[f64]) -> f64 {
-        total_worth(&load.items, worth) / self.prices[load.bin]
+    /// Value for each dollar.
+    pub(super) fn efficiency(&self, load: &Load, value: &[f64]) -> f64 {
+        total_value(&load.items, value) / self.prices[load.bin]
     }
 
-    /// The cheapest bin with room for all the items, that they may all go in. Ties are not looked at.
+    /// The cheapest bin with room for all the items, that they may all go in. Topology roles are not looked
+    /// at.
     pub(super) fn cheapest(&self, items: &[(usize, u32)]) -> Option<usize> {
         let total = |axis| items.iter().map(|(item, n)| self.size(*item)[axis] * *n as f32).sum::<f32>();
         let need: Vec<_> = (0..self.axes).map(total).collect();
@@ -102,8 +104,8 @@ impl Problem {
     }
 }
 
-pub(super) fn total_worth(items: &[(usize, u32)], worth: &[f64]) -> f64 {
-    items.iter().map(|(item, count)| worth[*item] * f64::from(*count)).sum()
+pub(super) fn total_value(items: &[(usize, u32)], value: &[f64]) -> f64 {
+    items.iter().map(|(item, count)| value[*item] * f64::from(*count)).sum()
 }
 
 fn fits(need: &[f32], room: &[f32]) -> bool {

@@ -18,7 +18,7 @@ fn bins() -> Vec<Bin> {
 fn item(size: [i64; 2], count: u32) -> Item {
     let mut allowed = FixedBitSet::with_capacity(bins().len());
     allowed.insert_range(..);
-    Item { size: size.into(), count, bins: allowed, ties: Vec::new() }
+    Item { size: size.into(), count, bins: allowed, roles: Vec::new() }
 }
 
 /// The least cost, by trying every subset of the pods as the first bin.

@@ -193,7 +193,8 @@ impl PodShape {
         tenon_api::Taint::disrupted().is_tolerated_by(&self.tolerations)
     }
 
-    /// A drain leaves alone the node's own pods that would come straight back.
+    /// Whether a drain leaves the pod alone: a mirror pod, or a DaemonSet's pod that would come straight
+    /// back.
     pub fn outlasts_drain(&self) -> bool {
         self.is_owned_by("Node") || (self.belongs_to_node() && self.tolerates_disruption())
     }
@@ -214,9 +215,9 @@ impl PodShape {
 
     /// Whether the node selector and required node affinity accept these labels.
     pub fn selects(&self, labels: &Labels) -> bool {
-        let holds = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(labels));
-        holds(&self.node_selector)
-            && (self.required_terms.is_empty() || self.required_terms.iter().any(holds))
+        let matches = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(labels));
+        matches(&self.node_selector)
+            && (self.required_terms.is_empty() || self.required_terms.iter().any(matches))
     }
 }
 
@@ -234,7 +235,7 @@ impl Pod {
         format!("{}/{}", self.shape.namespace, deployment.unwrap_or(&owner.name))
     }
 
-    /// What a pod has in common with the one that its owner makes in its place.
+    /// A key that a pod shares with its successor, the pod that its owner makes in its place.
     pub fn successor_key(&self) -> String {
         match &self.shape.owner {
             // A StatefulSet's pods differ in their volumes, and each successor has the same name.
@@ -296,7 +297,7 @@ impl Pod {
         awaits_successor && !has_successor && !self.is_finished() && !self.shape.belongs_to_node()
     }
 
-    /// Whether `karpenter.sh/do-not-disrupt` holds the pod on its node.
+    /// Whether `karpenter.sh/do-not-disrupt` forbids evicting the pod now.
     pub fn is_protected(&self, now: Timestamp) -> bool {
         let active = match self.shape.protection {
             Protection::None | Protection::Invalid(_) => false,

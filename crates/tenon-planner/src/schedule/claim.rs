@@ -21,8 +21,12 @@ pub(super) fn new_nodes(placer: &Placer) -> Vec<NewNode> {
     let drafts = placer.drafts.iter().filter(|draft| !draft.pods.is_empty());
     drafts
         .map(|draft| {
-            let fallbacks =
-                Fallbacks::new(context, &placer.unsurprising(&draft.suitable), draft.chosen, &draft.used);
+            let fallbacks = Fallbacks::new(
+                context,
+                &placer.in_planned_domains(&draft.suitable),
+                draft.chosen,
+                &draft.used,
+            );
             let zone = |at: &usize| context.zones.of[*at];
             let equals = equal_offers(context, draft.chosen).filter(|at| fallbacks.zones.contains(&zone(at)));
             let chosen = equals.min_by_key(|at| nodes_in_zone[zone(at)]).unwrap_or(draft.chosen);
@@ -32,7 +36,8 @@ pub(super) fn new_nodes(placer: &Placer) -> Vec<NewNode> {
         .collect()
 }
 
-/// The same purchase in each real zone, so that nodes that could be anywhere do not all share one.
+/// The offers that differ from the chosen one only in their zone. New nodes that could be in any zone are
+/// spread over them.
 fn equal_offers(context: &Context, chosen: usize) -> impl Iterator<Item = usize> {
     let (market, kinds) = (context.market, &context.capacity_types.of);
     let planned = market.offers[chosen].offering;
@@ -51,7 +56,7 @@ fn new_node(context: &Context, draft: &Draft, chosen: usize, fallbacks: &Fallbac
         let sets = context.snapshot.daemon_sets.iter().zip(&market.daemons);
         sets.filter(|(_, runs)| runs.contains(at)).map(|(set, _)| &set.shape.requests).sum()
     };
-    // Only the DaemonSets that run on every fallback are sure to take their share.
+    // The claim requests room only for the DaemonSets that run on every fallback.
     let mut requests: Resources = draft.pods.iter().map(|pod| &pod.shape.requests).sum();
     let all = || fallbacks.sizes.iter().flat_map(|at| market.listing(market.offers[*at].listing));
     for (set, runs) in context.snapshot.daemon_sets.iter().zip(&market.daemons) {
@@ -74,7 +79,8 @@ fn new_node(context: &Context, draft: &Draft, chosen: usize, fallbacks: &Fallbac
     }
 }
 
-/// The pool's requirements, narrowed to the fallbacks and the chosen labels, and whether a `minValues` fell.
+/// The pool's requirements, narrowed to the fallbacks and the chosen labels, and whether a `minValues` had to
+/// be lowered.
 fn requirements(context: &Context, chosen: usize, fallbacks: &Fallbacks) -> (Vec<Requirement>, bool) {
     let (market, template) = (context.market, context.market.template(chosen));
     let sizes = fallbacks.sizes.iter().map(|at| &market.offers[*at].size.name);

@@ -6,11 +6,11 @@ use rustc_hash::FxHashSet;
 use tenon_api::names::label;
 
 use super::{
+    constraints::ActiveConstraints,
     context::Context,
     demand::{Amounts, plus},
     market::untolerated,
     rule::Kind,
-    stance::Stance,
     topology::{Domain, Topology},
 };
 use crate::{DaemonSet, Node};
@@ -20,76 +20,99 @@ pub(super) struct Cluster<'a> {
     context: &'a Context<'a>,
     pub topology: Topology<'a>,
     /// By node. Each is worked out when a pod first looks at it.
-    vacancies: Vec<Option<Rc<Vacancy>>>,
+    node_rooms: Vec<Option<Rc<NodeRoom>>>,
 }
 
 #[derive(Clone)]
-struct Vacancy {
+struct NodeRoom {
     room: Amounts,
     /// The DaemonSets whose pods are yet to come.
     awaited: Vec<usize>,
 }
 
-/// One group's progress through the nodes.
+/// How far one group has looked through the nodes, so that it looks at each only once.
 #[derive(Default)]
 pub(super) struct Scan {
     seen: usize,
-    /// Nodes that suit the group, by their domains under its wide ties.
+    /// Nodes that suit the group, by their domains under its multi-node rules.
     found: Vec<(Vec<Domain>, VecDeque<usize>)>,
 }
 
 impl<'a> Cluster<'a> {
     pub fn new(context: &'a Context<'a>, topology: Topology<'a>) -> Self {
-        Self { context, topology, vacancies: vec![None; context.snapshot.nodes.len()] }
+        Self { context, topology, node_rooms: vec![None; context.snapshot.nodes.len()] }
     }
 
-    /// How many pods the wide ties allow in these domains. One, if there are ties: each pod moves the counts.
-    pub fn wide_room(&self, stance: &Stance, domains: &[Domain]) -> u32 {
-        let rooms = stance.wide_ties.iter().zip(domains).map(|(tie, at)| self.topology.room(tie, *at).min(1));
+    /// How many pods the multi-node rules allow in these domains. If there is any such rule it is at most
+    /// one, because each pod changes the counts.
+    pub fn multi_node_room(&self, constraints: &ActiveConstraints, domains: &[Domain]) -> u32 {
+        let rooms = constraints
+            .multi_node_roles
+            .iter()
+            .zip(domains)
+            .map(|(role, at)| self.topology.room(role, *at).min(1));
         rooms.min().unwrap_or(u32::MAX)
     }
 
-    pub fn host_room(&self, stance: &Stance, host: usize) -> u32 {
-        stance.host_ties.iter().map(|tie| self.topology.room(tie, Some(host))).min().unwrap_or(u32::MAX)
+    pub fn host_room(&self, constraints: &ActiveConstraints, host: usize) -> u32 {
+        constraints
+            .host_roles
+            .iter()
+            .map(|role| self.topology.room(role, Some(host)))
+            .min()
+            .unwrap_or(u32::MAX)
     }
 
     /// Whether the group needs a neighbour that the host does not have yet.
-    pub fn awaits_neighbour(&self, stance: &Stance, host: usize) -> bool {
-        let mut near =
-            stance.host_ties.iter().filter(|tie| self.context.demand.rules[tie.rule].kind == Kind::Near);
-        near.any(|tie| self.topology.room(tie, Some(host)) == 0)
+    pub fn awaits_neighbour(&self, constraints: &ActiveConstraints, host: usize) -> bool {
+        let mut near = constraints
+            .host_roles
+            .iter()
+            .filter(|role| self.context.demand.rules[role.rule].kind == Kind::Affinity);
+        near.any(|role| self.topology.room(role, Some(host)) == 0)
     }
 
-    /// The cells that may take a pod now: the emptiest for its spreads first, then the cheapest.
-    pub fn open_cells(&self, stance: &Stance) -> Vec<usize> {
-        let cells = &stance.cells;
-        let mut open: Vec<_> =
-            (0..cells.len()).filter(|at| self.wide_room(stance, &cells[*at].domains) > 0).collect();
+    /// The indices of the group's `domain_offers` that may take a pod now: the emptiest for its spreads
+    /// first, then the cheapest.
+    pub fn open_domain_offers(&self, constraints: &ActiveConstraints) -> Vec<usize> {
+        let domain_offers = &constraints.domain_offers;
+        let mut open: Vec<_> = (0..domain_offers.len())
+            .filter(|at| self.multi_node_room(constraints, &domain_offers[*at].domains) > 0)
+            .collect();
         open.sort_by_key(|at| {
-            let spreads =
-                stance.wide_ties.iter().zip(&cells[*at].domains).filter(|(tie, _)| tie.max_skew.is_some());
-            spreads.map(|(tie, domain)| self.topology.crowding(tie.rule, *domain)).sum::<u64>()
+            let spreads = constraints
+                .multi_node_roles
+                .iter()
+                .zip(&domain_offers[*at].domains)
+                .filter(|(role, _)| role.max_skew.is_some());
+            spreads.map(|(role, domain)| self.topology.skew(role.rule, *domain)).sum::<u64>()
         });
         open
     }
 
-    pub fn record(&mut self, stance: &Stance, domains: &[Domain], host: Option<usize>, pods: u32) {
-        stance
-            .wide_ties
+    pub fn record(
+        &mut self,
+        constraints: &ActiveConstraints,
+        domains: &[Domain],
+        host: Option<usize>,
+        pods: u32,
+    ) {
+        constraints
+            .multi_node_roles
             .iter()
             .zip(domains)
-            .for_each(|(tie, domain)| self.topology.record(tie, *domain, pods));
-        stance.host_ties.iter().for_each(|tie| self.topology.record(tie, host, pods));
+            .for_each(|(role, domain)| self.topology.record(role, *domain, pods));
+        constraints.host_roles.iter().for_each(|role| self.topology.record(role, host, pods));
     }
 
     /// The next node that may take a pod of the group.
-    pub fn find(&mut self, stance: &Stance, scan: &mut Scan) -> Option<usize> {
+    pub fn find(&mut self, constraints: &ActiveConstraints, scan: &mut Scan) -> Option<usize> {
         for (domains, nodes) in &mut scan.found {
             let mut at = 0;
-            while let Some(&node) = nodes.get(at).filter(|_| self.wide_room(stance, domains) > 0) {
-                if self.space(stance, node) > 0 && self.host_room(stance, node) > 0 {
+            while let Some(&node) = nodes.get(at).filter(|_| self.multi_node_room(constraints, domains) > 0) {
+                if self.space(constraints, node) > 0 && self.host_room(constraints, node) > 0 {
                     return Some(node);
-                } else if self.space(stance, node) > 0 && self.awaits_neighbour(stance, node) {
+                } else if self.space(constraints, node) > 0 && self.awaits_neighbour(constraints, node) {
                     at += 1;
                 } else {
                     nodes.remove(at);
@@ -98,11 +121,12 @@ impl<'a> Cluster<'a> {
         }
         while let Some(&node) = self.context.hosts.get(scan.seen) {
             scan.seen += 1;
-            if self.space(stance, node) == 0 || !stance.suits(&self.context.snapshot.nodes[node]) {
+            if self.space(constraints, node) == 0 || !constraints.suits(&self.context.snapshot.nodes[node]) {
                 continue;
             }
-            let domains = self.domains(stance, node);
-            let is_open = self.wide_room(stance, &domains) > 0 && self.host_room(stance, node) > 0;
+            let domains = self.domains(constraints, node);
+            let is_open =
+                self.multi_node_room(constraints, &domains) > 0 && self.host_room(constraints, node) > 0;
             match scan.found.iter_mut().find(|(known, _)| *known == domains) {
                 Some((_, nodes)) => nodes.push_back(node),
                 None => scan.found.push((domains, [node].into())),
@@ -115,30 +139,34 @@ impl<'a> Cluster<'a> {
     }
 
     /// Puts up to `most` pods on a node that [`Self::find`] gave, and returns how many it took.
-    pub fn put(&mut self, stance: &Stance, node: usize, most: u32) -> u32 {
-        let domains = self.domains(stance, node);
-        let allowed = self.wide_room(stance, &domains).min(self.host_room(stance, node));
-        let pods = most.min(allowed).min(self.space(stance, node));
-        self.record(stance, &domains, Some(node), pods);
-        if let Some(vacancy) = self.vacancies[node].as_mut().map(Rc::make_mut) {
-            vacancy.room = plus(&vacancy.room, &stance.group.size, -i64::from(pods));
+    pub fn put(&mut self, constraints: &ActiveConstraints, node: usize, most: u32) -> u32 {
+        let domains = self.domains(constraints, node);
+        let allowed = self.multi_node_room(constraints, &domains).min(self.host_room(constraints, node));
+        let pods = most.min(allowed).min(self.space(constraints, node));
+        self.record(constraints, &domains, Some(node), pods);
+        if let Some(node_room) = self.node_rooms[node].as_mut().map(Rc::make_mut) {
+            node_room.room = plus(&node_room.room, &constraints.group.size, -i64::from(pods));
         }
         pods
     }
 
-    fn domains(&self, stance: &Stance, node: usize) -> Vec<Domain> {
-        stance.wide_ties.iter().map(|tie| self.context.atlas.of_node(tie.rule, node)).collect()
+    fn domains(&self, constraints: &ActiveConstraints, node: usize) -> Vec<Domain> {
+        constraints
+            .multi_node_roles
+            .iter()
+            .map(|role| self.context.domain_index.of_node(role.rule, node))
+            .collect()
     }
 
     /// How many of the group's pods the node has resources for.
-    fn space(&mut self, stance: &Stance, node: usize) -> u32 {
+    fn space(&mut self, constraints: &ActiveConstraints, node: usize) -> u32 {
         let context = self.context;
-        let vacancy = self.vacancies[node]
-            .get_or_insert_with(|| vacancy(context, &context.snapshot.nodes[node]).into());
-        if stance.clashes.iter().any(|daemon| vacancy.awaited.contains(daemon)) {
+        let node_room = self.node_rooms[node]
+            .get_or_insert_with(|| node_room(context, &context.snapshot.nodes[node]).into());
+        if constraints.clashes.iter().any(|daemon| node_room.awaited.contains(daemon)) {
             return 0;
         }
-        let asked = || stance.group.size.iter().zip(&vacancy.room).filter(|(need, _)| **need > 0);
+        let asked = || constraints.group.size.iter().zip(&node_room.room).filter(|(need, _)| **need > 0);
         if asked().any(|(need, room)| need > room) {
             return 0;
         }
@@ -146,7 +174,7 @@ impl<'a> Cluster<'a> {
     }
 }
 
-fn vacancy(context: &Context, node: &Node) -> Vacancy {
+fn node_room(context: &Context, node: &Node) -> NodeRoom {
     let (snapshot, axes) = (context.snapshot, &context.demand.axes);
     let mut free = node.room().resources().clone();
     let mut present = Vec::new();
@@ -179,5 +207,5 @@ fn vacancy(context: &Context, node: &Node) -> Vacancy {
             axes.slots(&node.volume_slots).zip(&axes.drivers).map(|(slots, driver)| slots - taken(driver)),
         );
     }
-    Vacancy { room, awaited }
+    NodeRoom { room, awaited }
 }

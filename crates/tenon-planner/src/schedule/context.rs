@@ -6,7 +6,7 @@ use super::{
     budget::PurchaseBudget,
     demand::Demand,
     market::{Column, Market, OfferSet},
-    topology::Atlas,
+    topology::DomainIndex,
 };
 use crate::{Options, Snapshot, Stage, ledger::Shortage};
 
@@ -15,13 +15,13 @@ pub(super) struct Context<'a> {
     pub options: &'a Options,
     pub demand: &'a Demand<'a>,
     pub market: &'a Market<'a>,
-    pub atlas: Atlas<'a>,
+    pub domain_index: DomainIndex<'a>,
     pub budget: PurchaseBudget<'a>,
     /// The offers that limits and the cap on spending would allow if nothing else were bought.
     pub affordable: OfferSet,
-    /// The offers that could be the first purchase.
+    /// The offers that are available, and within limits, quota and spend if nothing else is bought.
     buyable: OfferSet,
-    /// The nodes that take pods, those furthest along first.
+    /// The nodes that take pods: running ones first, then booting, then planned.
     pub hosts: Vec<usize>,
     pub zones: std::rc::Rc<Column<'a>>,
     pub capacity_types: std::rc::Rc<Column<'a>>,
@@ -44,7 +44,7 @@ impl<'a> Context<'a> {
             options,
             demand,
             market,
-            atlas: Atlas::new(snapshot, market, &demand.rules),
+            domain_index: DomainIndex::new(snapshot, market, &demand.rules),
             budget,
             affordable,
             buyable,
@@ -54,8 +54,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Those of `offers` that could be the first purchase and have room for `need`, best first.
-    pub fn holding(&self, offers: &OfferSet, need: &[i64]) -> impl Iterator<Item = usize> {
-        offers.ones().filter(move |at| self.buyable.contains(*at) && self.market.holds(*at, need))
+    /// Those of `offers` that are `buyable` and have room for `need`, best first.
+    pub fn fitting(&self, offers: &OfferSet, need: &[i64]) -> impl Iterator<Item = usize> {
+        offers.ones().filter(move |at| self.buyable.contains(*at) && self.market.has_room(*at, need))
     }
 }

@@ -19,12 +19,13 @@ pub(super) struct Axes<'a> {
 
 pub(super) struct Group<'a> {
     pub pods: Vec<&'a Arc<Pod>>,
-    /// Of any of the pods. Its labels and owner say nothing about the others.
+    /// The shape of one of the pods. The others may have other labels and owners.
     pub shape: &'a PodShape,
     pub size: Amounts,
     pub traits: Traits<'a>,
 }
 
+/// What sets a group apart, besides its requests, node selection and tolerations.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Traits<'a> {
     pub volumes: Volumes,
@@ -45,8 +46,8 @@ pub(super) enum Preference<'a> {
     Rule(RuleId),
     Node(&'a NodeTerm),
     AvoidSoftTaints,
-    /// Keep the rules of other pods of this plan true, so that they can bind in any order.
-    Courtesy,
+    /// Break no rule of another pod of this plan, so that the scheduler can bind them in any order.
+    RespectOthersRules,
 }
 
 /// The rules that a DaemonSet's pod takes part in.
@@ -61,7 +62,7 @@ pub(super) struct Demand<'a> {
     /// Pods that cannot be planned for, and why.
     pub refused: Vec<(&'a Arc<Pod>, String)>,
     pub rules: Vec<Rule<'a>>,
-    /// Pending pods own the rules before this one. The rest come from pods that have a node.
+    /// Pending pods own the first so many rules. The rest come from pods that have a node.
     pub owned_rules: usize,
     /// The node, and the rule, of each required anti-affinity of a pod that has a node.
     pub repelling: Vec<(usize, RuleId)>,
@@ -93,7 +94,7 @@ impl<'a> Demand<'a> {
         for Group { shape, traits, .. } in &mut groups {
             traits.counted_by = index.counting(shape);
             if traits.counted_by.iter().any(|id| *id < owned_rules && !traits.required.contains(id)) {
-                traits.preferences.push(Preference::Courtesy);
+                traits.preferences.push(Preference::RespectOthersRules);
             }
         }
         let mut groups = merge(groups);
@@ -170,11 +171,13 @@ impl<'a> Group<'a> {
         let (shape, Traits { required, preferences, .. }) = (self.shape, &mut self.traits);
         let respects = options.preference_policy == PreferencePolicy::Respect;
         let near: Vec<_> = shape.affinities.iter().filter(|term| term.weight.is_none()).collect();
-        required.extend(near.iter().map(|term| rules.intern(Rule::affinity(Kind::Near, term, &near))));
+        required.extend(near.iter().map(|term| rules.intern(Rule::affinity(Kind::Affinity, term, &near))));
         required.extend(rules.repelling(shape));
         required.extend(shape.host_ports.iter().map(|port| rules.intern(Rule::port(port))));
         if respects {
-            for (kind, terms) in [(Kind::Near, &shape.affinities), (Kind::Apart, &shape.anti_affinities)] {
+            for (kind, terms) in
+                [(Kind::Affinity, &shape.affinities), (Kind::AntiAffinity, &shape.anti_affinities)]
+            {
                 let preferred = terms.iter().filter(|term| term.weight.is_some());
                 let ids = preferred.map(|term| rules.intern(Rule::affinity(kind.clone(), term, &[term])));
                 preferences.extend(ids.map(Preference::Rule));
@@ -227,7 +230,7 @@ pub(super) fn fits(need: &[i64], room: &[i64]) -> bool {
     need.iter().zip(room).all(|(need, room)| need <= room)
 }
 
-/// `base` and `count` times `size`.
+/// `base + count * size`, on each axis.
 pub(super) fn plus(base: &[i64], size: &[i64], count: i64) -> Amounts {
     base.iter().zip(size).map(|(base, size)| base.saturating_add(size.saturating_mul(count))).collect()
 }

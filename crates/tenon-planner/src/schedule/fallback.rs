@@ -5,11 +5,11 @@ use tenon_api::Requirement;
 
 use super::{context::Context, market::OfferSet};
 
-/// A claim lists this many sizes, unless `minValues` needs more.
+/// Bounds the size of a claim. It lists more only if `minValues` needs them.
 const MOST_SIZES: usize = 60;
 
-/// A claim's requirements can only name every combination of some sizes, zones and capacity types,
-/// so each combination that exists must hold the pods.
+/// A claim's requirements list sizes, zones and capacity types separately, and so allow every combination of
+/// them. Each combination that is sold must therefore be able to run the pods.
 pub(super) struct Fallbacks {
     /// The best offer of each size, cheapest first.
     pub sizes: Vec<usize>,
@@ -26,7 +26,7 @@ impl Fallbacks {
         let (zone, capacity_type) = (&context.zones.of, &context.capacity_types.of);
         let is_valid = |at: usize| {
             at == chosen
-                || (suitable.contains(at) && context.affordable.contains(at) && market.holds(at, need))
+                || (suitable.contains(at) && context.affordable.contains(at) && market.has_room(at, need))
         };
         let siblings = |at: usize| market.listing(market.offers[at].listing).iter().copied();
         let alike =
@@ -45,7 +45,8 @@ impl Fallbacks {
         let mut values = vec![FxHashSet::default(); minimums.len()];
         let mut sizes = Vec::new();
         let mut seen = FxHashSet::default();
-        let others = suitable.ones().filter(|at| market.holds(*at, need) && market.available.contains(*at));
+        let others =
+            suitable.ones().filter(|at| market.has_room(*at, need) && market.available.contains(*at));
         for at in [chosen].into_iter().chain(others.filter(is_named)) {
             if !seen.insert(market.offers[at].listing) || !siblings(at).filter(is_named).all(is_valid) {
                 continue;
@@ -87,7 +88,7 @@ impl Fallbacks {
         counts.find(|((_, least), count)| count < least).map(|((requirement, _), count)| (requirement, count))
     }
 
-    /// Whether an offer of one of the sizes is in the zones and capacity types.
+    /// Whether an offer of one of the sizes is also in one of the zones and capacity types.
     pub fn names(&self, context: &Context, offer: usize) -> bool {
         self.zones.contains(&context.zones.of[offer])
             && self.capacity_types.contains(&context.capacity_types.of[offer])

@@ -22,15 +22,15 @@ pub(super) struct Offer<'a> {
     pub template: usize,
     pub size: &'a Arc<InstanceType>,
     pub offering: &'a Offering,
-    /// Shared by the offers of one template and size.
+    /// Identifies the template and size. The offers of one listing differ in zone and capacity type.
     pub listing: usize,
     /// A later tier is used only for what earlier ones cannot take: lower weights, then unknown prices.
     pub tier: (Reverse<i32>, bool),
-    /// The price. Without one, a stand-in that grows with the size.
+    /// The price. If it is unknown, a number that grows with the size.
     pub cost: f64,
 }
 
-/// One label of every offer.
+/// The value of one label for every offer.
 pub(super) struct Column<'a> {
     pub values: Vec<Option<&'a str>>,
     /// For each offer, an index into `values`.
@@ -57,7 +57,7 @@ pub(super) struct Market<'a> {
 }
 
 /// Why a pool launches nothing for a pod with these tolerations, whatever its size.
-pub(super) fn closed(pool: &Pool, tolerations: &[Toleration]) -> Option<String> {
+pub(super) fn why_unusable(pool: &Pool, tolerations: &[Toleration]) -> Option<String> {
     let spec = &pool.object.spec;
     let is_static = || spec.replicas.map(|_| "it has a fixed number of nodes".to_owned());
     let taint = || untolerated(spec.template.spec.taints(), tolerations, false);
@@ -73,7 +73,8 @@ pub(super) fn untolerated<'t>(taints: &'t [Taint], by: &[Toleration], soft_too: 
 
 /// The templates of the pools that some pending pod could use, in the order that breaks ties in price.
 pub(super) fn templates<'a>(snapshot: &'a Snapshot, demand: &Demand) -> Vec<Template<'a>> {
-    let usable = |pool: &Pool| demand.groups.iter().any(|g| closed(pool, &g.shape.tolerations).is_none());
+    let usable =
+        |pool: &Pool| demand.groups.iter().any(|g| why_unusable(pool, &g.shape.tolerations).is_none());
     let mut pools: Vec<_> = snapshot.pools.iter().enumerate().filter(|(_, pool)| usable(pool)).collect();
     pools.sort_by_key(|(_, pool)| Reverse(pool.name()));
     pools.into_iter().flat_map(|(index, pool)| Template::all(pool, index, demand)).collect()
@@ -117,7 +118,8 @@ impl<'a> Market<'a> {
         };
         market.measure(snapshot, demand);
         let nothing = vec![0; market.axes];
-        market.available = market.filter(|at, offer| offer.offering.available && market.holds(at, &nothing));
+        market.available =
+            market.filter(|at, offer| offer.offering.available && market.has_room(at, &nothing));
         market
     }
 
@@ -158,7 +160,7 @@ impl<'a> Market<'a> {
         &self.rooms[offer * self.axes..][..self.axes]
     }
 
-    pub fn holds(&self, offer: usize, need: &[i64]) -> bool {
+    pub fn has_room(&self, offer: usize, need: &[i64]) -> bool {
         fits(need, self.room(offer))
     }
 
@@ -276,6 +278,7 @@ fn list<'a>(
     }
 }
 
+/// Lowers each prediction to what a real node has shown.
 fn correct(predicted: &mut Resources, observed: &Resources) {
     for name in [resource::CPU, resource::MEMORY, resource::PODS, resource::EPHEMERAL_STORAGE] {
         if (1..predicted.get(name)).contains(&observed.get(name)) {

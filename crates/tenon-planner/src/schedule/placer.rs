@@ -1,15 +1,16 @@
-//! The one path by which a pod gets a place. It knows every constraint; the search only proposes to it.
+//! Every pod gets its place here. The placer enforces all constraints, so the search and the packer may
+//! propose anything.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     budget::PurchaseBudget,
     cluster::{Cluster, Scan},
+    constraints::ActiveConstraints,
     context::Context,
     demand::{Amounts, fits, plus},
     fallback::Fallbacks,
     market::OfferSet,
-    stance::Stance,
     topology::Topology,
 };
 use crate::{MinValuesPolicy, Pod};
@@ -27,7 +28,7 @@ pub(super) struct Draft<'a> {
 
 /// A group's pods that have no place yet.
 pub(super) struct Queue<'a> {
-    pub stance: Stance<'a>,
+    pub constraints: ActiveConstraints<'a>,
     pub waiting: &'a [&'a Arc<Pod>],
     scan: Scan,
     /// Drafts before this one have no room for the group, whatever else is placed.
@@ -41,13 +42,13 @@ pub(super) struct Placer<'a> {
     pub drafts: Vec<Draft<'a>>,
     /// By node of the snapshot.
     pub existing: BTreeMap<usize, Vec<&'a Arc<Pod>>>,
-    /// Offers that no claim may fall back on.
-    pub surprises: OfferSet,
+    /// No claim may fall back on these.
+    pub offers_in_unplanned_domains: OfferSet,
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(stance: Stance<'a>, waiting: &'a [&'a Arc<Pod>]) -> Self {
-        Self { stance, waiting, scan: Scan::default(), first_draft: 0 }
+    pub fn new(constraints: ActiveConstraints<'a>, waiting: &'a [&'a Arc<Pod>]) -> Self {
+        Self { constraints, waiting, scan: Scan::default(), first_draft: 0 }
     }
 
     pub fn len(&self) -> u32 {
@@ -56,7 +57,10 @@ impl<'a> Queue<'a> {
 
     /// Gives up the next preference, if there is one.
     pub fn relax(&mut self, context: &Context<'a>) -> bool {
-        self.stance.relaxed(context).map(|stance| *self = Self::new(stance, self.waiting)).is_some()
+        self.constraints
+            .relaxed(context)
+            .map(|constraints| *self = Self::new(constraints, self.waiting))
+            .is_some()
     }
 
     fn take(&mut self, pods: u32) -> &'a [&'a Arc<Pod>] {
@@ -70,7 +74,7 @@ impl<'a> Placer<'a> {
     pub fn new(context: &'a Context<'a>, topology: Topology<'a>) -> Self {
         Self {
             context,
-            surprises: topology.surprises(&context.atlas),
+            offers_in_unplanned_domains: topology.offers_in_unplanned_domains(&context.domain_index),
             cluster: Cluster::new(context, topology),
             budget: context.budget.clone(),
             drafts: Vec::new(),
@@ -83,53 +87,58 @@ impl<'a> Placer<'a> {
         if queue.waiting.is_empty() {
             return false;
         }
-        if let Some(node) = self.cluster.find(&queue.stance, &mut queue.scan) {
+        if let Some(node) = self.cluster.find(&queue.constraints, &mut queue.scan) {
             return self.put_on_node(queue, node, 1) > 0;
         }
-        let cells = self.cluster.open_cells(&queue.stance);
-        if cells.is_empty() {
+        let domain_offers = self.cluster.open_domain_offers(&queue.constraints);
+        if domain_offers.is_empty() {
             return false;
         }
         for draft in queue.first_draft..self.drafts.len() {
             let Draft { used, ceiling, .. } = &self.drafts[draft];
-            let is_full =
-                ceiling.as_ref().is_some_and(|most| !fits(&plus(used, &queue.stance.group.size, 1), most));
-            if !is_full && cells.iter().any(|cell| self.put_on_draft(queue, draft, *cell, 1)) {
+            let is_full = ceiling
+                .as_ref()
+                .is_some_and(|most| !fits(&plus(used, &queue.constraints.group.size, 1), most));
+            if !is_full && domain_offers.iter().any(|subset| self.put_on_draft(queue, draft, *subset, 1)) {
                 return true;
             }
-            if draft == queue.first_draft && (is_full || !self.may_take_later(queue, draft, &cells)) {
+            if draft == queue.first_draft && (is_full || !self.may_take_later(queue, draft, &domain_offers)) {
                 queue.first_draft += 1;
             }
         }
-        if self.cluster.host_room(&queue.stance, self.host(self.drafts.len())) == 0 {
+        if self.cluster.host_room(&queue.constraints, self.host(self.drafts.len())) == 0 {
             return false;
         }
-        let size = &queue.stance.group.size;
-        let best = |cell: &usize| Some((*cell, self.best(&queue.stance.cells[*cell].offers, size)?));
-        let Some((cell, offer)) = cells.iter().find_map(best) else { return false };
+        let size = &queue.constraints.group.size;
+        let best = |subset: &usize| {
+            Some((*subset, self.best(&queue.constraints.domain_offers[*subset].offers, size)?))
+        };
+        let Some((subset, offer)) = domain_offers.iter().find_map(best) else { return false };
         let draft = self.open(offer);
-        self.put_on_draft(queue, draft, cell, 1)
+        self.put_on_draft(queue, draft, subset, 1)
     }
 
     pub fn has_node_for(&mut self, queue: &mut Queue<'a>) -> bool {
-        self.cluster.find(&queue.stance, &mut queue.scan).is_some()
+        self.cluster.find(&queue.constraints, &mut queue.scan).is_some()
     }
 
-    /// Whether a draft that refused a pod did so only for the sake of counts that other pods will change.
+    /// Whether a draft that refused a pod might take it once other pods have changed the rules' counts.
     fn may_take_later(&self, queue: &Queue, draft: usize, tried: &[usize]) -> bool {
-        let (stance, host, draft) = (&queue.stance, self.host(draft), &self.drafts[draft]);
-        if self.cluster.host_room(stance, host) == 0 {
-            return self.cluster.awaits_neighbour(stance, host);
+        let (constraints, host, draft) = (&queue.constraints, self.host(draft), &self.drafts[draft]);
+        if self.cluster.host_room(constraints, host) == 0 {
+            return self.cluster.awaits_neighbour(constraints, host);
         }
-        let need = plus(&draft.used, &stance.group.size, 1);
-        let mut untried = stance.cells.iter().enumerate().filter(|(cell, _)| !tried.contains(cell));
-        untried
-            .any(|(_, cell)| self.context.holding(&(&cell.offers & &draft.suitable), &need).next().is_some())
+        let need = plus(&draft.used, &constraints.group.size, 1);
+        let mut untried =
+            constraints.domain_offers.iter().enumerate().filter(|(subset, _)| !tried.contains(subset));
+        untried.any(|(_, subset)| {
+            self.context.fitting(&(&subset.offers & &draft.suitable), &need).next().is_some()
+        })
     }
 
     /// Puts up to `most` pods on a node that suits them, and returns how many it took.
     pub fn put_on_node(&mut self, queue: &mut Queue<'a>, node: usize, most: u32) -> u32 {
-        let pods = self.cluster.put(&queue.stance, node, most.min(queue.len()));
+        let pods = self.cluster.put(&queue.constraints, node, most.min(queue.len()));
         if pods > 0 {
             self.existing.entry(node).or_default().extend(queue.take(pods));
         }
@@ -150,19 +159,23 @@ impl<'a> Placer<'a> {
         self.drafts.len() - 1
     }
 
-    /// Puts all `pods` on a draft, inside one of their cells, changing its offer if need be. Or puts none.
-    pub fn put_on_draft(&mut self, queue: &mut Queue<'a>, at: usize, cell: usize, pods: u32) -> bool {
-        let (stance, host, market) = (&queue.stance, self.host(at), self.context.market);
-        let cell = &stance.cells[cell];
-        let allowed = self.cluster.host_room(stance, host).min(self.cluster.wide_room(stance, &cell.domains));
+    /// Puts all `pods` on a draft, or none. The draft is narrowed to one `subset` of the group's
+    /// `domain_offers`, and changes its offer if need be.
+    pub fn put_on_draft(&mut self, queue: &mut Queue<'a>, at: usize, subset: usize, pods: u32) -> bool {
+        let (constraints, host, market) = (&queue.constraints, self.host(at), self.context.market);
+        let subset = &constraints.domain_offers[subset];
+        let allowed = self
+            .cluster
+            .host_room(constraints, host)
+            .min(self.cluster.multi_node_room(constraints, &subset.domains));
         let draft = &self.drafts[at];
-        if draft.suitable.is_disjoint(&cell.offers) || pods > allowed.min(queue.len()) {
+        if draft.suitable.is_disjoint(&subset.offers) || pods > allowed.min(queue.len()) {
             return false;
         }
         let (suitable, used) =
-            (&draft.suitable & &cell.offers, plus(&draft.used, &stance.group.size, pods.into()));
+            (&draft.suitable & &subset.offers, plus(&draft.used, &constraints.group.size, pods.into()));
         let current = draft.chosen;
-        let chosen = if suitable.contains(current) && market.holds(current, &used) {
+        let chosen = if suitable.contains(current) && market.has_room(current, &used) {
             Some(current).filter(|_| self.keeps_min_values(&suitable, current, &used))
         } else {
             self.replacement(current, &suitable, &used)
@@ -171,7 +184,7 @@ impl<'a> Placer<'a> {
             self.drafts[at].ceiling = Some(self.ceiling(draft));
             return false;
         };
-        self.cluster.record(stance, &cell.domains, Some(host), pods);
+        self.cluster.record(constraints, &subset.domains, Some(host), pods);
         self.switch(at, chosen);
         let draft = &mut self.drafts[at];
         (draft.suitable, draft.used) = (suitable, used);
@@ -179,7 +192,8 @@ impl<'a> Placer<'a> {
         true
     }
 
-    /// Gives each draft from `first` on the best offer that holds its pods, and frees what empty ones took.
+    /// Gives each draft from `first` on the best offer that has room for its pods, and refunds the empty
+    /// ones.
     pub fn shrink(&mut self, first: usize) {
         for at in first..self.drafts.len() {
             let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
@@ -207,8 +221,8 @@ impl<'a> Placer<'a> {
         let offers = &self.context.market.offers;
         let mut budget = self.budget.clone();
         budget.refund(current);
-        let holding = self.context.holding(suitable, need);
-        holding
+        let fitting = self.context.fitting(suitable, need);
+        fitting
             .take_while(move |at| offers[*at].tier <= offers[current].tier)
             .filter(move |at| budget.admits(*at))
     }
@@ -232,7 +246,7 @@ impl<'a> Placer<'a> {
     /// The best offer for a new node.
     fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
         let mut refused = Vec::new();
-        self.context.holding(suitable, need).filter(|at| self.budget.admits(*at)).find(|at| {
+        self.context.fitting(suitable, need).filter(|at| self.budget.admits(*at)).find(|at| {
             let template = self.context.market.offers[*at].template;
             !refused.contains(&template) && {
                 refused.push(template);
@@ -244,12 +258,13 @@ impl<'a> Placer<'a> {
     pub fn keeps_min_values(&self, suitable: &OfferSet, chosen: usize, need: &[i64]) -> bool {
         self.context.options.min_values_policy == MinValuesPolicy::BestEffort
             || self.context.market.template(chosen).min_values().next().is_none()
-            || Fallbacks::missed_minimum(self.context, &self.unsurprising(suitable), chosen, need).is_none()
+            || Fallbacks::missed_minimum(self.context, &self.in_planned_domains(suitable), chosen, need)
+                .is_none()
     }
 
-    pub fn unsurprising(&self, offers: &OfferSet) -> OfferSet {
+    pub fn in_planned_domains(&self, offers: &OfferSet) -> OfferSet {
         let mut offers = offers.clone();
-        offers.difference_with(&self.surprises);
+        offers.difference_with(&self.offers_in_unplanned_domains);
         offers
     }
 

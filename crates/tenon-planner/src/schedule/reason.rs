@@ -7,23 +7,23 @@ use tenon_api::{
 };
 
 use super::{
+    constraints::ActiveConstraints,
     fallback::Fallbacks,
-    market::{OfferSet, closed},
+    market::{OfferSet, why_unusable},
     placer::Placer,
     rule::{Kind, Rule, Subject},
-    stance::Stance,
 };
 use crate::ledger::Shortage;
 use crate::pod::NodeTerm;
 
-pub(super) fn explain(placer: &Placer, stance: &Stance) -> String {
+pub(super) fn explain(placer: &Placer, constraints: &ActiveConstraints) -> String {
     let pools = &placer.context.snapshot.pools;
     if pools.is_empty() {
         return "no node has room, and there is no NodePool".to_owned();
     }
     let reasons = pools.iter().enumerate().map(|(at, pool)| {
-        let reason =
-            closed(pool, &stance.group.shape.tolerations).or_else(|| rule_out(placer, stance, at).err());
+        let reason = why_unusable(pool, &constraints.group.shape.tolerations)
+            .or_else(|| rule_out(placer, constraints, at).err());
         let reason = reason.as_deref().unwrap_or("no size meets all of the pod's constraints at once");
         format!("NodePool {}: {reason}", pool.name())
     });
@@ -54,8 +54,8 @@ impl Sieve {
     }
 }
 
-fn rule_out(placer: &Placer, stance: &Stance, pool: usize) -> Result<(), String> {
-    let (context, market, group) = (placer.context, placer.context.market, stance.group);
+fn rule_out(placer: &Placer, constraints: &ActiveConstraints, pool: usize) -> Result<(), String> {
+    let (context, market, group) = (placer.context, placer.context.market, constraints.group);
     let mut of_pool = market.none();
     let templates = market.templates.iter().zip(&market.of_template);
     templates
@@ -65,8 +65,8 @@ fn rule_out(placer: &Placer, stance: &Stance, pool: usize) -> Result<(), String>
         return Err("no size meets the pool's requirements".to_owned());
     }
     let mut sieve = Sieve(of_pool);
-    sift_labels(placer, stance, &mut sieve)?;
-    for daemon in &stance.clashes {
+    sift_labels(placer, constraints, &mut sieve)?;
+    for daemon in &constraints.clashes {
         let id = &context.snapshot.daemon_sets[*daemon].id;
         let why = |_: &_| format!("a host port or anti-affinity keeps it off the nodes of DaemonSet {id}");
         sieve.retain(|at| !market.daemons[*daemon].contains(at), why)?;
@@ -95,8 +95,8 @@ fn rule_out(placer: &Placer, stance: &Stance, pool: usize) -> Result<(), String>
         Some(Shortage::Spend) | None => "any size that fits would exceed the cap on spending".to_owned(),
     };
     sieve.retain(|at| placer.budget.admits(at), short)?;
-    sift_ties(placer, stance, &mut sieve)?;
-    let suitable = placer.unsurprising(&sieve.0);
+    sift_topology(placer, constraints, &mut sieve)?;
+    let suitable = placer.in_planned_domains(&sieve.0);
     match sieve.0.minimum().and_then(|best| Fallbacks::missed_minimum(context, &suitable, best, &group.size))
     {
         Some((Requirement { key, min_values, .. }, found)) => Err(format!(
@@ -107,8 +107,8 @@ fn rule_out(placer: &Placer, stance: &Stance, pool: usize) -> Result<(), String>
     }
 }
 
-fn sift_labels(placer: &Placer, stance: &Stance, sieve: &mut Sieve) -> Result<(), String> {
-    let (market, shape) = (placer.context.market, stance.group.shape);
+fn sift_labels(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sieve) -> Result<(), String> {
+    let (market, shape) = (placer.context.market, constraints.group.shape);
     let spell = |terms: &[NodeTerm]| {
         let all = |term: &NodeTerm| term.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
         terms.iter().map(all).collect::<Vec<_>>().join(", or ")
@@ -130,26 +130,26 @@ fn sift_labels(placer: &Placer, stance: &Stance, sieve: &mut Sieve) -> Result<()
     }
     let why = |_: &_| format!("needs {}; the pool offers none of these", spell(&shape.required_terms));
     sieve.keep(&market.selecting(&[], &shape.required_terms), why)?;
-    for terms in &stance.group.traits.volumes.topologies {
+    for terms in &constraints.group.traits.volumes.topologies {
         sieve.keep(&market.selecting(&[], terms), |_| format!("a volume needs {}", spell(terms)))?;
     }
     Ok(())
 }
 
-fn sift_ties(placer: &Placer, stance: &Stance, sieve: &mut Sieve) -> Result<(), String> {
+fn sift_topology(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sieve) -> Result<(), String> {
     let (context, topology) = (placer.context, &placer.cluster.topology);
-    for tie in &stance.wide_ties {
+    for role in &constraints.multi_node_roles {
         let mut open = context.market.none();
-        let parts = context.atlas.of_offers(tie.rule);
+        let parts = context.domain_index.of_offers(role.rule);
         parts
             .iter()
-            .filter(|(at, _)| topology.room(tie, *at) > 0)
+            .filter(|(at, _)| topology.room(role, *at) > 0)
             .for_each(|(_, part)| open.union_with(part));
-        sieve.keep(&open, |_| blocked_by(&context.demand.rules[tie.rule], tie.owns))?;
+        sieve.keep(&open, |_| blocked_by(&context.demand.rules[role.rule], role.owns))?;
     }
     let new_host = Some(placer.host(placer.drafts.len()));
-    match stance.host_ties.iter().find(|tie| topology.room(tie, new_host) == 0) {
-        Some(tie) => Err(blocked_by(&context.demand.rules[tie.rule], tie.owns)),
+    match constraints.host_roles.iter().find(|role| topology.room(role, new_host) == 0) {
+        Some(role) => Err(blocked_by(&context.demand.rules[role.rule], role.owns)),
         None => Ok(()),
     }
 }
@@ -161,12 +161,18 @@ fn blocked_by(rule: &Rule, is_own: bool) -> String {
         (Kind::Spread { max_skew, .. }, _) => {
             format!("the pool offers no {key} that keeps its topology spread within a skew of {max_skew}")
         }
-        (Kind::Near, _) if rule.is_per_host() => {
+        (Kind::Affinity, _) if rule.is_per_host() => {
             "its pod affinity needs a node that runs a matching pod and has room".into()
         }
-        (Kind::Near, _) => format!("its pod affinity needs a matching pod, and no {key} of the pool has one"),
-        (Kind::Apart, _) if is_own => format!("its pod anti-affinity rules out every {key} of the pool"),
-        (Kind::Apart, _) => format!("the anti-affinity of other pods rules out every {key} of the pool"),
+        (Kind::Affinity, _) => {
+            format!("its pod affinity needs a matching pod, and no {key} of the pool has one")
+        }
+        (Kind::AntiAffinity, _) if is_own => {
+            format!("its pod anti-affinity rules out every {key} of the pool")
+        }
+        (Kind::AntiAffinity, _) => {
+            format!("the anti-affinity of other pods rules out every {key} of the pool")
+        }
     }
 }
 

@@ -12,7 +12,8 @@ use crate::{
 
 pub(super) type RuleId = usize;
 
-/// Some pods *own* a rule: it limits where they go. It does so by *counting* its subject in each domain.
+/// A rule *counts* the pods of its subject in each topology domain. The pods that declare it *own* it, and
+/// the counts limit where they may go.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Rule<'a> {
     pub kind: Kind<'a>,
@@ -24,8 +25,8 @@ pub(super) struct Rule<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Kind<'a> {
     Spread { max_skew: u32, min_domains: usize, scope: Scope<'a> },
-    Near,
-    Apart,
+    Affinity,
+    AntiAffinity,
 }
 
 /// The nodes that a spread looks at.
@@ -53,7 +54,8 @@ pub(super) struct PodSet<'a> {
 }
 
 impl<'a> Rule<'a> {
-    /// `peers` are the terms that a pod must match to count: the scheduler wants one pod for all of them.
+    /// A pod is counted only if it matches all of `peers`, because the scheduler wants one pod to satisfy all
+    /// of a pod's required affinity terms.
     pub fn affinity(kind: Kind<'a>, term: &'a AffinityTerm, peers: &[&'a AffinityTerm]) -> Self {
         let sets = peers.iter().map(|term| PodSet {
             selector: &term.selector,
@@ -65,10 +67,11 @@ impl<'a> Rule<'a> {
     }
 
     pub fn port(port: &'a HostPort) -> Self {
-        Self { kind: Kind::Apart, key: label::HOSTNAME, required: true, subject: Subject::Port(port) }
+        Self { kind: Kind::AntiAffinity, key: label::HOSTNAME, required: true, subject: Subject::Port(port) }
     }
 
-    /// `spread` is one of `all`. Those of a `workload` are defaults, which have no selector.
+    /// `spread` is one of `all`, the pod's spreads. `workload` is set if they are the scheduler's defaults,
+    /// which count the pods of the same owner.
     pub fn spread(
         shape: &'a PodShape,
         spread: &'a Spread,
@@ -108,7 +111,7 @@ impl<'a> Rule<'a> {
     pub fn scope(&self) -> Option<&Scope<'a>> {
         match &self.kind {
             Kind::Spread { scope, .. } => Some(scope),
-            Kind::Near | Kind::Apart => None,
+            Kind::Affinity | Kind::AntiAffinity => None,
         }
     }
 
@@ -146,10 +149,10 @@ impl<'a> Rules<'a> {
         })
     }
 
-    /// The required anti-affinity of a pod, which also binds the pods that it selects.
+    /// The rules of a pod's required anti-affinity, which also restrict the pods that they select.
     pub fn repelling(&mut self, shape: &'a PodShape) -> Vec<RuleId> {
         let required = shape.anti_affinities.iter().filter(|term| term.weight.is_none());
-        required.map(|term| self.intern(Rule::affinity(Kind::Apart, term, &[term]))).collect()
+        required.map(|term| self.intern(Rule::affinity(Kind::AntiAffinity, term, &[term]))).collect()
     }
 }
 
@@ -188,7 +191,7 @@ impl<'r, 'a> RuleIndex<'r, 'a> {
         index
     }
 
-    /// Sorted.
+    /// The rules that count a pod of this shape, sorted.
     pub fn counting(&self, shape: &PodShape) -> Vec<RuleId> {
         let labelled =
             self.by_label.iter().filter_map(|(key, ids)| ids.get(shape.labels.get(*key)?.as_str()));

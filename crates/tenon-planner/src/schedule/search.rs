@@ -1,8 +1,8 @@
 //! Asks the packer for the cheapest nodes, and proposes them to the placer.
 //!
-//! A rehearsal on a copy of the cluster settles which pods go on existing nodes, and the topology domain
-//! of each of the others. Those are packed, and the rehearsal is then replayed for real. What the placer
-//! refuses stays in its queue.
+//! A dry run on a copy of the cluster settles which pods go on existing nodes, and the topology domain of
+//! each of the others. Those others are packed, and the dry run's steps are then repeated through the placer.
+//! A pod that the placer refuses stays in its queue.
 
 use std::collections::VecDeque;
 
@@ -11,12 +11,12 @@ use rustc_hash::FxHashMap;
 use super::{
     cluster::Scan,
     placer::{Placer, Queue},
-    proposal::{self, Lot},
+    proposal::{self, PodBatch},
 };
 
 enum Target {
     Node(usize),
-    Lot(usize),
+    PodBatch(usize),
 }
 
 struct Step {
@@ -26,60 +26,60 @@ struct Step {
 }
 
 pub(super) fn place<'a>(placer: &mut Placer<'a>, queues: &mut [&mut Queue<'a>]) {
-    let (steps, lots) = rehearse(placer, queues);
-    let cells: Vec<_> = lots.iter().map(|lot| lot.cell).collect();
-    let proposals = proposal::propose(placer, &lots);
+    let (steps, batches) = dry_run(placer, queues);
+    let domain_offers: Vec<_> = batches.iter().map(|batch| batch.subset).collect();
+    let proposals = proposal::propose(placer, &batches);
 
     let first = placer.drafts.len();
-    let mut seats = vec![VecDeque::new(); cells.len()];
+    let mut assignments = vec![VecDeque::new(); domain_offers.len()];
     for (offer, contents) in proposals {
         if placer.budget.admits(offer) {
             let draft = placer.open(offer);
-            contents.into_iter().for_each(|(lot, pods)| seats[lot].push_back((draft, pods)));
+            contents.into_iter().for_each(|(batch, pods)| assignments[batch].push_back((draft, pods)));
         }
     }
     for Step { queue, target, mut pods } in steps {
-        let lot = match target {
-            Target::Lot(lot) => lot,
+        let batch = match target {
+            Target::PodBatch(batch) => batch,
             Target::Node(node) => {
                 placer.put_on_node(queues[queue], node, pods);
                 continue;
             }
         };
-        while let Some((draft, free)) = seats[lot].front_mut().filter(|_| pods > 0) {
-            let seated = pods.min(*free);
-            placer.put_on_draft(queues[queue], *draft, cells[lot], seated);
-            (pods, *free) = (pods - seated, *free - seated);
-            seats[lot].pop_front_if(|(_, free)| *free == 0);
+        while let Some((draft, free)) = assignments[batch].front_mut().filter(|_| pods > 0) {
+            let assigned = pods.min(*free);
+            placer.put_on_draft(queues[queue], *draft, domain_offers[batch], assigned);
+            (pods, *free) = (pods - assigned, *free - assigned);
+            assignments[batch].pop_front_if(|(_, free)| *free == 0);
         }
     }
     placer.shrink(first);
 }
 
-fn rehearse<'q, 'a>(placer: &Placer<'a>, queues: &'q [&mut Queue<'a>]) -> (Vec<Step>, Vec<Lot<'q, 'a>>) {
+fn dry_run<'q, 'a>(placer: &Placer<'a>, queues: &'q [&mut Queue<'a>]) -> (Vec<Step>, Vec<PodBatch<'q, 'a>>) {
     let mut cluster = placer.cluster.clone();
-    let (mut steps, mut lots) = (Vec::new(), Vec::<Lot>::new());
+    let (mut steps, mut batches) = (Vec::new(), Vec::<PodBatch>::new());
     let mut known = FxHashMap::default();
     let mut waiting: Vec<_> =
         queues.iter().enumerate().map(|(at, queue)| (at, queue.len(), Scan::default())).collect();
-    // A group that a rule holds back may be freed by those after it.
+    // A group that a rule stops may fit once the groups after it have changed the counts.
     loop {
         let before = steps.len();
         for (queue, left, scan) in &mut waiting {
-            let stance = &queues[*queue].stance;
+            let constraints = &queues[*queue].constraints;
             while *left > 0 {
-                let (target, pods) = if let Some(node) = cluster.find(stance, scan) {
-                    (Target::Node(node), cluster.put(stance, node, *left))
-                } else if let Some(&cell) = cluster.open_cells(stance).first() {
-                    let domains = &stance.cells[cell].domains;
-                    let pods = cluster.wide_room(stance, domains).min(*left);
-                    cluster.record(stance, domains, None, pods);
-                    let lot = *known.entry((*queue, cell)).or_insert_with(|| {
-                        lots.push(Lot { stance, cell, pods: 0 });
-                        lots.len() - 1
+                let (target, pods) = if let Some(node) = cluster.find(constraints, scan) {
+                    (Target::Node(node), cluster.put(constraints, node, *left))
+                } else if let Some(&subset) = cluster.open_domain_offers(constraints).first() {
+                    let domains = &constraints.domain_offers[subset].domains;
+                    let pods = cluster.multi_node_room(constraints, domains).min(*left);
+                    cluster.record(constraints, domains, None, pods);
+                    let batch = *known.entry((*queue, subset)).or_insert_with(|| {
+                        batches.push(PodBatch { constraints, subset, pods: 0 });
+                        batches.len() - 1
                     });
-                    lots[lot].pods += pods;
-                    (Target::Lot(lot), pods)
+                    batches[batch].pods += pods;
+                    (Target::PodBatch(batch), pods)
                 } else {
                     break;
                 };
@@ -87,9 +87,10 @@ fn rehearse<'q, 'a>(placer: &Placer<'a>, queues: &'q [&mut Queue<'a>]) -> (Vec<S
                 steps.push(Step { queue: *queue, target, pods });
             }
         }
-        waiting.retain(|(queue, left, _)| *left > 0 && !queues[*queue].stance.wide_ties.is_empty());
+        waiting
+            .retain(|(queue, left, _)| *left > 0 && !queues[*queue].constraints.multi_node_roles.is_empty());
         if steps.len() == before {
-            return (steps, lots);
+            return (steps, batches);
         }
     }
 }

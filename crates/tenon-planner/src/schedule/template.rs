@@ -37,7 +37,7 @@ impl<'a> Template<'a> {
         let open: BTreeSet<&str> = open.map(String::as_str).collect();
 
         let mut label_sets = Vec::new();
-        for (wanted, spread_keys) in wishes(demand, &open) {
+        for (wanted, spread_keys) in label_demands(demand, &open) {
             let mut variants = vec![fixed.clone()];
             for key in &open {
                 let all = requirements.iter().chain(wanted.iter().copied()).filter(|r| r.key == *key);
@@ -78,11 +78,11 @@ impl<'a> Template<'a> {
     }
 }
 
-type Wish<'d> = (Vec<&'d Requirement>, Vec<&'d str>);
+type LabelDemand<'d> = (Vec<&'d Requirement>, Vec<&'d str>);
 
 /// What pods require of open labels, each with the open labels that they spread over.
-fn wishes<'d>(demand: &'d Demand, open: &BTreeSet<&str>) -> BTreeSet<Wish<'d>> {
-    let mut wishes = BTreeSet::from([Wish::default()]);
+fn label_demands<'d>(demand: &'d Demand, open: &BTreeSet<&str>) -> BTreeSet<LabelDemand<'d>> {
+    let mut label_demands = BTreeSet::from([LabelDemand::default()]);
     for group in demand.groups.iter().filter(|_| !open.is_empty()) {
         let preferred = group.traits.preferences.iter().filter_map(|preference| match preference {
             Preference::Node(term) => Some(Some(*term)),
@@ -96,11 +96,11 @@ fn wishes<'d>(demand: &'d Demand, open: &BTreeSet<&str>) -> BTreeSet<Wish<'d>> {
             for preferred in &preferred {
                 let all = [Some(&group.shape.node_selector), terms.get(term), *preferred];
                 let wanted = all.into_iter().flatten().flatten().filter(|r| open.contains(r.key.as_str()));
-                wishes.insert((wanted.collect(), keys.clone()));
+                label_demands.insert((wanted.collect(), keys.clone()));
             }
         }
     }
-    wishes
+    label_demands
 }
 
 /// Values that meet all the requirements on one label, the most natural first. `None` is no label.
@@ -114,7 +114,8 @@ fn values(requirements: &[&Requirement], selectable: Option<&Vec<String>>) -> Ve
     if !found.is_empty() {
         return found;
     }
-    // Only bounds and exclusions are left. Of this many numbers next to a bound, one is not excluded.
+    // No listed value will do, so only Gt, Lt, NotIn and Exists are left. Try the numbers next to each bound:
+    // among more of them than there are listed values, one is not excluded.
     let reach = requirements.iter().map(|r| r.values.len()).sum::<usize>();
     let steps = || (0..).take(reach + 2);
     let bounds = requirements.iter().filter(|r| r.operator.is_comparison());

@@ -12,17 +12,18 @@ use super::{
 };
 use crate::{
     Node, Snapshot, Stage,
-    pack::{Count, Tie},
+    pack::{DomainCount, TopologyRole},
 };
 
-/// A host's number for a rule per host, else the number of a label value. `None` is outside the rule.
+/// Identifies a topology domain: the host's number under a rule per host, else a number for the label's
+/// value. `None` is a node that the rule does not cover.
 pub(super) type Domain = Option<usize>;
 
 /// All offers, split by their domain under one rule.
 pub(super) type Partition = Vec<(Domain, OfferSet)>;
 
 /// Which domain each node and offer is in. Rules with the same key and scope share the answers.
-pub(super) struct Atlas<'a> {
+pub(super) struct DomainIndex<'a> {
     snapshot: &'a Snapshot,
     market: &'a Market<'a>,
     rules: &'a [Rule<'a>],
@@ -32,7 +33,7 @@ pub(super) struct Atlas<'a> {
     partitions: RefCell<FxHashMap<RuleId, Rc<Partition>>>,
 }
 
-impl<'a> Atlas<'a> {
+impl<'a> DomainIndex<'a> {
     pub fn new(snapshot: &'a Snapshot, market: &'a Market<'a>, rules: &'a [Rule<'a>]) -> Self {
         let mut first = FxHashMap::default();
         let layout =
@@ -79,20 +80,20 @@ impl<'a> Atlas<'a> {
 }
 
 fn covers(scope: &Scope, node: &Node) -> bool {
-    let holds = |term: &Vec<tenon_api::Requirement>| term.iter().all(|r| r.matches(&node.labels));
-    holds(&scope.all)
-        && (scope.any.is_empty() || scope.any.iter().any(holds))
+    let matches = |term: &Vec<tenon_api::Requirement>| term.iter().all(|r| r.matches(&node.labels));
+    matches(&scope.all)
+        && (scope.any.is_empty() || scope.any.iter().any(matches))
         && scope.tolerations.is_none_or(|tolerations| untolerated(&node.taints, tolerations, false).is_none())
 }
 
 #[derive(Clone, Default)]
 struct Tally {
-    counts: FxHashMap<usize, Count>,
+    counts: FxHashMap<usize, DomainCount>,
     total: u32,
     /// The domains that a spread is measured over. Sorted.
     domains: Vec<usize>,
-    /// The count that skew is measured from.
-    floor: u32,
+    /// The count of the emptiest domain, which skew is measured from.
+    min_count: u32,
 }
 
 #[derive(Clone)]
@@ -103,13 +104,13 @@ pub(super) struct Topology<'a> {
 
 impl<'a> Topology<'a> {
     /// Counts the pods that have a node, for the rules that concern a pending pod.
-    pub fn new(snapshot: &'a Snapshot, demand: &'a Demand<'a>, atlas: &Atlas) -> Self {
+    pub fn new(snapshot: &'a Snapshot, demand: &'a Demand<'a>, domain_index: &DomainIndex) -> Self {
         let rules = demand.rules.as_slice();
         let mut tallies = vec![Tally::default(); rules.len()];
         let mut in_play = vec![false; rules.len()];
         demand.groups.iter().flat_map(|group| &group.traits.counted_by).for_each(|id| in_play[*id] = true);
         for (node, id) in demand.repelling.iter().filter(|(_, id)| in_play[*id]) {
-            if let Some(domain) = atlas.of_node(*id, *node) {
+            if let Some(domain) = domain_index.of_node(*id, *node) {
                 tallies[*id].counts.entry(domain).or_default().owners += 1;
             }
         }
@@ -122,7 +123,7 @@ impl<'a> Topology<'a> {
                 for id in &*known.entry(Arc::as_ptr(&pod.shape)).or_insert_with(|| index.counting(&pod.shape))
                 {
                     let is_counted = pod.deleted_at.is_none() || rules[*id].scope().is_none();
-                    if let Some(domain) = atlas.of_node(*id, at).filter(|_| is_counted) {
+                    if let Some(domain) = domain_index.of_node(*id, at).filter(|_| is_counted) {
                         tallies[*id].counts.entry(domain).or_default().matching += 1;
                         tallies[*id].total += 1;
                     }
@@ -130,51 +131,55 @@ impl<'a> Topology<'a> {
             }
         }
         let mut topology = Self { rules, tallies };
-        for id in (0..owned.len()).filter(|id| is_wide_spread(&rules[*id])) {
-            let domains = match atlas.layout[id] {
+        for id in (0..owned.len()).filter(|id| is_multi_node_spread(&rules[*id])) {
+            let domains = match domain_index.layout[id] {
                 first if first < id => topology.tallies[first].domains.clone(),
-                _ => staying().filter_map(|(at, _)| atlas.of_node(id, at)).collect(),
+                _ => staying().filter_map(|(at, _)| domain_index.of_node(id, at)).collect(),
             };
             topology.add_domains(id, domains);
         }
         topology
     }
 
-    /// Makes a spread reach the domains of these offers. Regional placement is a zone only if none other is.
-    pub fn reach(&mut self, id: RuleId, offers: &OfferSet, atlas: &Atlas) {
-        let parts = atlas.of_offers(id);
+    /// Adds the domains of these offers to a spread. The pseudo-zone of regional placement counts only if
+    /// there is no real zone.
+    pub fn add_offered_domains(&mut self, id: RuleId, offers: &OfferSet, domain_index: &DomainIndex) {
+        let parts = domain_index.of_offers(id);
         let reached = parts.iter().filter(|(_, part)| !part.is_disjoint(offers));
         let mut domains: Vec<_> = reached.filter_map(|(domain, _)| *domain).collect();
         if self.rules[id].key == label::ZONE && domains.len() > 1 {
-            domains.retain(|domain| *domain != atlas.number(names::NO_ZONE));
+            domains.retain(|domain| *domain != domain_index.number(names::NO_ZONE));
         }
         self.add_domains(id, domains);
     }
 
-    /// Takes in the domains that these offers would create. Returns whether any was new to a spread.
-    pub fn learn(&mut self, offers: &OfferSet, atlas: &Atlas) -> bool {
-        let news: Vec<_> = self.unknown(atlas, |part| !part.is_disjoint(offers));
-        news.iter().for_each(|(id, domain)| self.add_domains(*id, vec![*domain]));
-        !news.is_empty()
+    /// Adds the domains of these offers to each required spread that lacks them, and returns whether any did.
+    pub fn add_unplanned_domains(&mut self, offers: &OfferSet, domain_index: &DomainIndex) -> bool {
+        let mut added = self.unplanned_domains(domain_index);
+        added.retain(|(_, _, in_domain)| !in_domain.is_disjoint(offers));
+        added.iter().for_each(|(id, domain, _)| self.add_domains(*id, vec![*domain]));
+        !added.is_empty()
     }
 
-    /// The offers that would show a required spread an empty domain that the plan knows nothing of.
-    pub fn surprises(&self, atlas: &Atlas) -> OfferSet {
-        let mut offers = atlas.market.none();
-        self.unknown(atlas, |part| {
-            offers.union_with(part);
-            false
-        });
+    /// The offers in domains that a required spread is not measured over. A node there would add an empty domain,
+    /// and so lower the minimum that the plan's skews were worked out from.
+    pub fn offers_in_unplanned_domains(&self, domain_index: &DomainIndex) -> OfferSet {
+        let mut offers = domain_index.market.none();
+        self.unplanned_domains(domain_index)
+            .iter()
+            .for_each(|(_, _, in_domain)| offers.union_with(in_domain));
         offers
     }
 
-    fn unknown(&self, atlas: &Atlas, mut pick: impl FnMut(&OfferSet) -> bool) -> Vec<(RuleId, usize)> {
+    /// Each required spread, with each domain that it is not measured over, and the offers in that domain.
+    fn unplanned_domains(&self, domain_index: &DomainIndex) -> Vec<(RuleId, usize, OfferSet)> {
         let mut found = Vec::new();
-        for (id, _) in self.rules.iter().enumerate().filter(|(_, rule)| rule.required && is_wide_spread(rule))
+        for (id, _) in
+            self.rules.iter().enumerate().filter(|(_, rule)| rule.required && is_multi_node_spread(rule))
         {
-            for (domain, part) in atlas.of_offers(id).iter() {
-                let domain = domain.filter(|domain| !self.tallies[id].domains.contains(domain) && pick(part));
-                found.extend(domain.map(|domain| (id, domain)));
+            for (domain, offers) in domain_index.of_offers(id).iter() {
+                let unplanned = domain.filter(|domain| !self.tallies[id].domains.contains(domain));
+                found.extend(unplanned.map(|domain| (id, domain, offers.clone())));
             }
         }
         found
@@ -185,52 +190,55 @@ impl<'a> Topology<'a> {
         known.extend(domains);
         known.sort_unstable();
         known.dedup();
-        self.find_floor(id);
+        self.update_min_count(id);
     }
 
-    fn find_floor(&mut self, id: RuleId) {
+    fn update_min_count(&mut self, id: RuleId) {
         let Kind::Spread { min_domains, .. } = self.rules[id].kind else { return };
         let counts = self.tallies[id].domains.iter().map(|domain| self.count(id, *domain).matching);
         let least = counts.min().filter(|_| self.tallies[id].domains.len() >= min_domains);
-        self.tallies[id].floor = least.unwrap_or(0);
+        self.tallies[id].min_count = least.unwrap_or(0);
     }
 
-    /// How far a domain is above the emptiest. One that the spread does not reach comes after all others.
-    pub fn crowding(&self, id: RuleId, domain: Domain) -> u64 {
+    /// How far a domain is above the emptiest. One that the spread is not measured over sorts after all
+    /// others.
+    pub fn skew(&self, id: RuleId, domain: Domain) -> u64 {
         let tally = &self.tallies[id];
         let Some(domain) = domain else { return 0 };
         let is_known = tally.domains.binary_search(&domain).is_ok();
-        u64::from(if is_known { self.count(id, domain).matching - tally.floor } else { u32::MAX })
+        u64::from(if is_known { self.count(id, domain).matching - tally.min_count } else { u32::MAX })
     }
 
-    fn count(&self, id: RuleId, domain: usize) -> Count {
+    fn count(&self, id: RuleId, domain: usize) -> DomainCount {
         self.tallies[id].counts.get(&domain).copied().unwrap_or_default()
     }
 
-    /// How many more pods with this tie the domain takes.
-    pub fn room(&self, tie: &Tie, domain: Domain) -> u32 {
-        let (rule, tally) = (&self.rules[tie.rule], &self.tallies[tie.rule]);
+    /// How many more pods with this role the domain takes.
+    pub fn room(&self, role: &TopologyRole, domain: Domain) -> u32 {
+        let (rule, tally) = (&self.rules[role.rule], &self.tallies[role.rule]);
         let unlimited_if = |allowed| if allowed { u32::MAX } else { 0 };
-        let Some(domain) = domain else { return unlimited_if(!tie.owns || rule.kind == Kind::Apart) };
-        let count = self.count(tie.rule, domain);
+        let Some(domain) = domain else { return unlimited_if(!role.owns || rule.kind == Kind::AntiAffinity) };
+        let count = self.count(role.rule, domain);
         match rule.kind {
-            Kind::Near => unlimited_if(!tie.owns || count.matching > 0 || (tie.counts && tally.total == 0)),
-            Kind::Spread { .. } if !rule.is_per_host() && tally.domains.binary_search(&domain).is_err() => {
-                unlimited_if(!tie.owns)
+            Kind::Affinity => {
+                unlimited_if(!role.owns || count.matching > 0 || (role.counts && tally.total == 0))
             }
-            Kind::Spread { .. } | Kind::Apart => tie.room(count, tally.floor),
+            Kind::Spread { .. } if !rule.is_per_host() && tally.domains.binary_search(&domain).is_err() => {
+                unlimited_if(!role.owns)
+            }
+            Kind::Spread { .. } | Kind::AntiAffinity => role.room(count, tally.min_count),
         }
     }
 
-    pub fn record(&mut self, tie: &Tie, domain: Domain, pods: u32) {
+    pub fn record(&mut self, role: &TopologyRole, domain: Domain, pods: u32) {
         let Some(domain) = domain else { return };
-        let tally = &mut self.tallies[tie.rule];
-        tally.counts.entry(domain).or_default().add(tie, pods);
-        tally.total += if tie.counts { pods } else { 0 };
-        self.find_floor(tie.rule);
+        let tally = &mut self.tallies[role.rule];
+        tally.counts.entry(domain).or_default().add(role, pods);
+        tally.total += if role.counts { pods } else { 0 };
+        self.update_min_count(role.rule);
     }
 }
 
-pub(super) fn is_wide_spread(rule: &Rule) -> bool {
+pub(super) fn is_multi_node_spread(rule: &Rule) -> bool {
     rule.scope().is_some() && !rule.is_per_host()
 }

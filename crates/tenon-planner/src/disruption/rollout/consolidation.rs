@@ -11,7 +11,7 @@ use tenon_api::{
 use super::{DisruptionTimeouts, after, live_pods, nodes_of};
 use crate::{
     Snapshot, Stage,
-    disruption::{CapReason, command::price_of, price::TINY},
+    disruption::{CapReason, command::price_of, price::PRICE_EPSILON},
 };
 
 fn total_requests(snapshot: &Snapshot) -> TotalRequests {
@@ -21,7 +21,11 @@ fn total_requests(snapshot: &Snapshot) -> TotalRequests {
 
 fn baseline(snapshot: &Snapshot, now: Timestamp) -> ConsolidationBaseline {
     let cost = price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
-    ConsolidationBaseline { since: now, demand: total_requests(snapshot), cost: ((cost + TINY) * 1e6) as i64 }
+    ConsolidationBaseline {
+        since: now,
+        demand: total_requests(snapshot),
+        cost: ((cost + PRICE_EPSILON) * 1e6) as i64,
+    }
 }
 
 /// To be called before a command for underutilized nodes of the pool starts.

@@ -32,8 +32,8 @@ fn nodes_that_gain_nothing_alone_are_repacked_together_within_the_budget() {
     assert_eq!(cluster.commands(), ["Underutilized: n1 n2 n3 → d9"]);
     cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
     assert_eq!(cluster.commands(), ["Underutilized: n1 n2 n3 → d9"]);
-    assert_eq!(cluster.survey().validate(&cluster.decide().commands)[0].as_ref().unwrap().queued, 2);
-    cluster.rules.max_disrupted_nodes = Some(2);
+    assert_eq!(cluster.candidates().validate(&cluster.decide().commands)[0].as_ref().unwrap().queued, 2);
+    cluster.options.max_disrupted_nodes = Some(2);
     assert_eq!(
         cluster.kept("n1").to_string(),
         "it costs $0.2000/h, and the cheapest replacement, d4, costs $0.2000/h"
@@ -88,14 +88,14 @@ fn one_spot_node_needs_the_gate_and_fifteen_cheaper_sizes() {
         let mut cluster = Cluster::selling(sizes.chain([size("big", 16, 64, 0.8)]));
         cluster.pool().spec.template.spec.requirements[0].values = vec![names::SPOT.into()];
         cluster.add("a", "big", [pod("web", 1)]);
-        cluster.rules.spot_to_spot = true;
+        cluster.options.spot_to_spot = true;
         cluster
     };
     assert_eq!(with_sizes(14).kept("a"), KeepReason::FewSpotSizes { found: 14, needed: 15 });
     let mut cluster = with_sizes(20);
     let requirements = &cluster.decide().commands[0].replacements[0].requirements;
     assert_eq!(requirements.iter().rfind(|r| r.key == label::INSTANCE_TYPE).unwrap().values.len(), 15);
-    cluster.rules.spot_to_spot = false;
+    cluster.options.spot_to_spot = false;
     assert_eq!(cluster.kept("a"), KeepReason::SpotToSpotOff);
 }
 
@@ -133,10 +133,10 @@ fn validation_refuses_what_the_cluster_has_outgrown() {
     let mut cluster = Cluster::new();
     cluster.add("a", "d8", [pod("web", 1)]);
     let proposed = cluster.decide().commands;
-    let checked = cluster.survey().validate(&proposed).remove(0).unwrap();
+    let checked = cluster.candidates().validate(&proposed).remove(0).unwrap();
     cluster.node("a").pods.push(Arc::new(Pod { uid: "late".into(), node: Some("a".into()), ..pod("db", 7) }));
-    assert!(matches!(cluster.survey().validate(&proposed)[0], Err(KeepReason::NoCheaper { .. })));
-    assert_eq!(cluster.survey().confirm(&[checked]), [Err(KeepReason::Nominated)]);
+    assert!(matches!(cluster.candidates().validate(&proposed)[0], Err(KeepReason::NoCheaper { .. })));
+    assert_eq!(cluster.candidates().confirm(&[checked]), [Err(KeepReason::Nominated)]);
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn the_reachable_savings_ignore_budgets_but_not_protection() {
     (1..=4).for_each(|number| cluster.add(&format!("n{number}"), "d8", [pod("web", 2)]));
     cluster.add("held", "d2", [pod("db", 2)]);
     cluster.node("held").do_not_disrupt = true;
-    let found = savings(&cluster.snapshot, &cluster.rules, cluster.now);
+    let found = savings(&cluster.snapshot, &cluster.options, cluster.now);
     assert!(found.is_complete && (found.price_before - found.price_after - 1.2).abs() < 1e-9, "{found:?}");
     assert_eq!(found.kept["held"], KeepReason::NodeProtected);
 }
@@ -165,7 +165,7 @@ fn a_preview_prices_the_replacements_and_names_what_blocks_them() {
         .spec
         .requirements
         .push(tenon_api::Requirement::equals(label::INSTANCE_TYPE, "d4"));
-    let seen = preview(&cluster.snapshot, &cluster.rules, cluster.now, &["a", "b", "huge"]);
+    let seen = preview(&cluster.snapshot, &cluster.options, cluster.now, &["a", "b", "huge"]);
     assert_eq!((seen.pods_moved, seen.price_before, seen.price_after), (2, 0.24, 0.21));
     let codes: Vec<_> = seen.blocked.iter().map(|(name, kept)| (name.as_str(), kept.code())).collect();
     assert_eq!(codes, [("a", "PodDisruptionBudget"), ("huge", "NoReplacement")]);
@@ -185,4 +185,13 @@ fn a_buffer_keeps_an_empty_node_only_while_no_other_has_its_room() {
     assert_eq!(cluster.kept("a"), KeepReason::Buffer("default/room".into()));
     cluster.snapshot.spare = spare(2);
     assert_eq!(cluster.commands(), ["Empty: a"]);
+}
+
+#[test]
+fn a_replacement_is_bought_with_only_the_fallbacks_that_keep_the_saving() {
+    let mut cluster = Cluster::new();
+    cluster.add("a", "d8", [pod("web", 1)]);
+    let checked = cluster.candidates().validate(&cluster.decide().commands).remove(0).unwrap();
+    let sizes = checked.purchases()[0].requirements.iter().find(|r| r.key == label::INSTANCE_TYPE);
+    assert_eq!(sizes.unwrap().values, ["d2", "d4"]);
 }

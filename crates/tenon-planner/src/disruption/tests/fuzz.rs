@@ -3,7 +3,7 @@
 use proptest::{prelude::*, string::string_regex};
 use tenon_api::{HaltReason, Stored};
 
-use super::{rollouts::PACE, *};
+use super::{rollouts::TIMEOUTS, *};
 use crate::{
     Stage,
     disruption::{CapReason, RunningCommand, Step, progress, rollout},
@@ -22,7 +22,7 @@ fn stored(pattern: &str) -> impl Strategy<Value = String> + use<> {
 
 proptest! {
     #[test]
-    fn fuzz_no_stored_rollout_or_mark_breaks_the_budget(
+    fn fuzz_no_stored_record_breaks_the_budget_or_lifts_a_halt(
         rollout in stored(concat!(
             r#"\{("replaced":#,)?("lastReplacedAt":@,)?("failures":#,)?"#,
             r#"("halt":\{"fault":"PodsNotReady","message":"é","until":@,"generation":[12]\},)?"#,
@@ -31,7 +31,7 @@ proptest! {
             r#"("consolidating":\{"since":@,"demand":\[6000,6442450944\],"cost":-?#\},)?"#,
             r#"("setback":\{"demand":\[6000,6442450944\],"count":#,"until":@\},)?"revision":"[12]"\}"#,
         )),
-        mark in stored(concat!(
+        record in stored(concat!(
             r#"\{"command":"x","reason":"(Drifted|Empty|Underutilized)","since":@,"place":#"#,
             r#"(,"queued":true)?(,"replacements":\[("(a|b|gone)")?\])?\}"#,
         )),
@@ -44,7 +44,7 @@ proptest! {
             cluster.drift(name, "ImageDrift");
         }
         cluster.pool().metadata.annotations = Some([(annotation::ROLLOUT.into(), rollout)].into());
-        cluster.annotate("a", annotation::DISRUPTION, mark);
+        cluster.annotate("a", annotation::DISRUPTION, record);
         cluster.node("a").stage = Stage::Leaving;
         let (decision, is_damaged) = (cluster.decide(), matches!(cluster.pool().rollout(), Stored::Unreadable(_)));
         prop_assert!(decision.commands.len() <= 1);
@@ -62,7 +62,7 @@ proptest! {
 
         let (snapshot, now) = (cluster.snapshot.clone(), cluster.now);
         for started in RunningCommand::all(&snapshot) {
-            let step = progress(&snapshot, &cluster.rules, &started, PACE.timeout, now);
+            let step = progress(&snapshot, &cluster.options, &started, TIMEOUTS.timeout, now);
             prop_assert!(!is_damaged || matches!(step, Step::Abort(_)));
             cluster.annotate("a", annotation::DISRUPTION, started.record.to_json());
             prop_assert_eq!(cluster.node("a").disruption(), Some(started.record));
@@ -70,8 +70,8 @@ proptest! {
         let pool = cluster.pool();
         let mut rollout = pool.rollout().or_default();
         rollout::begin_drain(&mut rollout, &snapshot, pool, &snapshot.nodes[0], Drifted, now);
-        rollout::advance(&mut rollout, &snapshot, pool, Some("1"), &PACE, now);
-        rollout::fail(&mut rollout, pool, HaltReason::ReplacementFailed, "no", &PACE, now);
+        rollout::advance(&mut rollout, &snapshot, pool, Some("1"), &TIMEOUTS, now);
+        rollout::fail(&mut rollout, pool, HaltReason::ReplacementFailed, "no", &TIMEOUTS, now);
         prop_assert!(rollout.halt(now).is_some());
         rollout.write(&mut pool.metadata);
         prop_assert_eq!(pool.rollout().or_default(), rollout);

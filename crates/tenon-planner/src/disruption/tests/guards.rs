@@ -91,7 +91,7 @@ fn the_strictest_active_budget_binds_and_unhealthy_or_leaving_nodes_use_it() {
 fn a_replacement_does_not_raise_the_budget_it_was_launched_under() {
     let mut cluster = empties(11);
     cluster.disruption(json!({"budgets": [{"nodes": "10%"}]}));
-    cluster.mark(Drifted, &["n-1"], &["n-11"]);
+    cluster.start_command(Drifted, &["n-1"], &["n-11"]);
     cluster.annotate("n-11", annotation::PLAN, r#"{"replaces": ["n-1"]}"#.into());
     assert!(cluster.commands().is_empty());
 }
@@ -131,7 +131,7 @@ fn a_policy_pauses_or_confines_the_pools_that_it_selects() {
 #[test]
 fn the_cluster_wide_cap_counts_nodes_that_are_already_leaving() {
     let mut cluster = empties(4);
-    cluster.rules.max_disrupted_nodes = Some(2);
+    cluster.options.max_disrupted_nodes = Some(2);
     cluster.node("n-1").stage = Stage::Leaving;
     assert_eq!(cluster.commands(), ["Empty: n-2"]);
     assert_eq!(cluster.kept("n-3"), KeepReason::Limited { reason: Empty, limit: CapReason::Cluster(2) });
@@ -142,11 +142,11 @@ fn consolidate_after_delays_a_node_and_never_keeps_even_an_empty_one() {
     let mut cluster = empties(1);
     cluster.disruption(json!({"consolidateAfter": "2h"}));
     assert_eq!(cluster.kept("n-1"), KeepReason::Settling(at(3600)));
-    let before = cluster.survey().fingerprint();
+    let before = cluster.candidates().fingerprint();
     cluster.wait(3599);
-    assert_eq!(cluster.survey().fingerprint(), before);
+    assert_eq!(cluster.candidates().fingerprint(), before);
     cluster.wait(1);
-    assert_ne!(cluster.survey().fingerprint(), before);
+    assert_ne!(cluster.candidates().fingerprint(), before);
     assert_eq!(cluster.commands(), ["Empty: n-1"]);
     cluster.disruption(json!({"consolidateAfter": "Never"}));
     assert_eq!(cluster.kept("n-1"), KeepReason::NeverConsolidated("default".into()));

@@ -73,7 +73,7 @@ pub(crate) fn reshaped(mut pod: Pod, change: impl FnOnce(&mut PodShape)) -> Pod 
 /// One on-demand pool, `default`, without budgets. Sizes `d2` to `d16` cost $0.05 a CPU, and a little more if small.
 pub(crate) struct Cluster {
     pub snapshot: Snapshot,
-    pub rules: DisruptionOptions,
+    pub options: DisruptionOptions,
     pub now: Timestamp,
 }
 
@@ -98,7 +98,7 @@ impl Cluster {
         let pool = Pool::new(Arc::new(serde_json::from_value(pool).unwrap()), Arc::new(Catalog::new(sizes)));
         Self {
             snapshot: Snapshot { pools: vec![pool], ..Snapshot::default() },
-            rules: DisruptionOptions::default(),
+            options: DisruptionOptions::default(),
             now: at(0),
         }
     }
@@ -177,12 +177,12 @@ impl Cluster {
         self.now += Duration::from_secs(seconds);
     }
 
-    fn survey(&self) -> Candidates<'_> {
-        Candidates::new(&self.snapshot, &self.rules, self.now)
+    fn candidates(&self) -> Candidates<'_> {
+        Candidates::new(&self.snapshot, &self.options, self.now)
     }
 
     fn decide(&self) -> Decision {
-        self.survey().decide(&[Empty, Drifted, Underutilized], 0)
+        self.candidates().decide(&[Empty, Drifted, Underutilized], 0)
     }
 
     /// Each command as `reason: nodes → sizes`.
@@ -201,12 +201,12 @@ impl Cluster {
         decision.kept.get(name).unwrap_or_else(|| panic!("{name} is not kept: {:?}", self.commands())).clone()
     }
 
-    /// Marks nodes as one command that has created these replacements.
-    fn mark(&mut self, reason: DisruptionReason, nodes: &[&str], replacements: &[&str]) {
+    /// Records on the nodes one command that has created these replacements.
+    fn start_command(&mut self, reason: DisruptionReason, nodes: &[&str], replacements: &[&str]) {
         for (place, name) in nodes.iter().enumerate() {
             let replacements = Some(replacements.iter().map(|name| (*name).to_owned()).collect());
             let (command, since) = (nodes[0].to_owned(), self.now);
-            let mark = DisruptionRecord {
+            let record = DisruptionRecord {
                 command,
                 reason,
                 since,
@@ -215,7 +215,7 @@ impl Cluster {
                 replacements,
                 revision: String::new(),
             };
-            self.annotate(name, annotation::DISRUPTION, mark.to_json());
+            self.annotate(name, annotation::DISRUPTION, record.to_json());
             self.node(name).stage = crate::Stage::Leaving;
         }
     }

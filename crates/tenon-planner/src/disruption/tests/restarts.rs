@@ -8,7 +8,7 @@ use crate::{
     disruption::{AbortReason, Step, drop_pods_of_failed_commands},
 };
 
-const UNFINISHED_MARK: &str =
+const UNFINISHED_RECORD: &str =
     r#"{"command": "x", "reason": "Drifted", "since": "2027-01-15T08:00:00Z", "place": 0}"#;
 
 fn add_replacement(cluster: &mut Cluster) {
@@ -20,8 +20,8 @@ fn add_replacement(cluster: &mut Cluster) {
 #[test]
 fn a_command_that_was_cut_short_goes_on_only_if_it_has_bought_something() {
     let mut cluster = drifted(1);
-    cluster.mark(Drifted, &["n1"], &[]);
-    cluster.annotate("n1", annotation::DISRUPTION, UNFINISHED_MARK.into());
+    cluster.start_command(Drifted, &["n1"], &[]);
+    cluster.annotate("n1", annotation::DISRUPTION, UNFINISHED_RECORD.into());
     assert_eq!(cluster.step(), Step::Abort(AbortReason::Interrupted));
     let mut seen_by_provisioning = cluster.snapshot.clone();
     seen_by_provisioning.pending = cluster.node("n1").pods.clone();

@@ -1,4 +1,4 @@
-//! Drift commands, their progress, and the brakes on them.
+//! Drift commands, their progress, and the caps on them.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tenon_api::{HaltReason, RolloutRecord};
@@ -13,7 +13,7 @@ use crate::{
     pod::Protection,
 };
 
-pub(super) const PACE: DisruptionTimeouts = DisruptionTimeouts {
+pub(super) const TIMEOUTS: DisruptionTimeouts = DisruptionTimeouts {
     timeout: Duration::from_secs(600),
     ready_timeout: Duration::from_secs(300),
     backoff: Duration::from_secs(60),
@@ -40,7 +40,7 @@ impl Cluster {
 
     fn advance(&mut self, revision: &str) {
         self.rollout(|rollout, snapshot, pool, now| {
-            rollout::advance(rollout, snapshot, pool, Some(revision), &PACE, now)
+            rollout::advance(rollout, snapshot, pool, Some(revision), &TIMEOUTS, now)
         });
     }
 
@@ -61,7 +61,13 @@ impl Cluster {
     }
 
     pub(super) fn step(&self) -> Step {
-        progress(&self.snapshot, &self.rules, &RunningCommand::all(&self.snapshot)[0], PACE.timeout, self.now)
+        progress(
+            &self.snapshot,
+            &self.options,
+            &RunningCommand::all(&self.snapshot)[0],
+            TIMEOUTS.timeout,
+            self.now,
+        )
     }
 }
 
@@ -76,7 +82,7 @@ fn a_drifted_node_is_replaced_rather_than_emptied_onto_another() {
     }
     assert_eq!(cluster.commands(), ["Drifted: old → d2"]);
     cluster.snapshot.pools[0].blocked = Some("its class is not ready".into());
-    let kept = cluster.survey().explain("old").unwrap_err().to_string();
+    let kept = cluster.candidates().explain("old").unwrap_err().to_string();
     assert!(
         kept.starts_with("nothing can replace it: pod default/web-old-0")
             && kept.contains("class is not ready"),
@@ -148,7 +154,7 @@ fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
     let mut cluster = drifted(5);
     let fail = |cluster: &mut Cluster| {
         cluster.rollout(|rollout, _, pool, now| {
-            rollout::fail(rollout, pool, HaltReason::ReplacementFailed, "no", &PACE, now)
+            rollout::fail(rollout, pool, HaltReason::ReplacementFailed, "no", &TIMEOUTS, now)
         });
     };
     fail(&mut cluster);
@@ -195,7 +201,7 @@ fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget()
     for revision in ["1", "2"] {
         let mut cluster = drifted(1);
         cluster.add("roomy", "d8", [pod("api", 1)]);
-        cluster.mark(Drifted, &["n1"], &[]);
+        cluster.start_command(Drifted, &["n1"], &[]);
         let node = cluster.node("n1").clone();
         cluster.rollout(|rollout, snapshot, pool, now| {
             rollout::begin_drain(rollout, snapshot, pool, &node, Drifted, now)
@@ -219,18 +225,18 @@ fn a_drain_that_is_held_stops_blocking_consolidation_but_still_uses_the_budget()
 fn a_command_is_confirmed_beside_its_peers_but_not_past_a_budget_that_has_shrunk() {
     let mut cluster = Cluster::selling([size("d4", 4, 16, 0.2), size("d9", 9, 36, 0.45)]);
     ["a", "b", "c"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 3)]));
-    let command = cluster.survey().validate(&cluster.decide().commands).remove(0).unwrap();
+    let command = cluster.candidates().validate(&cluster.decide().commands).remove(0).unwrap();
     cluster.rollout(|rollout, snapshot, _, now| rollout::begin_consolidation(rollout, snapshot, now));
     let whole = [command.clone()];
-    assert_eq!(cluster.survey().confirm(&whole), [Ok(())]);
+    assert_eq!(cluster.candidates().confirm(&whole), [Ok(())]);
 
     cluster.disruption(json!({"budgets": [{"nodes": "2"}]}));
-    let refusal = cluster.survey().confirm(&whole);
+    let refusal = cluster.candidates().confirm(&whole);
     assert!(
         matches!(refusal[..], [Err(KeepReason::Limited { limit: CapReason::Budget { .. }, .. })]),
         "{refusal:?}"
     );
-    assert_eq!(cluster.survey().confirm(&[command.clone().with_queued(1)]), [Ok(())]);
+    assert_eq!(cluster.candidates().confirm(&[command.clone().with_queued(1)]), [Ok(())]);
     let singles: Vec<_> = command
         .nodes
         .iter()
@@ -238,15 +244,15 @@ fn a_command_is_confirmed_beside_its_peers_but_not_past_a_budget_that_has_shrunk
             CheckedCommand::new(Command { nodes: vec![node.clone()], ..Command::clone(&command) }, Vec::new())
         })
         .collect();
-    assert!(matches!(cluster.survey().confirm(&singles)[..], [Ok(()), Ok(()), Err(_)]));
+    assert!(matches!(cluster.candidates().confirm(&singles)[..], [Ok(()), Ok(()), Err(_)]));
 }
 
 #[test]
-fn nodes_per_hour_counts_those_gone_and_those_marked() {
+fn nodes_per_hour_counts_those_gone_and_those_chosen() {
     let mut cluster = drifted(6);
     cluster.policy(json!({"maxNodesPerHour": 3}));
     cluster.replace("n1", true);
-    cluster.mark(Drifted, &["n2"], &[]);
+    cluster.start_command(Drifted, &["n2"], &[]);
     assert_eq!(cluster.commands().len(), 1);
     cluster.wait(3600);
     assert_eq!(cluster.commands().len(), 2);
@@ -286,7 +292,7 @@ fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     let mut cluster = Cluster::new();
     ["a", "b"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 1)]));
     cluster.add("new", "d2", []);
-    cluster.mark(Underutilized, &["a", "b"], &["new"]);
+    cluster.start_command(Underutilized, &["a", "b"], &["new"]);
     cluster.node("new").stage = Stage::Booting;
     assert_eq!(cluster.step(), Step::Wait("replacement new to be ready".into()));
     cluster.node("new").stage = Stage::Running;
@@ -311,9 +317,9 @@ fn a_queued_node_waits_until_the_budget_has_room_for_it() {
     let mut cluster = Cluster::new();
     cluster.disruption(json!({"budgets": [{"nodes": "1"}]}));
     ["a", "b", "new"].into_iter().for_each(|name| cluster.add(name, "d4", []));
-    cluster.mark(Underutilized, &["a", "b"], &["new"]);
-    let mark = DisruptionRecord { queued: true, ..cluster.node("b").disruption().unwrap() };
-    cluster.annotate("b", annotation::DISRUPTION, mark.to_json());
+    cluster.start_command(Underutilized, &["a", "b"], &["new"]);
+    let record = DisruptionRecord { queued: true, ..cluster.node("b").disruption().unwrap() };
+    cluster.annotate("b", annotation::DISRUPTION, record.to_json());
     assert_eq!(RunningCommand::all(&cluster.snapshot)[0].admitted().len(), 1);
 
     cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
@@ -325,19 +331,19 @@ fn a_queued_node_waits_until_the_budget_has_room_for_it() {
 }
 
 #[test]
-fn a_command_is_called_off_when_its_grounds_are_gone() {
-    let stop = |change: fn(&mut Cluster)| {
+fn a_command_is_aborted_when_its_grounds_are_gone() {
+    let abort = |change: fn(&mut Cluster)| {
         let mut cluster = drifted(1);
         cluster.add("new", "d2", []);
-        cluster.mark(Drifted, &["n1"], &["new"]);
+        cluster.start_command(Drifted, &["n1"], &["new"]);
         assert_eq!(cluster.step(), Step::Drain(1));
         change(&mut cluster);
-        let Step::Abort(stop) = cluster.step() else { panic!("it goes on") };
-        (stop.halt_reason(), stop.to_string())
+        let Step::Abort(abort) = cluster.step() else { panic!("it goes on") };
+        (abort.halt_reason(), abort.to_string())
     };
-    assert_eq!(stop(|c| c.remove("new")).0, Some(HaltReason::ReplacementFailed));
-    assert_eq!(stop(|c| c.drift("new", "ImageDrift")).0, Some(HaltReason::ReplacementDrifted));
-    let late = stop(|c| {
+    assert_eq!(abort(|c| c.remove("new")).0, Some(HaltReason::ReplacementFailed));
+    assert_eq!(abort(|c| c.drift("new", "ImageDrift")).0, Some(HaltReason::ReplacementDrifted));
+    let late = abort(|c| {
         c.node("new").ready = false;
         c.wait(601);
     });
@@ -345,10 +351,10 @@ fn a_command_is_called_off_when_its_grounds_are_gone() {
         late,
         (Some(HaltReason::ReplacementFailed), "replacement new was not ready within 10m".into())
     );
-    let reverted = stop(|c| c.claim("n1").status.as_mut().unwrap().conditions.remove(condition::DRIFTED));
+    let reverted = abort(|c| c.claim("n1").status.as_mut().unwrap().conditions.remove(condition::DRIFTED));
     assert_eq!(reverted, (None, "it is no longer Drifted".into()));
-    assert!(stop(|c| c.policy(json!({"paused": true}))).1.contains("DisruptionPolicy careful is paused"));
-    let protected = stop(|c| {
+    assert!(abort(|c| c.policy(json!({"paused": true}))).1.contains("DisruptionPolicy careful is paused"));
+    let protected = abort(|c| {
         c.node("n1").pods.push(Arc::new(reshaped(pod("job", 0), |s| s.protection = Protection::Always)))
     });
     assert!(protected.1.starts_with("pod default/job"));
@@ -362,10 +368,10 @@ fn a_halt_of_release_1_still_ends_with_an_edit_and_a_new_one_outlasts_a_new_gene
         json!({"halt": {"fault": "ReplacementFailed", "message": "", "until": at(600), "generation": 1}});
     let (mut old, mut new): (RolloutRecord, _) =
         (serde_json::from_value(released).unwrap(), RolloutRecord::default());
-    rollout::fail(&mut new, cluster.pool(), HaltReason::ReplacementFailed, "no", &PACE, now);
+    rollout::fail(&mut new, cluster.pool(), HaltReason::ReplacementFailed, "no", &TIMEOUTS, now);
     let mut are_halted = |pool: &NodePool| {
         [&mut old, &mut new].map(|rollout| {
-            rollout::advance(rollout, &snapshot, pool, None, &PACE, now);
+            rollout::advance(rollout, &snapshot, pool, None, &TIMEOUTS, now);
             rollout.halt(now).is_some()
         })
     };

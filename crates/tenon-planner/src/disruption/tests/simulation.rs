@@ -147,11 +147,11 @@ impl Simulation {
     /// Carries out one decision, and says whether it had any command. Reservation steers the pods
     /// that are planned for replacements; the scheduler places the others as it likes.
     pub fn consolidate(&mut self) -> bool {
-        let (snapshot, rules) = (self.snapshot.clone(), DisruptionOptions::default());
-        let survey = Candidates::new(&snapshot, &rules, Timestamp::UNIX_EPOCH);
-        let proposed = survey.decide(&[Empty, Underutilized], 0).commands;
+        let (snapshot, options) = (self.snapshot.clone(), DisruptionOptions::default());
+        let candidates = Candidates::new(&snapshot, &options, Timestamp::UNIX_EPOCH);
+        let proposed = candidates.decide(&[Empty, Underutilized], 0).commands;
         let commands: Vec<_> =
-            survey.validate(&proposed).iter().flatten().map(|checked| Command::clone(checked)).collect();
+            candidates.validate(&proposed).iter().flatten().map(|checked| Command::clone(checked)).collect();
         let mut unsteered = Vec::new();
         for mut command in commands.iter().cloned() {
             self.evicted += command.pods_moved();

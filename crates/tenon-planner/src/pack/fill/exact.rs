@@ -7,11 +7,12 @@ use crate::pack::Load;
 const BRANCH_WORK: u64 = 12;
 
 struct Tree {
-    /// Candidates, the most worth for their size first.
+    /// Candidates, the most value for their size first.
     order: Vec<usize>,
-    /// Ways to weigh the axes into one size. Each gives a bound on the worth that still fits.
+    /// Ways to weigh the axes into one size. Each is a surrogate relaxation, and so bounds the value that
+    /// still fits.
     weightings: Vec<Vec<f64>>,
-    /// For each place in `order` and weighting, the most worth for a unit of size from there on.
+    /// For each place in `order` and weighting, the most value for a unit of size from there on.
     densities: Vec<Vec<f64>>,
     to_beat: f64,
     best: Option<Load>,
@@ -19,8 +20,8 @@ struct Tree {
 }
 
 impl Filler<'_> {
-    /// The load of most worth above `to_beat` that `work` finds for the bin that was last filled.
-    pub fn exhaust(&mut self, to_beat: f64, work: u64) -> Option<Load> {
+    /// The load of most value above `to_beat` that `work` finds for the bin that was last filled.
+    pub fn branch_and_bound(&mut self, to_beat: f64, work: u64) -> Option<Load> {
         while let Some(at) = self.taken.last() {
             self.put_back(*at);
         }
@@ -31,7 +32,7 @@ impl Filler<'_> {
         let mut weightings = vec![per_room(&|axis| self.scarcity[self.bin * axes + axis])];
         weightings.extend((0..axes).map(|only| per_room(&|axis| f32::from(axis == only))));
         let density = |at: usize, weights: &[f64]| {
-            self.candidates[at].worth / weigh(problem.size(self.candidates[at].item), weights).max(1e-12)
+            self.candidates[at].value / weigh(problem.size(self.candidates[at].item), weights).max(1e-12)
         };
         let mut order: Vec<_> = (0..self.candidates.len()).collect();
         order.sort_by_cached_key(|at| std::cmp::Reverse(density(*at, &weightings[0]).to_bits()));
@@ -46,16 +47,16 @@ impl Filler<'_> {
         tree.best
     }
 
-    fn branch(&mut self, tree: &mut Tree, first: usize, worth: f64) {
-        if worth > tree.to_beat {
-            (tree.to_beat, tree.best) = (worth, Some(self.load()));
+    fn branch(&mut self, tree: &mut Tree, first: usize, value: f64) {
+        if value > tree.to_beat {
+            (tree.to_beat, tree.best) = (value, Some(self.load()));
         }
         for place in first..tree.order.len() {
             self.work += BRANCH_WORK;
             let mut bounds = tree.weightings.iter().zip(&tree.densities[place]);
-            let is_hopeless =
-                bounds.any(|(weights, density)| worth + density * weigh(&self.free, weights) <= tree.to_beat);
-            if is_hopeless || self.work > tree.deadline {
+            let cannot_improve =
+                bounds.any(|(weights, density)| value + density * weigh(&self.free, weights) <= tree.to_beat);
+            if cannot_improve || self.work > tree.deadline {
                 return;
             }
             let at = tree.order[place];
@@ -64,7 +65,7 @@ impl Filler<'_> {
                 self.take(at, most);
             }
             for count in (1..=most).rev() {
-                self.branch(tree, place + 1, worth + self.candidates[at].worth * f64::from(count));
+                self.branch(tree, place + 1, value + self.candidates[at].value * f64::from(count));
                 self.put_back(at);
             }
         }

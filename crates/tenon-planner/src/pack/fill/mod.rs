@@ -1,12 +1,13 @@
-//! Fills one bin with as much worth as it can hold.
+//! Fills one bin with as much value as it can hold: a multidimensional knapsack problem. It is solved
+//! greedily, by value for a weighted size, and improved by local search.
 
 mod exact;
 
 use fastrand::Rng;
 
-use super::{Count, Load, Problem, Tie};
+use super::{DomainCount, Load, Problem, TopologyRole};
 
-/// The most items that one fill chooses from.
+/// The most items that one fill chooses from, which bounds its work whatever the size of the problem.
 const WINDOW: usize = 192;
 /// What a scan costs before it has looked at any item, in items.
 const SCAN_OVERHEAD: usize = 24;
@@ -15,9 +16,9 @@ pub(super) struct Filler<'a> {
     problem: &'a Problem,
     /// Items looked at so far.
     pub work: u64,
-    /// For each bin, how scarce each axis has been in its fills.
+    /// For each bin, a weight for each axis. It is higher for the axes that its earlier fills have used up.
     scarcity: Vec<f32>,
-    ties: Vec<Count>,
+    roles: Vec<DomainCount>,
     bin: usize,
     free: Vec<f32>,
     candidates: Vec<Candidate>,
@@ -25,56 +26,60 @@ pub(super) struct Filler<'a> {
     taken: Vec<usize>,
     /// By axis, then by candidate.
     sizes: Vec<f32>,
-    /// One over each candidate's worth, or infinity while no more of it can be taken.
-    reluctance: Vec<f32>,
+    /// One over each candidate's value, or infinity while no more of it can be taken.
+    inverse_value: Vec<f32>,
     scores: Vec<f32>,
 }
 
 struct Candidate {
     item: usize,
-    worth: f64,
+    value: f64,
     left: u32,
     taken: u32,
 }
 
 impl<'a> Filler<'a> {
     pub fn new(problem: &'a Problem) -> Self {
-        let rules = problem.items.iter().flat_map(|item| &item.ties).map(|tie| tie.rule + 1).max();
+        let rules = problem.items.iter().flat_map(|item| &item.roles).map(|role| role.rule + 1).max();
         Self {
             problem,
             work: 0,
             scarcity: vec![1.0 / problem.axes as f32; problem.prices.len() * problem.axes],
-            ties: vec![Count::default(); rules.unwrap_or(0)],
+            roles: vec![DomainCount::default(); rules.unwrap_or(0)],
             bin: 0,
             free: Vec::new(),
             candidates: Vec::new(),
             taken: Vec::new(),
             sizes: Vec::new(),
-            reluctance: Vec::new(),
+            inverse_value: Vec::new(),
             scores: Vec::new(),
         }
     }
 
-    /// Starts over on `bin`, and returns the worth that went in. `left` has the number of each item in `live`.
-    pub fn fill(&mut self, bin: usize, live: &[usize], left: &[u32], worth: &[f64], rng: &mut Rng) -> f64 {
-        self.reset(bin, live, left, worth, rng);
+    /// Fills `bin` from empty, and returns the value that went in. `live` lists the items to choose from, and
+    /// `left` has the number of each.
+    pub fn fill(&mut self, bin: usize, live: &[usize], left: &[u32], value: &[f64], rng: &mut Rng) -> f64 {
+        self.reset(bin, live, left, value, rng);
         let axes = self.problem.axes;
         while let Some(at) = self.choose(true) {
-            // A part of what fits, so that later choices can even out the axes.
+            // A third of what fits, so that later choices can even out the axes.
             let count = (self.space(at) / 3).clamp(1, self.allowed(at));
             self.take(at, count);
         }
+        // An axis with room left over loses up to 30% of its weight. It keeps a little, so that it can
+        // recover.
         let (scarcity, room) = (&mut self.scarcity[bin * axes..][..axes], self.problem.room(bin));
         for ((scarcity, free), room) in scarcity.iter_mut().zip(&self.free).zip(room) {
             *scarcity = (*scarcity * (1.0 - (free / room.max(1.0)).min(0.3))).max(0.02);
         }
         let total: f32 = scarcity.iter().sum();
         scarcity.iter_mut().for_each(|scarcity| *scarcity /= total);
-        self.worth()
+        self.value()
     }
 
-    /// Trades items in the bin for others while that adds worth, and returns the new total.
-    pub fn polish(&mut self, rng: &mut Rng) -> f64 {
+    /// Local search: takes out one or two items and refills the bin, keeping each swap that adds value. Gives
+    /// up after at most 12 that do not, and returns the new total.
+    pub fn improve_by_swaps(&mut self, rng: &mut Rng) -> f64 {
         let (mut added, mut removed) = (Vec::new(), Vec::new());
         let mut failures = 0;
         while failures < (self.taken.len() * 2).min(12) {
@@ -86,12 +91,12 @@ impl<'a> Filler<'a> {
                     removed.push(at);
                 }
             }
-            removed.iter().for_each(|at| self.reluctance[*at] = f32::INFINITY);
-            let mut gain = -removed.iter().map(|at| self.candidates[*at].worth).sum::<f64>();
+            removed.iter().for_each(|at| self.inverse_value[*at] = f32::INFINITY);
+            let mut gain = -removed.iter().map(|at| self.candidates[*at].value).sum::<f64>();
             while let Some(at) = self.choose(false) {
                 let count = self.space(at).min(self.allowed(at));
                 self.take(at, count);
-                gain += self.candidates[at].worth * f64::from(count);
+                gain += self.candidates[at].value * f64::from(count);
                 added.push((at, count));
             }
             if gain <= 1e-9 {
@@ -101,7 +106,7 @@ impl<'a> Filler<'a> {
             }
             removed.iter().for_each(|at| self.refresh(*at));
         }
-        self.worth()
+        self.value()
     }
 
     /// What is in the bin, moved to the cheapest bin that holds it.
@@ -111,32 +116,32 @@ impl<'a> Filler<'a> {
         Load { bin: self.problem.cheapest(&items).unwrap_or(self.bin), items }
     }
 
-    /// Whether no tie keeps the items from sharing a bin.
+    /// Whether their topology roles let the items share a bin.
     pub fn may_share(&mut self, items: &[(usize, u32)]) -> bool {
         self.empty();
         let problem = self.problem;
-        let ties = || {
+        let roles = || {
             items
                 .iter()
-                .flat_map(|(item, count)| problem.items[*item].ties.iter().map(move |tie| (tie, *count)))
+                .flat_map(|(item, count)| problem.items[*item].roles.iter().map(move |role| (role, *count)))
         };
-        let allowed = ties().all(|(tie, count)| {
-            let has_room = count <= tie.room(self.ties[tie.rule], 0);
-            self.ties[tie.rule].add(tie, count);
+        let allowed = roles().all(|(role, count)| {
+            let has_room = count <= role.room(self.roles[role.rule], 0);
+            self.roles[role.rule].add(role, count);
             has_room
         });
-        ties().for_each(|(tie, _)| self.ties[tie.rule] = Count::default());
+        roles().for_each(|(role, _)| self.roles[role.rule] = DomainCount::default());
         allowed
     }
 
     fn empty(&mut self) {
         for at in self.taken.drain(..) {
-            let ties = &self.problem.items[self.candidates[at].item].ties;
-            ties.iter().for_each(|tie| self.ties[tie.rule] = Count::default());
+            let roles = &self.problem.items[self.candidates[at].item].roles;
+            roles.iter().for_each(|role| self.roles[role.rule] = DomainCount::default());
         }
     }
 
-    fn reset(&mut self, bin: usize, live: &[usize], left: &[u32], worth: &[f64], rng: &mut Rng) {
+    fn reset(&mut self, bin: usize, live: &[usize], left: &[u32], value: &[f64], rng: &mut Rng) {
         let problem = self.problem;
         self.empty();
         self.bin = bin;
@@ -149,19 +154,19 @@ impl<'a> Filler<'a> {
             .inspect(|_| self.work += 4)
             .filter(|item| problem.items[**item].bins.contains(bin));
         self.candidates.clear();
-        let candidate = |&item: &usize| Candidate { item, worth: worth[item], left: left[item], taken: 0 };
-        self.candidates.extend(allowed.map(candidate).filter(|candidate| candidate.worth > 0.0).take(WINDOW));
+        let candidate = |&item: &usize| Candidate { item, value: value[item], left: left[item], taken: 0 };
+        self.candidates.extend(allowed.map(candidate).filter(|candidate| candidate.value > 0.0).take(WINDOW));
         self.sizes.clear();
         for axis in 0..problem.axes {
             self.sizes.extend(self.candidates.iter().map(|candidate| problem.size(candidate.item)[axis]));
         }
-        self.reluctance.clear();
-        self.reluctance.extend(self.candidates.iter().map(|candidate| 1.0 / candidate.worth as f32));
+        self.inverse_value.clear();
+        self.inverse_value.extend(self.candidates.iter().map(|candidate| 1.0 / candidate.value as f32));
         self.work += (self.candidates.len() * 4 + SCAN_OVERHEAD) as u64;
     }
 
-    /// The candidate that fits and has the most worth: in all, or `for_its_size`, where an axis weighs more
-    /// the scarcer it is and the less of it is free.
+    /// The candidate that fits and has the most value, or the most value `for_its_size`. In a size, an axis
+    /// weighs more the scarcer it is and the less of it is free.
     fn choose(&mut self, for_its_size: bool) -> Option<usize> {
         let (count, axes) = (self.candidates.len(), self.problem.axes);
         loop {
@@ -175,13 +180,16 @@ impl<'a> Filler<'a> {
                     *score += if size <= free { size * weight } else { f32::INFINITY };
                 }
             }
-            self.scores.iter_mut().zip(&self.reluctance).for_each(|(score, reluctance)| *score *= reluctance);
+            self.scores
+                .iter_mut()
+                .zip(&self.inverse_value)
+                .for_each(|(score, inverse_value)| *score *= inverse_value);
             let best = least(&self.scores);
             let at = self.scores.iter().position(|score| *score == best).filter(|_| best.is_finite())?;
             if self.allowed(at) > 0 {
                 return Some(at);
             }
-            // A tie that stops one candidate tends to stop many.
+            // A rule that stops one candidate tends to stop many, so all are checked again.
             self.work += count as u64 * 4;
             (0..count).for_each(|at| self.refresh(at));
         }
@@ -196,16 +204,16 @@ impl<'a> Filler<'a> {
             .unwrap_or(u32::MAX)
     }
 
-    /// How many of a candidate are left, and allowed by its ties.
+    /// How many of a candidate are left, and allowed by its topology roles.
     fn allowed(&self, at: usize) -> u32 {
         let Candidate { item, left, taken, .. } = self.candidates[at];
-        let room = |tie: &Tie| tie.room(self.ties[tie.rule], 0);
-        self.problem.items[item].ties.iter().map(room).fold(left - taken, u32::min)
+        let room = |role: &TopologyRole| role.room(self.roles[role.rule], 0);
+        self.problem.items[item].roles.iter().map(room).fold(left - taken, u32::min)
     }
 
     fn refresh(&mut self, at: usize) {
-        self.reluctance[at] =
-            if self.allowed(at) > 0 { 1.0 / self.candidates[at].worth as f32 } else { f32::INFINITY };
+        self.inverse_value[at] =
+            if self.allowed(at) > 0 { 1.0 / self.candidates[at].value as f32 } else { f32::INFINITY };
     }
 
     fn take(&mut self, at: usize, count: u32) {
@@ -218,7 +226,10 @@ impl<'a> Filler<'a> {
             .iter_mut()
             .zip(self.problem.size(candidate.item))
             .for_each(|(free, size)| *free -= size * count as f32);
-        self.problem.items[candidate.item].ties.iter().for_each(|tie| self.ties[tie.rule].add(tie, count));
+        self.problem.items[candidate.item]
+            .roles
+            .iter()
+            .for_each(|role| self.roles[role.rule].add(role, count));
         self.refresh(at);
     }
 
@@ -229,12 +240,12 @@ impl<'a> Filler<'a> {
             self.taken.retain(|other| *other != at);
         }
         self.free.iter_mut().zip(self.problem.size(candidate.item)).for_each(|(free, size)| *free += size);
-        self.problem.items[candidate.item].ties.iter().for_each(|tie| self.ties[tie.rule].remove(tie));
+        self.problem.items[candidate.item].roles.iter().for_each(|role| self.roles[role.rule].remove(role));
         self.refresh(at);
     }
 
-    fn worth(&self) -> f64 {
-        self.taken.iter().map(|at| self.candidates[*at].worth * f64::from(self.candidates[*at].taken)).sum()
+    fn value(&self) -> f64 {
+        self.taken.iter().map(|at| self.candidates[*at].value * f64::from(self.candidates[*at].taken)).sum()
     }
 }
 

@@ -30,13 +30,13 @@ proptest! {
         sold[1].allocatable.set("x/gpu", gpus);
         sold[1].capacity.set("x/gpu", gpus);
         let catalog = Arc::new(Catalog::new(sold));
-        let mut world = World::new([Pool { catalog, ..pool("default", json!({"limits": limits})) }])
+        let mut scenario = Scenario::new([Pool { catalog, ..pool("default", json!({"limits": limits})) }])
             .node(node("old", "d2", "a", pods("old", 1, 0, asking(&second))))
             .daemon_set("logs", 0, asking(&daemon))
             .pending("a", 2, 0, asking(&first))
             .pending("b", 1, 0, asking(&second));
-        world.options.effort = Effort::Quick;
-        world.plan();
+        scenario.options.effort = Effort::Quick;
+        scenario.plan();
     }
 
     #[test]

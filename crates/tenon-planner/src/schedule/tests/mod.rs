@@ -140,12 +140,12 @@ fn node(name: &str, size: &str, zone: &str, pods: Vec<Arc<Pod>>) -> Node {
 }
 
 #[derive(Clone, Debug)]
-struct World {
+struct Scenario {
     snapshot: Snapshot,
     options: Options,
 }
 
-impl World {
+impl Scenario {
     fn new(pools: impl IntoIterator<Item = Pool>) -> Self {
         let snapshot = Snapshot { pools: pools.into_iter().collect(), ..Snapshot::default() };
         Self { snapshot, options: Options::default() }
@@ -207,8 +207,8 @@ impl World {
     }
 }
 
-fn default_world() -> World {
-    World::new([pool("default", json!({}))])
+fn default_scenario() -> Scenario {
+    Scenario::new([pool("default", json!({}))])
 }
 
 /// The sizes that a plan buys, sorted.

@@ -9,8 +9,8 @@ fn spreading(key: &str, app: &str, patch: Value) -> Value {
     json!({"topologySpreadConstraints": [constraint]})
 }
 
-fn web(count: usize, patch: Value) -> World {
-    default_world().pending("web", count, 1000, patch)
+fn web(count: usize, patch: Value) -> Scenario {
+    default_scenario().pending("web", count, 1000, patch)
 }
 
 fn full_node(zone: &str, web_pods: usize) -> Node {
@@ -22,8 +22,8 @@ fn full_node(zone: &str, web_pods: usize) -> Node {
 
 #[test]
 fn a_spread_evens_out_the_pods_that_are_staying() {
-    let world = web(5, spreading(label::ZONE, "web", json!({}))).node(full_node("a", 4));
-    let plan = world.node(Node { stage: Stage::Leaving, ..full_node("b", 9) }).plan();
+    let scenario = web(5, spreading(label::ZONE, "web", json!({}))).node(full_node("a", 4));
+    let plan = scenario.node(Node { stage: Stage::Leaving, ..full_node("b", 9) }).plan();
     assert_eq!(per_zone(&plan, "web"), [0, 3, 2]);
     assert!(plan.new_nodes.iter().all(|node| allowed(node, label::ZONE).len() == 1));
 }
@@ -60,11 +60,12 @@ fn node_affinity_narrows_the_domains_unless_it_is_ignored() {
 
 #[test]
 fn regional_placement_is_a_domain_only_once_a_node_is_in_it() {
-    let world = web(4, spreading(label::ZONE, "web", json!({}))).selling(|size| {
+    let scenario = web(4, spreading(label::ZONE, "web", json!({}))).selling(|size| {
         size.offerings.push(Offering::new(names::NO_ZONE, names::ON_DEMAND, size.offerings[0].price));
     });
-    assert_eq!(per_zone(&world.plan(), "web"), [2, 1, 1]);
-    let plan = world.pending("other", 1, 100, json!({"nodeSelector": {label::ZONE: names::NO_ZONE}})).plan();
+    assert_eq!(per_zone(&scenario.plan(), "web"), [2, 1, 1]);
+    let plan =
+        scenario.pending("other", 1, 100, json!({"nodeSelector": {label::ZONE: names::NO_ZONE}})).plan();
     assert_eq!((per_zone(&plan, "web"), unplaced(&plan)), ([1, 1, 1], 0));
 }
 
@@ -73,30 +74,30 @@ fn a_spread_can_be_over_hosts_capacity_types_or_a_label_of_the_pool() {
     let plan = web(5, spreading(label::HOSTNAME, "web", json!({"maxSkew": 2}))).plan();
     assert_eq!(homes(&plan, "web").iter().map(|(_, pods)| *pods).max(), Some(2));
     for key in [label::CAPACITY_TYPE, "team"] {
-        let world = World::new([pool("default", requiring(json!([is_in("team", &["red", "blue"])])))]);
-        let plan = world.pending("web", 6, 100, spreading(key, "web", json!({}))).plan();
+        let scenario = Scenario::new([pool("default", requiring(json!([is_in("team", &["red", "blue"])])))]);
+        let plan = scenario.pending("web", 6, 100, spreading(key, "web", json!({}))).plan();
         assert_eq!(homes(&plan, "web").iter().map(|(_, pods)| *pods).collect::<Vec<_>>(), [3, 3]);
     }
 }
 
 #[test]
 fn the_default_spread_applies_to_each_workload_that_has_none() {
-    let mut world = web(3, json!({})).pending("api", 3, 100, json!({}));
-    world.options.default_spreads =
+    let mut scenario = web(3, json!({})).pending("api", 3, 100, json!({}));
+    scenario.options.default_spreads =
         vec![Spread { topology_key: label::ZONE.into(), max_skew: 1, required: true, ..Spread::default() }];
-    let plan = world.plan();
+    let plan = scenario.plan();
     assert_eq!((per_zone(&plan, "web"), per_zone(&plan, "api")), ([1, 1, 1], [1, 1, 1]));
 }
 
 #[test]
 fn pods_with_a_shape_each_still_spread_as_one() {
-    let mut world = web(6, spreading(label::ZONE, "web", json!({})));
-    for pod in world.snapshot.pending.iter_mut().map(Arc::make_mut) {
+    let mut scenario = web(6, spreading(label::ZONE, "web", json!({})));
+    for pod in scenario.snapshot.pending.iter_mut().map(Arc::make_mut) {
         Arc::make_mut(&mut pod.shape)
             .labels
             .insert("statefulset.kubernetes.io/pod-name".into(), pod.name.clone());
     }
-    assert_eq!(per_zone(&world.plan(), "web"), [2, 2, 2]);
+    assert_eq!(per_zone(&scenario.plan(), "web"), [2, 2, 2]);
 }
 
 #[test]
@@ -135,8 +136,8 @@ fn affinity_follows_a_matching_pod_or_starts_a_domain_of_its_own() {
 
 #[test]
 fn room_is_kept_beside_a_pod_for_those_that_must_share_its_node() {
-    let world = web(40, required("podAffinity", json!([term(label::HOSTNAME, "cache")])));
-    assert_eq!(unplaced(&world.pending("cache", 40, 1000, json!({})).plan()), 0);
+    let scenario = web(40, required("podAffinity", json!([term(label::HOSTNAME, "cache")])));
+    assert_eq!(unplaced(&scenario.pending("cache", 40, 1000, json!({})).plan()), 0);
 }
 
 #[test]

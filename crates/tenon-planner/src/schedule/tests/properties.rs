@@ -82,13 +82,13 @@ fn random_pool(rng: &mut Rng, name: &str) -> Pool {
     Pool { catalog: Arc::new(Catalog::new(sizes)), ..pool(name, spec) }
 }
 
-fn random_world(seed: u64) -> World {
+fn random_world(seed: u64) -> Scenario {
     let rng = &mut Rng::with_seed(seed);
-    let mut world = World::new(APPS[..rng.usize(1..4)].iter().map(|name| random_pool(rng, name)));
+    let mut scenario = Scenario::new(APPS[..rng.usize(1..4)].iter().map(|name| random_pool(rng, name)));
     for name in &APPS[..rng.usize(..4)] {
         let stage = pick(rng, &[Stage::Running, Stage::Booting, Stage::Leaving]);
         let (size, zone) = (pick(rng, &["d8", "p16"]), pick(rng, &ZONES));
-        world = world.node(Node { stage, ..node(name, size, zone, random_pods(rng, 2)) });
+        scenario = scenario.node(Node { stage, ..node(name, size, zone, random_pods(rng, 2)) });
     }
     for name in &["logs", "mesh"][..rng.usize(..3)] {
         let patches = [
@@ -96,16 +96,16 @@ fn random_world(seed: u64) -> World {
             json!({"nodeSelector": {"family": "f"}}),
             host_port(80),
         ];
-        world = world.daemon_set(name, 400, patches[rng.usize(..3)].clone());
+        scenario = scenario.daemon_set(name, 400, patches[rng.usize(..3)].clone());
     }
     for _ in 0..rng.u8(1..7) {
-        world.snapshot.pending.extend(random_pods(rng, 12));
+        scenario.snapshot.pending.extend(random_pods(rng, 12));
     }
     let quotas = ["f", "p", names::SPOT].map(|name| (name.to_owned(), rng.i64(..).rem_euclid(40)));
-    world.snapshot.quota = quotas.into_iter().filter(|_| rng.u8(..3) == 0).collect();
-    world.snapshot.spend_left = (rng.u8(..6) == 0).then(|| rng.f64() * 3.0);
-    world.options.effort = Effort::Quick;
-    world
+    scenario.snapshot.quota = quotas.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+    scenario.snapshot.spend_left = (rng.u8(..6) == 0).then(|| rng.f64() * 3.0);
+    scenario.options.effort = Effort::Quick;
+    scenario
 }
 
 fn requirement() -> impl Strategy<Value = (Operator, Vec<String>)> {
@@ -128,8 +128,8 @@ proptest! {
             let nodes = plan.new_nodes.iter();
             nodes.map(|node| (node.choice(), node.requirements.clone(), node.pods.clone())).collect()
         };
-        let (world, twin) = (random_world(seed), random_world(seed));
-        let mut plan = world.plan();
+        let (scenario, twin) = (random_world(seed), random_world(seed));
+        let mut plan = scenario.plan();
         prop_assert_eq!(outline(&plan), outline(&crate::plan(&twin.snapshot, &twin.options)));
 
         let lists = plan.new_nodes.iter_mut().map(|node| &mut node.pods);
@@ -137,7 +137,7 @@ proptest! {
         let pods = lists.chain(plan.unplaced.iter_mut().map(|unplaced| &mut unplaced.pods)).next().unwrap();
         let pod = pods.pop().unwrap();
         pods.extend(vec![pod; if repeats { 2 } else { 0 }]);
-        prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
+        prop_assert!(check(&scenario.snapshot, &scenario.options, &plan).is_err());
     }
 
     /// Requirements of a pool and of a pod intersect: a pod is placed exactly when some value meets both.
@@ -157,21 +157,21 @@ proptest! {
         }
         let meets = |value: Option<&str>| of_pool.iter().chain(&of_pod).all(|r| r.allows(value));
         let terms = json!({"nodeSelectorTerms": [{"matchExpressions": of_pod}]});
-        let world = World::new([pool("default", requiring(json!(of_pool)))]);
-        let plan = world.pending("web", 1, 100, required("nodeAffinity", terms)).plan();
+        let scenario = Scenario::new([pool("default", requiring(json!(of_pool)))]);
+        let plan = scenario.pending("web", 1, 100, required("nodeAffinity", terms)).plan();
         prop_assert_eq!(plan.new_nodes.len() == 1, values.iter().any(|value| meets(value.as_deref())));
     }
 
     #[test]
     fn the_checker_rejects_a_cheaper_size_than_the_planned_one(count in 1..40_usize, millicores in 100..9000_i64) {
-        let mut world = default_world().pending("web", count, millicores, json!({}));
-        world.options.effort = Effort::Quick;
-        let mut plan = world.plan();
+        let mut scenario = default_scenario().pending("web", count, millicores, json!({}));
+        scenario.options.effort = Effort::Quick;
+        let mut plan = scenario.plan();
         let node = &mut plan.new_nodes[0];
         let is_cheaper = |size: &InstanceType| size.offerings[0].price < node.offering.price;
         if let Some(cheaper) = sizes().into_iter().filter(is_cheaper).max_by_key(|size| size.capacity.cpu) {
             node.requirements[0].values.push(cheaper.name);
-            prop_assert!(check(&world.snapshot, &world.options, &plan).is_err());
+            prop_assert!(check(&scenario.snapshot, &scenario.options, &plan).is_err());
         }
     }
 }

@@ -1,17 +1,22 @@
-//! A first estimate of what each item is worth, from prices on each bin's resources.
+//! A first estimate of each item's value, from prices on each bin's resources.
 
-use super::{Problem, problem::total_worth};
+use super::{Problem, problem::total_value};
 
-/// How sharply an item prefers its cheapest bin doubles this many times.
+/// Each item is shared among the bins in proportion to (least charge / the bin's charge) to a power. The
+/// power doubles at each stage, from 2 to 128, so the prices settle roughly before each item commits to its
+/// cheapest bin.
 const STAGES: i32 = 7;
 const STEPS_PER_STAGE: usize = 8;
-/// With more items than this, a sample sets the prices.
+/// With more items than this, a sample sets the prices, which bounds the work.
 const SAMPLE: usize = 256;
 
-/// Splits each bin's price among its axes, moving it towards those that the items drawn to the bin would
-/// use up first. An item is worth the least that any bin then charges for it. No bin can hold more worth
-/// than its price, so the total, which is also returned, is a lower bound on the cost.
-pub(super) fn estimate(problem: &Problem, demand: &[(usize, u32)]) -> (Vec<f64>, f64) {
+/// Returns each item's value, and a lower bound on the cost of any packing.
+///
+/// Each bin's price is split among its axes, and the split is moved, by multiplicative updates, towards the
+/// axes that the items which prefer that bin would use up first. An item's value is the least that any bin
+/// then charges for it. No load can have more value than its price, so the values are a feasible solution of
+/// the dual linear program, and their total is the bound.
+pub(super) fn item_values(problem: &Problem, demand: &[(usize, u32)]) -> (Vec<f64>, f64) {
     let (axes, bins) = (problem.axes, problem.prices.len());
     let mut shares = vec![1.0 / axes as f32; bins * axes];
     let sample = sample(demand);
@@ -24,34 +29,43 @@ pub(super) fn estimate(problem: &Problem, demand: &[(usize, u32)]) -> (Vec<f64>,
         for ((item, weight), barred) in sample.iter().zip(&barred) {
             let least = charge(problem, *item, &rates, barred, &mut charges);
             charges.iter_mut().for_each(|charge| *charge = least / *charge);
-            // The floor keeps the numbers out of the slow, subnormal range, and unused bins adjusting.
-            (0..=stage).for_each(|_| charges.iter_mut().for_each(|pull| *pull = (*pull * *pull).max(1e-15)));
+            // The minimum avoids subnormal numbers, which are slow, and leaves a bin that no item prefers
+            // some load to adjust to.
+            (0..=stage).for_each(|_| {
+                charges.iter_mut().for_each(|preference| *preference = (*preference * *preference).max(1e-15))
+            });
             let scale = weight / charges.iter().sum::<f32>();
             for (loads, size) in loads.chunks_mut(bins).zip(problem.size(*item)) {
-                loads.iter_mut().zip(&charges).for_each(|(load, pull)| *load += pull * scale * size);
+                loads
+                    .iter_mut()
+                    .zip(&charges)
+                    .for_each(|(load, preference)| *load += preference * scale * size);
             }
         }
-        let pace = 1.0_f32.min(3.0 / 2.0_f32.powi(stage));
+        // Steps shrink in the later stages, so that the shares converge. Below, a share at most triples in a
+        // step, and never reaches zero, from which it could not grow again.
+        let step_size = 1.0_f32.min(3.0 / 2.0_f32.powi(stage));
         for (bin, shares) in shares.chunks_mut(axes).enumerate() {
             let fullness = |axis: usize| loads[axis * bins + bin] / problem.room(bin)[axis].max(1.0);
             let mean: f32 = shares.iter().enumerate().map(|(axis, share)| share * fullness(axis)).sum();
             for (axis, share) in shares.iter_mut().enumerate().filter(|_| mean > 0.0) {
-                *share = (*share * (1.0 + pace * ((fullness(axis) / mean).min(3.0) - 1.0))).max(1e-3);
+                *share = (*share * (1.0 + step_size * ((fullness(axis) / mean).min(3.0) - 1.0))).max(1e-3);
             }
             let total: f32 = shares.iter().sum();
             shares.iter_mut().for_each(|share| *share /= total);
         }
     }
     set_rates(problem, &shares, &mut rates);
-    let mut worth = vec![0.0; problem.items.len()];
+    let mut value = vec![0.0; problem.items.len()];
     for (item, _) in demand {
-        worth[*item] = charge(problem, *item, &rates, &barred_bins(problem, *item), &mut charges).into();
+        value[*item] = charge(problem, *item, &rates, &barred_bins(problem, *item), &mut charges).into();
     }
-    let bound = total_worth(demand, &worth);
-    (worth, bound)
+    let bound = total_value(demand, &value);
+    (value, bound)
 }
 
-/// Items at even steps through the demand, so that numerous ones are always in, each with the number it stands for.
+/// Systematic sampling: items at even steps through the demand, so that numerous ones are always in. Each
+/// comes with a weight in proportion to the number that it stands for.
 fn sample(demand: &[(usize, u32)]) -> Vec<(usize, f32)> {
     if demand.len() <= SAMPLE {
         return demand.iter().map(|(item, count)| (*item, *count as f32)).collect();
@@ -66,7 +80,8 @@ fn sample(demand: &[(usize, u32)]) -> Vec<(usize, f32)> {
     hits.filter(|(_, weight)| *weight > 0.0).collect()
 }
 
-/// A charge for each bin that is next to nothing if the item may go there, and endless if not.
+/// The base of each bin's charge: infinite if the item may not go there, and otherwise just above zero, since
+/// charges are divided by.
 fn barred_bins(problem: &Problem, item: usize) -> Vec<f32> {
     let charge = |bin| if problem.items[item].bins.contains(bin) { 1e-12 } else { f32::INFINITY };
     (0..problem.prices.len()).map(charge).collect()

@@ -1,4 +1,5 @@
-//! The cluster with every move that is already decided, in which further moves are tried.
+//! The cluster as it will be after the commands decided so far. Further commands are tried against it, so
+//! that no two count on the same room.
 
 use std::{borrow::Borrow, cell::OnceCell, sync::Arc};
 
@@ -17,17 +18,18 @@ use crate::{
     plan::plan_or_unplaced,
 };
 
-pub(super) struct World<'a> {
+pub(super) struct Projection<'a> {
     /// Has nothing pending. Nodes keep the indices that they have in the snapshot it came from.
     pub snapshot: Snapshot,
-    pub rules: &'a DisruptionOptions,
+    pub options: &'a DisruptionOptions,
     pub now: Timestamp,
-    pub reseatings_left: usize,
-    options: Options,
-    /// Pools where kube-scheduler has not filled other nodes' room as planned. Only a replacement's
-    /// room is reserved, so their consolidation counts on nothing else.
-    wary: Vec<String>,
-    /// Each node without its free room: it still counts for topology and limits.
+    pub spare_plans_left: usize,
+    planner: Options,
+    /// Pools where a consolidation has saved nothing, because kube-scheduler did not use other nodes' room as
+    /// planned. Their consolidations count only on replacements, whose room is reserved.
+    pools_in_setback: Vec<String>,
+    /// A cache of each node with no allocatable. Such a node takes no pods, and still counts for topology and
+    /// limits.
     closed: Vec<OnceCell<Arc<Node>>>,
 }
 
@@ -35,36 +37,36 @@ pub(super) struct World<'a> {
 pub(super) struct Trial {
     pub removed: Vec<usize>,
     pub command: Command,
-    pub question: Snapshot,
+    pub what_if: Snapshot,
     pub plan: Plan,
 }
 
-impl<'a> World<'a> {
-    /// Pods that wait for a node, or are leaving one, get their room first.
-    pub fn new(snapshot: &Snapshot, rules: &'a DisruptionOptions, effort: Effort, now: Timestamp) -> Self {
-        let options = Options { effort, ..rules.planner.clone() };
-        let wary = snapshot
+impl<'a> Projection<'a> {
+    /// Pending pods, and those of leaving nodes, get their room before any command can count on it.
+    pub fn new(snapshot: &Snapshot, options: &'a DisruptionOptions, effort: Effort, now: Timestamp) -> Self {
+        let planner = Options { effort, ..options.planner.clone() };
+        let pools_in_setback = snapshot
             .pools
             .iter()
             .filter(|pool| rollout::has_been_set_back(&pool.object.rollout().or_default(), snapshot));
-        let wary = wary.map(|pool| pool.name().to_owned()).collect();
+        let pools_in_setback = pools_in_setback.map(|pool| pool.name().to_owned()).collect();
         let closed = vec![OnceCell::new(); snapshot.nodes.len()];
-        let mut world = Self {
+        let mut projection = Self {
             snapshot: Snapshot { pending: Vec::new(), ..snapshot.clone() },
-            rules,
-            now,
-            reseatings_left: super::spare::MOST_RESEATINGS,
             options,
-            wary,
+            now,
+            spare_plans_left: super::spare::MOST_SPARE_PLANS,
+            planner,
+            pools_in_setback,
             closed,
         };
         if !snapshot.pending.is_empty() {
-            world.settle(&plan_or_unplaced(snapshot, &world.options));
+            projection.apply_plan(&plan_or_unplaced(snapshot, &projection.planner));
         }
         if !snapshot.spare.is_empty() {
-            world.seat(world.seats(None));
+            projection.set_spare_pods(projection.plan_spare_pods(None));
         }
-        world
+        projection
     }
 
     pub fn edit(&mut self, index: usize) -> &mut Node {
@@ -72,7 +74,7 @@ impl<'a> World<'a> {
         Arc::make_mut(&mut self.snapshot.nodes[index])
     }
 
-    fn settle(&mut self, plan: &Plan<impl Borrow<NewNode>>) {
+    fn apply_plan(&mut self, plan: &Plan<impl Borrow<NewNode>>) {
         for placement in &plan.existing {
             let node = self.edit(placement.node);
             node.pods.extend(placement.pods.iter().cloned());
@@ -114,7 +116,7 @@ impl<'a> World<'a> {
             return is_usable && drifted_since(node).is_none();
         }
         let pool =
-            node.pool().and_then(|name| self.snapshot.pool(name)).filter(|_| !self.rules.ignore_delays);
+            node.pool().and_then(|name| self.snapshot.pool(name)).filter(|_| !self.options.ignore_delays);
         is_usable
             && (foreign_allowed || node.claim.is_some())
             && pool.is_none_or(|pool| {
@@ -123,23 +125,23 @@ impl<'a> World<'a> {
     }
 
     /// The snapshot in which `removed` are leaving, `pending` wait, and only `open` nodes have room.
-    pub fn question(
+    pub fn what_if(
         &self,
         removed: &[usize],
         pending: Vec<Arc<Pod>>,
         open: impl Fn(&Node) -> bool,
     ) -> Snapshot {
-        let mut question = Snapshot { pending, ..self.snapshot.clone() };
-        for (node, closed) in question.nodes.iter_mut().zip(&self.closed) {
+        let mut what_if = Snapshot { pending, ..self.snapshot.clone() };
+        for (node, closed) in what_if.nodes.iter_mut().zip(&self.closed) {
             if node.stage != Stage::Leaving && !open(node) {
                 let full = || Arc::new(Node { allocatable: Resources::default(), ..(**node).clone() });
                 *node = closed.get_or_init(full).clone();
             }
         }
         for index in removed {
-            Arc::make_mut(&mut question.nodes[*index]).stage = Stage::Leaving;
+            Arc::make_mut(&mut what_if.nodes[*index]).stage = Stage::Leaving;
         }
-        question
+        what_if
     }
 
     /// Plans for the pods of `removed`, some of which may find no place.
@@ -149,20 +151,21 @@ impl<'a> World<'a> {
         let mut policies = pools.flat_map(|pool| policies(&self.snapshot, &pool.object));
         let foreign_allowed = policies.all(|policy| policy.spec.use_foreign_nodes != Some(false));
         let pods = nodes().flat_map(|node| node.movable_pods()).map(Pod::as_successor).collect();
-        let is_wary = reason == DisruptionReason::Underutilized
-            && nodes().any(|node| self.wary.iter().any(|pool| node.pool() == Some(pool)));
-        let question =
-            self.question(removed, pods, |node| !is_wary && self.receives(node, reason, foreign_allowed));
-        self.answer(removed, reason, question)
+        let is_in_setback = reason == DisruptionReason::Underutilized
+            && nodes().any(|node| self.pools_in_setback.iter().any(|pool| node.pool() == Some(pool)));
+        let what_if = self
+            .what_if(removed, pods, |node| !is_in_setback && self.receives(node, reason, foreign_allowed));
+        self.plan_what_if(removed, reason, what_if)
     }
 
-    pub fn answer(&self, removed: &[usize], reason: DisruptionReason, question: Snapshot) -> Trial {
-        let plan = if question.pending.is_empty() {
+    /// Plans for the pending pods of a [`Self::what_if`] snapshot.
+    pub fn plan_what_if(&self, removed: &[usize], reason: DisruptionReason, what_if: Snapshot) -> Trial {
+        let plan = if what_if.pending.is_empty() {
             Plan::default()
         } else {
-            plan_or_unplaced(&question, &self.options)
+            plan_or_unplaced(&what_if, &self.planner)
         };
-        let moves = plan.existing.iter().map(|to| (question.nodes[to.node].name.clone(), to.pods.clone()));
+        let moves = plan.existing.iter().map(|to| (what_if.nodes[to.node].name.clone(), to.pods.clone()));
         let command = Command {
             reason,
             nodes: removed.iter().map(|index| self.snapshot.nodes[*index].clone()).collect(),
@@ -170,25 +173,25 @@ impl<'a> World<'a> {
             replacements: plan.new_nodes.clone(),
             moves: moves.collect(),
         };
-        Trial { removed: removed.to_vec(), command, question, plan }
+        Trial { removed: removed.to_vec(), command, what_if, plan }
     }
 
-    /// Checks a trial's plan and makes it part of the world.
+    /// Checks a trial's plan and makes it part of the projection.
     pub fn commit(&mut self, trial: Trial) -> Result<CheckedCommand, KeepReason> {
-        let Trial { removed, command, question, mut plan } = trial;
+        let Trial { removed, command, what_if, mut plan } = trial;
         // The command's fallbacks may have been narrowed since planning, and what is bought must be what is checked.
         for (planned, replacement) in plan.new_nodes.iter_mut().zip(&command.replacements) {
             planned.requirements.clone_from(&replacement.requirements);
         }
-        let plan = if question.pending.is_empty() {
+        let plan = if what_if.pending.is_empty() {
             CheckedPlan::default()
         } else {
-            approve(&question, &self.options, plan)
+            approve(&what_if, &self.planner, plan)
                 .map_err(|violation| KeepReason::Unsafe(violation.to_string()))?
         };
-        // While it lives it shares every node, and editing one would copy it.
-        drop(question);
-        self.settle(&plan);
+        // The what-if snapshot shares every node, so editing one while it exists would copy that node.
+        drop(what_if);
+        self.apply_plan(&plan);
         removed.iter().for_each(|index| self.edit(*index).stage = Stage::Leaving);
 
         let mut purchases = plan.new_nodes;

@@ -3,9 +3,11 @@
 
 use super::{Load, Problem, passes::Packer, problem::Counts};
 
+/// The number of sets grows exponentially with this.
 const MOST_BINS: usize = 6;
-/// The sets with most room to spare that are tried.
+/// How many sets are tried: half with the most room to spare, and half with the lowest price.
 const MOST_SETS: usize = 96;
+/// Each try has another order of bins, and other noise in the values.
 const TRIES_PER_SET: usize = 100;
 
 struct Set {
@@ -39,7 +41,8 @@ pub(super) fn improve(packer: &mut Packer, best: &mut Vec<Load>, work: u64) {
         demand.iter().all(|(item, _)| set.bins.iter().any(|bin| problem.items[*item].bins.contains(*bin)))
     });
     let tightest = |set: &Set| set.spare.iter().copied().fold(f64::INFINITY, f64::min);
-    // Every other set is taken for its price, since a roomy one may save next to nothing.
+    // The roomiest sets are the likeliest to fit, but may save next to nothing, so they alternate with the
+    // cheapest.
     let mut cheapest: Vec<_> = sets.iter().collect();
     let mut roomiest = cheapest.clone();
     cheapest.sort_by(|a, b| a.price.total_cmp(&b.price));
@@ -88,27 +91,27 @@ fn list(problem: &Problem, need: &[f64], limit: f64, set: &mut Set, steps: &mut 
 /// Fills the bins in some order, valuing most the axes with least to spare.
 fn fit(packer: &mut Packer, demand: &Counts, need: &[f64], set: &Set) -> Option<Vec<Load>> {
     let Packer { problem, filler, rng, .. } = packer;
-    let (mut left, mut worth) = (vec![0; problem.items.len()], vec![0.0; problem.items.len()]);
+    let (mut left, mut value) = (vec![0; problem.items.len()], vec![0.0; problem.items.len()]);
     let noise = rng.f64().powi(2) * 0.2;
     for (item, count) in demand {
         let shares =
             problem.size(*item).iter().zip(need).map(|(size, need)| f64::from(*size) / need.max(1.0));
         let weight: f64 = shares.zip(&set.spare).map(|(share, spare)| share / (spare + 0.01)).sum();
         // An item that few of the bins accept, or that must be spread over them, cannot wait for the last.
-        let homes = set.bins.iter().filter(|bin| problem.items[*item].bins.contains(**bin)).count();
-        let is_picky = homes < set.bins.len() || !problem.items[*item].ties.is_empty();
-        let favour = if is_picky { 2.0 } else { 1.0 };
-        (left[*item], worth[*item]) = (*count, weight.max(1e-9) * favour * (1.0 + noise * rng.f64()));
+        let allowed_bins = set.bins.iter().filter(|bin| problem.items[*item].bins.contains(**bin)).count();
+        let is_constrained = allowed_bins < set.bins.len() || !problem.items[*item].roles.is_empty();
+        let boost = if is_constrained { 2.0 } else { 1.0 };
+        (left[*item], value[*item]) = (*count, weight.max(1e-9) * boost * (1.0 + noise * rng.f64()));
     }
     let mut bins = set.bins.clone();
     rng.shuffle(&mut bins);
     let mut live: Vec<_> = demand.iter().map(|(item, _)| *item).collect();
     let mut loads = Vec::new();
     for bin in bins {
-        filler.fill(bin, &live, &left, &worth, rng);
-        let filled = filler.polish(rng);
+        filler.fill(bin, &live, &left, &value, rng);
+        let filled = filler.improve_by_swaps(rng);
         let greedy = filler.load();
-        let load = filler.exhaust(filled + 1e-9, 1500).unwrap_or(greedy);
+        let load = filler.branch_and_bound(filled + 1e-9, 1500).unwrap_or(greedy);
         load.items.iter().for_each(|(item, count)| left[*item] -= count);
         live.retain(|item| left[*item] > 0);
         loads.extend((!load.items.is_empty()).then_some(load));
