@@ -2,11 +2,11 @@
 //!
 //! Usage: `cargo run -p tenon-azure --example sku_sample FILE`
 
-use tenon_azure::offline::{Settings, catalog_of_reply};
+use tenon_azure::offline::{CatalogInputs, catalog_of_reply};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().nth(1).ok_or("usage: sku_sample FILE")?;
-    let catalog = catalog_of_reply(&std::fs::read_to_string(path)?, &Settings::default(), "eastus")?;
+    let catalog = catalog_of_reply(&std::fs::read_to_string(path)?, &CatalogInputs::default(), "eastus")?;
     let describe = |size: &std::sync::Arc<tenon_planner::InstanceType>| {
         let zones = |kind: &str| {
             let offerings = size.offerings.iter().filter(|o| o.available && o.capacity_type() == kind);

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use kube::{Client, ResourceExt};
+use kube::ResourceExt;
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
 use tenon_api::text;
-use tenon_cloud::WriteGate;
+use tenon_runtime::{Client, WriteGate};
 
 use crate::{
     AzureNodeClass, Options,
     arm::{Arm, ArmError},
     catalog::{Sku, list_sizes, quota},
-    class::{Problem, Resolver},
+    class::{CheckFailure, Resolver},
     metrics::Metrics,
 };
 
@@ -97,12 +97,12 @@ pub async fn examine(client: Client, options: Options, classes: &[AzureNodeClass
         let check = format!("class {}", class.name_any());
         // Doctor's namespace and rights need not be the controller's, so it cannot judge the Secret.
         let checks = resolver.check(class, &[], false).await;
-        let problems = checks.outcomes.iter().filter_map(|(_, problem)| problem.as_ref());
+        let failures = checks.outcomes.iter().filter_map(|(_, failure)| failure.as_ref());
         findings
-            .extend(problems.map(|problem| Finding::failed(&check, &problem.message, fix(problem, class))));
+            .extend(failures.map(|failure| Finding::failed(&check, &failure.message, fix(failure, class))));
         findings.extend(checks.resolved.map(|class| {
             let (images, subnet) =
-                (class.settings.images.len(), class.subnet_id.rsplit('/').next().unwrap_or_default());
+                (class.catalog_inputs.images.len(), class.subnet_id.rsplit('/').next().unwrap_or_default());
             Finding::ok(
                 &check,
                 format!("Kubernetes {}, {}, subnet {subnet}", class.version, text::count(images, "image")),
@@ -112,8 +112,8 @@ pub async fn examine(client: Client, options: Options, classes: &[AzureNodeClass
     findings
 }
 
-fn fix(problem: &Problem, class: &AzureNodeClass) -> String {
-    match &problem.reason {
+fn fix(failure: &CheckFailure, class: &AzureNodeClass) -> String {
+    match &failure.reason {
         None => RETRY.into(),
         Some(reason) if reason.ends_with("Unreadable") => {
             "Check the ID, and let the identity read that resource".into()

@@ -15,24 +15,22 @@ mod options;
 mod provider;
 pub mod sizes;
 
-use std::time::Duration;
-
 use ring::{digest, rand::SecureRandom};
 
 pub use crate::{
     arm::Transport,
     class::{AzureNodeClass, AzureNodeClassSpec, CLASS_KIND},
     instance::vm_name,
-    options::{Cloud, CredentialKind, Options, SetupError},
-    provider::AzureProvider,
+    options::{AzureCloud, CredentialKind, Options, SetupError},
+    provider::{provider, provider_with_transport},
 };
 
-/// Gives a request to the API server the deadline that the client does not.
-async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
-    match tokio::time::timeout(Duration::from_secs(30), request).await {
-        Ok(Err(kube::Error::Api(status))) => Err(status.message),
-        Ok(answer) => answer.map_err(|error| error.to_string()),
-        Err(_) => Err("the API server did not answer in time".into()),
+/// The cause of a failed request to the API server, for a message that already says which request it was.
+fn api_cause(error: tenon_runtime::Error) -> String {
+    match error {
+        tenon_runtime::Error::Refused(status) => status.message,
+        tenon_runtime::Error::Unreachable(error) => error.to_string(),
+        other => other.to_string(),
     }
 }
 

@@ -1,3 +1,5 @@
+//! The provider's Prometheus metrics.
+
 use std::time::Duration;
 
 use prometheus_client::{
@@ -13,7 +15,7 @@ pub(crate) struct Metrics {
     durations: Family<Labels<1>, Histogram, fn() -> Histogram>,
     refreshes: Family<Labels<2>, Counter>,
     refreshed_at: Family<Labels<1>, Gauge>,
-    pub marks: Gauge,
+    pub unavailable: Gauge,
 }
 
 impl Metrics {
@@ -23,9 +25,9 @@ impl Metrics {
             durations: Family::new_with_constructor(|| Histogram::new([0.05, 0.25, 1.0, 5.0, 30.0])),
             refreshes: Family::default(),
             refreshed_at: Family::default(),
-            marks: Gauge::default(),
+            unavailable: Gauge::default(),
         };
-        let Self { requests, durations, refreshes, refreshed_at, marks } = metrics.clone();
+        let Self { requests, durations, refreshes, refreshed_at, unavailable } = metrics.clone();
         registry.register("tenon_arm_requests", "Requests to Azure Resource Manager", requests);
         registry.register("tenon_arm_request_duration_seconds", "How long Azure took to answer", durations);
         registry.register("tenon_catalog_refreshes", "Attempts to read sizes, prices and quota", refreshes);
@@ -37,7 +39,7 @@ impl Metrics {
         registry.register(
             "tenon_catalog_unavailable_marks",
             "Sets of offerings avoided after a refused launch",
-            marks,
+            unavailable,
         );
         metrics
     }

@@ -27,7 +27,7 @@ pub struct Options {
 
     /// The Azure cloud
     #[arg(long = "azure-cloud", env = "AZURE_CLOUD", default_value = "public")]
-    pub cloud: Cloud,
+    pub cloud: AzureCloud,
 
     /// How to authenticate; there is no default, and no fallback to another kind
     #[arg(long = "azure-credential", env = "AZURE_CREDENTIAL", value_name = "KIND")]
@@ -127,7 +127,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Cloud {
+pub enum AzureCloud {
     Public,
     UsGovernment,
     China,
@@ -171,9 +171,9 @@ impl Options {
     pub(crate) fn resource_manager(&self) -> Url {
         self.resource_manager_endpoint.clone().unwrap_or_else(|| {
             fixed(match self.cloud {
-                Cloud::Public => "https://management.azure.com",
-                Cloud::UsGovernment => "https://management.usgovcloudapi.net",
-                Cloud::China => "https://management.chinacloudapi.cn",
+                AzureCloud::Public => "https://management.azure.com",
+                AzureCloud::UsGovernment => "https://management.usgovcloudapi.net",
+                AzureCloud::China => "https://management.chinacloudapi.cn",
             })
         })
     }
@@ -181,16 +181,17 @@ impl Options {
     pub(crate) fn authority_host(&self) -> Url {
         self.authority_host.clone().unwrap_or_else(|| {
             fixed(match self.cloud {
-                Cloud::Public => "https://login.microsoftonline.com",
-                Cloud::UsGovernment => "https://login.microsoftonline.us",
-                Cloud::China => "https://login.chinacloudapi.cn",
+                AzureCloud::Public => "https://login.microsoftonline.com",
+                AzureCloud::UsGovernment => "https://login.microsoftonline.us",
+                AzureCloud::China => "https://login.chinacloudapi.cn",
             })
         })
     }
 
     pub(crate) fn prices(&self) -> Option<Url> {
-        let public =
-            || (self.cloud == Cloud::Public).then(|| fixed("https://prices.azure.com/api/retail/prices"));
+        let public = || {
+            (self.cloud == AzureCloud::Public).then(|| fixed("https://prices.azure.com/api/retail/prices"))
+        };
         self.prices_endpoint.clone().or_else(public)
     }
 }

@@ -1,14 +1,18 @@
-//! The sizes that a cloud has listed, and the judgement of when one is gone.
+//! The sizes that a cloud has listed. A size that is gone drifts all its nodes, so one bad listing must not be
+//! enough to conclude that.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::Presence;
 use tokio::time::Instant;
 
-/// Counted listings in a row that must lack a size before it is gone.
+use crate::Presence;
+
+/// Listings in a row that must lack a size before it is gone. Listings less than one refresh interval apart count
+/// as one, so that an outage must last to be believed.
 const MISSES_UNTIL_GONE: u64 = 3;
 
-/// A listing is distrusted when it loses more than a fifth of the sizes, and more than a few.
+/// Clouds retire sizes a few at a time. A listing that loses over a fifth of them, and over three, is more likely
+/// to be incomplete than true.
 pub fn is_suspicious_loss(lost: usize, of: usize) -> bool {
     lost > 3 && lost > of / 5
 }
@@ -19,27 +23,28 @@ pub struct CatalogCache<T> {
     interval: Duration,
     sizes: BTreeMap<String, Entry<T>>,
     /// Trusted listings in a row, each at least an interval after the last that counted.
-    streak: u64,
+    trusted_in_a_row: u64,
     counted_at: Option<Instant>,
 }
 
 struct Entry<T> {
     size: T,
-    standing: Standing,
+    status: Status,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Status {
     Listed,
     /// Missing only from listings that were distrusted, so still launched.
-    Doubted,
+    MissingFromDistrusted,
+    /// Missing from this many trusted listings in a row, and not launched.
     Missed(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
     Trusted,
-    /// Counts for nothing.
+    /// Ignored, like a listing that failed.
     Empty,
     /// What it lists is taken; what it lacks is kept, and every count of misses starts again.
     Distrusted {
@@ -50,7 +55,7 @@ pub enum Listing {
 
 impl<T: PartialEq> CatalogCache<T> {
     pub fn new(interval: Duration) -> Self {
-        Self { interval, sizes: BTreeMap::new(), streak: 0, counted_at: None }
+        Self { interval, sizes: BTreeMap::new(), trusted_in_a_row: 0, counted_at: None }
     }
 
     /// Takes a complete listing. Also returns whether [`Self::iter`] now yields something else.
@@ -71,35 +76,35 @@ impl<T: PartialEq> CatalogCache<T> {
         if counts {
             self.counted_at = Some(now);
         }
-        self.streak = if trusted { self.streak + u64::from(counts) } else { 0 };
+        self.trusted_in_a_row = if trusted { self.trusted_in_a_row + u64::from(counts) } else { 0 };
 
         let mut changed = trusted && lost > 0;
         self.sizes.retain(|name, entry| {
             if listed.contains_key(name) {
                 return true;
             }
-            entry.standing = match (entry.standing, trusted) {
-                (Standing::Missed(misses), true) => Standing::Missed(misses + u64::from(counts)),
-                (Standing::Missed(_), false) => Standing::Missed(0),
-                (_, true) => Standing::Missed(counts.into()),
-                (_, false) => Standing::Doubted,
+            entry.status = match (entry.status, trusted) {
+                (Status::Missed(misses), true) => Status::Missed(misses + u64::from(counts)),
+                (Status::Missed(_), false) => Status::Missed(0),
+                (_, true) => Status::Missed(counts.into()),
+                (_, false) => Status::MissingFromDistrusted,
             };
-            let gone = entry.standing == Standing::Missed(MISSES_UNTIL_GONE);
+            let gone = entry.status == Status::Missed(MISSES_UNTIL_GONE);
             changed |= gone;
             !gone
         });
         for (name, size) in listed {
             changed |= self.sizes.get(&name).is_none_or(|old| old.size != size || !old.is_launchable());
-            self.sizes.insert(name, Entry { size, standing: Standing::Listed });
+            self.sizes.insert(name, Entry { size, status: Status::Listed });
         }
         (if trusted { Listing::Trusted } else { Listing::Distrusted { lost, of } }, changed)
     }
 
     pub fn presence(&self, name: &str) -> Presence {
         match self.sizes.get(name) {
-            Some(entry) if entry.standing == Standing::Listed => Presence::Listed,
+            Some(entry) if entry.status == Status::Listed => Presence::Listed,
             // Dropped after its misses, or never seen by this process.
-            None if self.streak >= MISSES_UNTIL_GONE => Presence::Gone,
+            None if self.trusted_in_a_row >= MISSES_UNTIL_GONE => Presence::Gone,
             _ => Presence::Unknown,
         }
     }
@@ -120,7 +125,7 @@ impl<T: PartialEq> CatalogCache<T> {
 
 impl<T> Entry<T> {
     fn is_launchable(&self) -> bool {
-        !matches!(self.standing, Standing::Missed(_))
+        !matches!(self.status, Status::Missed(_))
     }
 }
 
@@ -132,13 +137,13 @@ mod tests {
 
     const INTERVAL: Duration = Duration::from_secs(300);
 
-    struct Cloud(CatalogCache<u32>, Instant);
+    struct Rig(CatalogCache<u32>, Instant);
 
-    impl Cloud {
+    impl Rig {
         fn with(sizes: Range<u32>) -> Self {
-            let mut cloud = Self(CatalogCache::new(INTERVAL), Instant::now());
-            cloud.lists(sizes);
-            cloud
+            let mut rig = Self(CatalogCache::new(INTERVAL), Instant::now());
+            rig.lists(sizes);
+            rig
         }
 
         fn lists_after(&mut self, wait: Duration, sizes: Range<u32>) -> (Listing, bool) {
@@ -159,17 +164,17 @@ mod tests {
 
     #[test]
     fn one_miss_stops_launches_and_drifts_nothing() {
-        let mut cloud = Cloud::with(0..100);
+        let mut rig = Rig::with(0..100);
         for _ in 0..5 {
-            assert_eq!((cloud.lists(1..100), cloud.launchable()), (Presence::Unknown, 99));
-            assert_eq!((cloud.lists(0..100), cloud.launchable()), (Presence::Listed, 100));
+            assert_eq!((rig.lists(1..100), rig.launchable()), (Presence::Unknown, 99));
+            assert_eq!((rig.lists(0..100), rig.launchable()), (Presence::Listed, 100));
         }
     }
 
     #[test]
     fn a_size_is_gone_after_three_misses_until_it_returns() {
-        let mut cloud = Cloud::with(0..100);
-        let seen = [1..100, 1..100, 1..100, 1..100, 0..100].map(|sizes| cloud.lists(sizes));
+        let mut rig = Rig::with(0..100);
+        let seen = [1..100, 1..100, 1..100, 1..100, 0..100].map(|sizes| rig.lists(sizes));
         assert_eq!(
             seen,
             [Presence::Unknown, Presence::Unknown, Presence::Gone, Presence::Gone, Presence::Listed]
@@ -178,52 +183,49 @@ mod tests {
 
     #[test]
     fn misses_in_quick_succession_count_once() {
-        let mut cloud = Cloud::with(0..100);
-        cloud.lists(1..100);
+        let mut rig = Rig::with(0..100);
+        rig.lists(1..100);
         for _ in 0..10 {
-            cloud.lists_after(Duration::from_secs(1), 1..100);
+            rig.lists_after(Duration::from_secs(1), 1..100);
         }
-        assert_eq!([cloud.lists(1..100), cloud.lists(1..100)], [Presence::Unknown, Presence::Gone]);
+        assert_eq!([rig.lists(1..100), rig.lists(1..100)], [Presence::Unknown, Presence::Gone]);
     }
 
     #[test]
     fn an_empty_listing_counts_for_nothing() {
-        let mut cloud = Cloud::with(0..100);
-        let seen = [1..100, 0..0, 0..0, 1..100, 0..0].map(|sizes| cloud.lists(sizes));
-        assert_eq!((seen, cloud.launchable()), ([Presence::Unknown; 5], 99));
-        assert_eq!(cloud.lists(1..100), Presence::Gone);
+        let mut rig = Rig::with(0..100);
+        let seen = [1..100, 0..0, 0..0, 1..100, 0..0].map(|sizes| rig.lists(sizes));
+        assert_eq!((seen, rig.launchable()), ([Presence::Unknown; 5], 99));
+        assert_eq!(rig.lists(1..100), Presence::Gone);
     }
 
     #[test]
     fn a_listing_that_loses_many_sizes_is_never_believed_and_resets_the_count() {
-        let mut cloud = Cloud::with(0..100);
-        cloud.lists(1..100);
-        cloud.lists(1..100);
+        let mut rig = Rig::with(0..100);
+        rig.lists(1..100);
+        rig.lists(1..100);
         for _ in 0..5 {
-            assert_eq!(
-                cloud.lists_after(INTERVAL, 50..100),
-                (Listing::Distrusted { lost: 49, of: 99 }, false)
-            );
-            assert_eq!((cloud.0.presence("1"), cloud.launchable()), (Presence::Unknown, 99));
+            assert_eq!(rig.lists_after(INTERVAL, 50..100), (Listing::Distrusted { lost: 49, of: 99 }, false));
+            assert_eq!((rig.0.presence("1"), rig.launchable()), (Presence::Unknown, 99));
         }
         assert_eq!(
-            [(); 3].map(|()| cloud.lists(1..100)),
+            [(); 3].map(|()| rig.lists(1..100)),
             [Presence::Unknown, Presence::Unknown, Presence::Gone]
         );
     }
 
     #[test]
     fn after_a_restart_a_missing_size_is_unknown_until_counted_again() {
-        let mut cloud = Cloud::with(1..100);
-        assert_eq!([cloud.0.presence("0"), cloud.lists(1..100)], [Presence::Unknown; 2]);
-        assert_eq!(cloud.lists(1..100), Presence::Gone);
+        let mut rig = Rig::with(1..100);
+        assert_eq!([rig.0.presence("0"), rig.lists(1..100)], [Presence::Unknown; 2]);
+        assert_eq!(rig.lists(1..100), Presence::Gone);
     }
 
     #[test]
     fn only_a_listing_that_differs_is_a_change() {
-        let mut cloud = Cloud::with(0..100);
+        let mut rig = Rig::with(0..100);
         let changes =
-            [0..100, 1..100, 1..100, 0..100, 0..101].map(|sizes| cloud.lists_after(INTERVAL, sizes).1);
+            [0..100, 1..100, 1..100, 0..100, 0..101].map(|sizes| rig.lists_after(INTERVAL, sizes).1);
         assert_eq!(changes, [false, true, false, true, true]);
     }
 }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::Blocked;
+use tenon_runtime::Blocked;
 
 /// No message may hold a secret: all of them reach logs, events and conditions.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum CloudError {
-    /// Try another offering. The provider has marked this one unavailable, and left no VM behind.
+    /// Try another offering. The provider now lists this one as unavailable, and has left no VM behind.
     #[error("{code}: {message}")]
     Unavailable { code: String, message: String },
     /// No other offering would help either: give up the claim and plan again.
@@ -44,6 +44,16 @@ impl CloudError {
             Self::BootstrapFailed { .. } => "BootstrapFailedError",
             Self::Gone => "NodeClaimNotFoundError",
             Self::Blocked(_) => "BlockedError",
+        }
+    }
+}
+
+impl From<CloudError> for tenon_runtime::Error {
+    fn from(error: CloudError) -> Self {
+        match error {
+            CloudError::Blocked(blocked) => Self::Blocked(blocked),
+            CloudError::Retry { message, after } => Self::Cloud { message, retry_after: after },
+            other => Self::Cloud { message: other.to_string(), retry_after: None },
         }
     }
 }

@@ -11,22 +11,21 @@ use k8s_openapi::{
     api::core::v1::{self as core, ObjectReference},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
-use kube::{Api, Resource, api::PostParams};
+use kube::Resource;
 use parking_lot::Mutex;
 use tenon_api::{Condition, Conditions, NodeClaim, NodePool, Status, names::condition, text};
-use tenon_cloud::Write;
-use tenon_planner::Pod;
-use tokio::sync::Notify;
-use tokio::time::Instant;
 
-use crate::{Error, api::Client, index::NodeInfo};
+use tenon_planner::Pod;
+use tenon_runtime::{Client, Error, Write};
+use tenon_state::NodeInfo;
+use tokio::{sync::Notify, time::Instant};
 
 /// Dashboards and alerts written for Karpenter select on this.
 const SOURCE: &str = "karpenter";
 const REPEAT_AFTER: Duration = Duration::from_secs(120);
 const LONGEST_MESSAGE: usize = 1024;
 const BACKLOG: usize = 2000;
-/// There can be an event for every pod of a burst, so those have a short line of their own.
+/// There can be an event for every pod of a burst, so those have a short queue of their own.
 const POD_BACKLOG: usize = 500;
 const POD_SPACING: Duration = Duration::from_millis(40);
 
@@ -107,7 +106,7 @@ impl Event {
     }
 
     #[must_use]
-    pub fn every(self, repeat_after: Duration) -> Self {
+    pub fn repeat_after(self, repeat_after: Duration) -> Self {
         Self { repeat_after, ..self }
     }
 
@@ -117,7 +116,7 @@ impl Event {
         hasher.finish()
     }
 
-    pub(crate) fn to_object(&self) -> core::Event {
+    pub fn to_object(&self) -> core::Event {
         let name: String = self.subject.name.iter().flat_map(|name| name.chars()).take(200).collect();
         let name = format!("{}.{:x}", name.trim_end_matches(['.', '-']), self.at.as_nanosecond());
         core::Event {
@@ -140,12 +139,12 @@ impl Event {
 pub struct Recorder {
     /// When each event may be published again.
     quiet_until: Mutex<HashMap<u64, Instant>>,
-    general: Line,
-    pods: Line,
+    general: Backlog,
+    pods: Backlog,
 }
 
 #[derive(Default)]
-struct Line {
+struct Backlog {
     events: Mutex<VecDeque<Event>>,
     wake: Notify,
 }
@@ -159,13 +158,14 @@ impl Recorder {
         self.publish(Event::warning(subject, reason, message));
     }
 
-    /// An event that finds its line full is dropped, and may be published again at once.
+    /// An event that finds its queue full is dropped, and may be published again at once.
     pub fn publish(&self, event: Event) {
         let is_about_pod = event.subject.kind.as_deref() == Some("Pod");
-        let (line, backlog) = if is_about_pod { (&self.pods, POD_BACKLOG) } else { (&self.general, BACKLOG) };
-        let mut waiting = line.events.lock();
-        // Routine news leaves half of the line for warnings.
-        if waiting.len() >= if event.is_warning { backlog } else { backlog / 2 } || !self.is_news(&event) {
+        let (queue, capacity) =
+            if is_about_pod { (&self.pods, POD_BACKLOG) } else { (&self.general, BACKLOG) };
+        let mut waiting = queue.events.lock();
+        // Normal events leave half of the queue for warnings.
+        if waiting.len() >= if event.is_warning { capacity } else { capacity / 2 } || !self.is_new(&event) {
             return;
         }
         let Event { subject: ObjectReference { kind, name, .. }, reason, message, .. } = &event;
@@ -175,10 +175,10 @@ impl Recorder {
             (false, false) => tracing::info!(kind, name, reason, "{message}"),
         }
         waiting.push_back(event);
-        line.wake.notify_one();
+        queue.wake.notify_one();
     }
 
-    fn is_news(&self, event: &Event) -> bool {
+    fn is_new(&self, event: &Event) -> bool {
         let (mut quiet_until, now, key) = (self.quiet_until.lock(), Instant::now(), event.key());
         if quiet_until.get(&key).is_some_and(|until| now < *until) {
             return false;
@@ -193,12 +193,12 @@ impl Recorder {
     }
 
     /// Publishes each condition whose status or reason changed, under the condition's type.
-    pub(crate) fn transitions(&self, subject: ObjectReference, old: &Conditions, new: &Conditions) {
-        let is_news = |c: &&Condition| match old.get(&c.kind) {
+    pub fn transitions(&self, subject: ObjectReference, old: &Conditions, new: &Conditions) {
+        let is_new = |c: &&Condition| match old.get(&c.kind) {
             Some(was) => was.status != c.status || (was.reason != c.reason && c.kind != condition::READY),
             None => c.status != Status::Unknown || c.kind == condition::DRAINED,
         };
-        for condition in new.iter().filter(is_news) {
+        for condition in new.iter().filter(is_new) {
             let Condition { kind, status, reason, message, .. } = condition;
             let cause = if reason == kind { String::new() } else { format!(" ({reason})") };
             let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
@@ -213,22 +213,22 @@ impl Recorder {
     }
 
     /// Sends events for ever.
-    pub(crate) async fn run(&self, client: &Client) {
+    pub async fn run(&self, client: &Client) {
         tokio::join!(self.general.send(client, Duration::ZERO), self.pods.send(client, POD_SPACING));
     }
 }
 
-impl Line {
+impl Backlog {
     async fn send(&self, client: &Client, spacing: Duration) {
         loop {
             let Some(event) = self.events.lock().pop_front() else {
                 self.wake.notified().await;
                 continue;
             };
-            let api = Api::namespaced(client.kube(), event.subject.namespace.as_deref().unwrap_or("default"));
+            let api = client.namespaced(event.subject.namespace.as_deref().unwrap_or("default"));
             let object = event.to_object();
             for attempt in 1..=3 {
-                match client.write(Write::Upkeep, api.create(&PostParams::default(), &object)).await {
+                match api.create(Write::Upkeep, &object).await {
                     Err(Error::Unreachable(_) | Error::Timeout) => {
                         tokio::time::sleep(Duration::from_secs(attempt)).await
                     }

@@ -1,35 +1,37 @@
-//! Tenon's cluster index and controllers. They know no cloud but through `CloudProvider`.
+//! Tenon's controllers. They know no cloud but through the traits of `tenon-cloud`.
+//!
+//! Each module of `controllers` has a `decision`, which is a pure function of a view and the time, and an executor
+//! that makes the writes. The other modules are the handles that executors are given: `cluster` to read, `writer` to
+//! write, `machines` for VMs, `planning` to buy and `brake_writer` to record failures. `wiring` hands them out.
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
-pub mod api;
-pub mod brake;
-mod capacity;
-pub mod clock;
-mod context;
-pub mod disruption;
-pub mod drift;
-mod error;
-pub mod events;
-mod garbage;
-pub mod index;
-mod leader;
-mod lifecycle;
+mod brake;
+mod brake_writer;
+mod cluster;
+mod controllers;
+mod events;
+#[cfg(test)]
+mod fixtures;
+mod machines;
 mod manager;
 mod metrics;
 mod observe;
+mod ownership;
+mod pacing;
 pub mod pause;
-mod pool;
-mod provisioning;
-pub mod queue;
-mod reservation;
+mod planning;
+mod raw;
+mod reader;
+mod scrape;
 mod server;
 pub mod settings;
-mod termination;
+mod store;
 pub mod uninstall;
 mod watch;
+mod wiring;
+mod writer;
 
-pub use context::Context;
-pub use error::{Error, Result};
 pub use manager::{Stopped, run, run_without_servers};
 pub use settings::Settings;
+pub use wiring::Dependencies;

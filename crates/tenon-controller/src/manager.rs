@@ -1,17 +1,24 @@
 //! Starts everything, and stops everything when any part of it stops.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use futures::{
     FutureExt,
     future::{LocalBoxFuture, OptionFuture},
 };
+use k8s_openapi::api::core::v1::Namespace;
 use prometheus_client::registry::Registry;
+use tenon_api::{NodeClaim, NodePool};
+use tenon_runtime::Election;
 use tokio::task::JoinSet;
 
 use crate::{
-    Context, capacity, disruption, drift, garbage, index::Index, leader::Election, lifecycle,
-    observe::Observer, pause, pool, provisioning, reservation, server::Server, termination, watch,
+    observe::Observer,
+    pause,
+    reader::Reader,
+    server::Server,
+    watch,
+    wiring::{Dependencies, Handles},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -30,72 +37,73 @@ pub enum Stopped {
 /// A future is compiled where it is polled. Boxing keeps the controllers' code together in this crate,
 /// so that fewer pages of the binary are resident.
 pub fn run(
-    context: Arc<Context>,
+    dependencies: Dependencies,
     registry: Registry,
     shutdown: LocalBoxFuture<'static, ()>,
 ) -> LocalBoxFuture<'static, Result<(), Stopped>> {
-    Box::pin(manage(context, registry, shutdown))
+    Box::pin(manage(Handles::new(dependencies), registry, shutdown))
 }
 
 async fn manage(
-    context: Arc<Context>,
+    handles: Handles,
     mut registry: Registry,
     shutdown: LocalBoxFuture<'static, ()>,
 ) -> Result<(), Stopped> {
-    let server = Server::bind(&context.settings).await?;
+    let server = Server::bind(&handles.settings).await?;
     // No two live processes of a host share a port, and a restarted one gets the same identity.
     let identity = format!(
         "{}_{}",
         nix::unistd::gethostname().map_err(io::Error::from)?.display(),
         server.health_port()?
     );
-    let observer = context.settings.observe.then(|| Observer::new(&mut registry));
-    let serving = server.serve(context.clone(), registry);
+    let observer = handles.settings.observe.then(|| handles.observer(&mut registry));
+    let serving = server.serve(handles.scraper(registry));
     let stop = async {
         tokio::select! { () = shutdown => Ok(()), served = serving => served.map_err(Stopped::from), }
     };
-    run_until(context, identity, observer, stop).await
+    run_until(handles, identity, observer, stop).await
 }
 
 /// As [`run`], with no listener and no observe mode. `identity` is the replica's name in the Lease.
 pub fn run_without_servers(
-    context: Arc<Context>,
+    dependencies: Dependencies,
     identity: String,
     shutdown: LocalBoxFuture<'static, ()>,
 ) -> LocalBoxFuture<'static, Result<(), Stopped>> {
-    Box::pin(run_until(context, identity, None, shutdown.map(Ok)))
+    Box::pin(run_until(Handles::new(dependencies), identity, None, shutdown.map(Ok)))
 }
 
 async fn run_until(
-    context: Arc<Context>,
+    handles: Handles,
     identity: String,
     observer: Option<Observer>,
     stop: impl Future<Output = Result<(), Stopped>>,
 ) -> Result<(), Stopped> {
-    let mut election = (!context.settings.disable_leader_election)
-        .then(|| Election::new(context.client.kube(), &context.settings, identity, context.gate.clone()));
+    let (settings, gate) = (&handles.settings, handles.client.gate());
+    let mut election = (!settings.disable_leader_election)
+        .then(|| Election::new(&handles.client, settings.lease(), identity, gate.clone()));
 
     let (mut background, mut controllers) = (JoinSet::new(), JoinSet::new());
-    let listings = watch::start(&context, &mut background);
-    background.spawn(context.cloud.clone().run());
+    let listed = watch::start(&handles.reader, settings.feature_gates, &mut background);
+    background.spawn(handles.cluster.classes.clone().run());
+    background.spawn(handles.cluster.market.clone().run());
 
     let mut has_led = false;
     let leading = async {
-        futures::future::join_all(listings).await;
-        context.update(Index::track_changes);
-        capacity::templates::start(&context, &mut controllers).await;
+        listed.await;
+        handles.buffer_templates().start(&mut controllers).await;
         if let Some(observer) = observer {
-            controllers.spawn(observer.run(context.clone()));
+            controllers.spawn(observer.run());
             return first_to_end(&mut controllers).await;
         }
         match &mut election {
-            Some(election) => election.campaign().await,
-            None => context.gate.lead(),
+            Some(election) => election.acquire().await,
+            None => gate.lead(),
         }
         has_led = true;
         tokio::select! {
-            Some(()) = OptionFuture::from(election.as_mut().map(Election::hold)) => Stopped::LostLease,
-            stopped = control(&context, &mut controllers) => stopped,
+            Some(()) = OptionFuture::from(election.as_mut().map(Election::renew_until_lost)) => Stopped::LostLease,
+            stopped = control(&handles, &mut controllers) => stopped,
         }
     };
     let outcome = tokio::select! {
@@ -104,7 +112,7 @@ async fn run_until(
         stopped = first_to_end(&mut background) => Err(stopped),
     };
 
-    context.gate.resign();
+    gate.resign();
     controllers.shutdown().await;
     background.shutdown().await;
     if let Some(election) = election.as_mut().filter(|_| has_led) {
@@ -113,26 +121,22 @@ async fn run_until(
     outcome
 }
 
-async fn control(context: &Arc<Context>, controllers: &mut JoinSet<()>) -> Stopped {
-    while let Err(error) = watch::catch_up(context).await {
+async fn control(handles: &Handles, controllers: &mut JoinSet<()>) -> Stopped {
+    while let Err(error) = catch_up(&handles.reader).await {
         tracing::warn!(%error, "cannot read the claims, the pools and the pause");
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     tracing::info!("leading");
 
-    let sender = context.clone();
-    controllers.spawn(async move { sender.events.run(&sender.client).await });
-    controllers.spawn(pool::run(context.clone()));
-    controllers.spawn(provisioning::run(context.clone()));
-    controllers.spawn(reservation::run(context.clone()));
-    controllers.spawn(lifecycle::run(context.clone()));
-    controllers.spawn(drift::run(context.clone()));
-    controllers.spawn(disruption::run(context.clone()));
-    controllers.spawn(termination::run(context.clone()));
-    controllers.spawn(garbage::run(context.clone()));
-    controllers.spawn(pause::run(context.clone()));
-    capacity::spawn(context, controllers);
+    handles.spawn_controllers(controllers);
     first_to_end(controllers).await
+}
+
+/// Reads again what the last leader may have written or obeyed. A standby's watches can lag behind it.
+async fn catch_up(reader: &Reader) -> tenon_runtime::Result<()> {
+    reader.refresh_all::<NodeClaim>().await?;
+    reader.refresh_all::<NodePool>().await?;
+    reader.refresh::<Namespace>(pause::NAMESPACE).await.map(drop)
 }
 
 async fn first_to_end(tasks: &mut JoinSet<()>) -> Stopped {

@@ -12,29 +12,80 @@ use prometheus_client::{
 };
 use tenon_api::{Condition, Status, names::condition::DRIFTED};
 use tenon_planner::{
-    Node, Plan, Snapshot, Stage,
-    disruption::{Savings, Survey, savings},
+    CheckedPlan, Node, Options, Purchase, Snapshot, Stage,
+    disruption::{Candidates, Savings, savings},
     drift::Drift,
     replicas,
 };
-use tenon_runtime::compute;
+use tenon_runtime::{compute, now};
 use tokio::time::Instant;
 
 use crate::{
-    Context,
-    disruption::rules,
-    drift::{self, Verdict},
-    provisioning::{self, Batches},
+    cluster::Cluster,
+    controllers::drift::{self, Verdict},
+    planning::{Batches, Planner, describe_pods},
+    settings::Settings,
 };
 
-/// The search for savings may be busy for one part in this many.
+/// The rest after a search for savings is at least this many times its length.
 const REST_FACTOR: u32 = 10;
 
 type Labels = Vec<(&'static str, String)>;
 type Amount = Gauge<f64, AtomicU64>;
 
-#[derive(Clone, Default)]
 pub struct Observer {
+    pub cluster: Arc<Cluster>,
+    pub planner: Planner,
+    pub settings: Arc<Settings>,
+    pub gauges: Gauges,
+}
+
+impl Observer {
+    pub async fn run(self) {
+        tracing::info!("observing: this process takes no Lease and writes nothing");
+        tokio::join!(self.follow_launches(), self.follow_disruption());
+    }
+
+    /// Another provisioner may soon buy for a pending pod, so this looks as promptly as provisioning does.
+    async fn follow_launches(&self) {
+        let (mut batches, mut log) = (Batches::new(&self.cluster, &self.settings), DecisionLog::default());
+        loop {
+            let (started, cluster, options) =
+                (Instant::now(), self.cluster.clone(), self.planner.options.clone());
+            if let Ok((snapshot, replicas)) = compute(move || demand(&cluster, &options)).await {
+                let mut plan = self.planner.plan(snapshot).await.map(|(_, plan)| plan).unwrap_or_default();
+                plan.new_nodes.extend(replicas);
+                log.update(self.gauges.publish_launches(&plan));
+            }
+            batches.next(true, started.elapsed()).await;
+        }
+    }
+
+    async fn follow_disruption(&self) {
+        let (mut log, mut searched) = (DecisionLog::default(), None);
+        loop {
+            let (started, cluster) = (Instant::now(), self.cluster.clone());
+            let options = self.settings.disruption_options(self.planner.options.clone());
+            let search = compute(move || {
+                let (mut snapshot, now) = (cluster.snapshot(), now());
+                let drifted = set_drifted(&cluster, &mut snapshot, now);
+                let fingerprint = Some(Candidates::new(&snapshot, &options, now).fingerprint());
+                (fingerprint != searched).then(|| (fingerprint, drifted, savings(&snapshot, &options, now)))
+            });
+            if let Ok(Some((fingerprint, drifted, savings))) = search.await {
+                searched = fingerprint;
+                log.update(self.gauges.publish_disruption(&drifted, &savings));
+            }
+            tokio::time::sleep(
+                self.settings.disruption.disruption_interval.max(started.elapsed() * REST_FACTOR),
+            )
+            .await;
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Gauges {
     launches: Family<Labels, Gauge>,
     launch_cost: Amount,
     unplaced: Gauge,
@@ -45,7 +96,7 @@ pub struct Observer {
     savings: Amount,
 }
 
-impl Observer {
+impl Gauges {
     pub fn new(registry: &mut Registry) -> Self {
         let (new, registry) = (Self::default(), registry.sub_registry_with_prefix("tenon_observe"));
         let Self { launches, launch_cost, unplaced, drifted, removed, added, cost, savings } = new.clone();
@@ -60,46 +111,7 @@ impl Observer {
         new
     }
 
-    pub async fn run(self, context: Arc<Context>) {
-        tracing::info!("observing: this process takes no Lease and writes nothing");
-        tokio::join!(self.follow_launches(&context), self.follow_disruption(&context));
-    }
-
-    /// Another provisioner may soon buy for a pending pod, so this looks as promptly as provisioning does.
-    async fn follow_launches(&self, context: &Arc<Context>) {
-        let (mut batches, mut news) = (Batches::new(context), News::default());
-        loop {
-            let (started, shared) = (Instant::now(), context.clone());
-            if let Ok((snapshot, fixed)) = compute(move || demand(&shared)).await {
-                let plan = provisioning::decide(context, snapshot).await.map(|(_, plan)| plan);
-                let mut plan = plan.unwrap_or_default();
-                plan.new_nodes.extend(fixed.new_nodes);
-                news.tell(self.publish_launches(&plan));
-            }
-            batches.next(true, started.elapsed()).await;
-        }
-    }
-
-    async fn follow_disruption(&self, context: &Arc<Context>) {
-        let (mut news, mut searched) = (News::default(), None);
-        loop {
-            let (started, shared) = (Instant::now(), context.clone());
-            let search = compute(move || {
-                let (mut snapshot, rules, now) = (shared.snapshot(), rules(&shared), tenon_runtime::now());
-                let drifted = mark_drift(&shared, &mut snapshot, now);
-                let question = Some(Survey::new(&snapshot, &rules, now).fingerprint());
-                (question != searched).then(|| (question, drifted, savings(&snapshot, &rules, now)))
-            });
-            if let Ok(Some((question, drifted, savings))) = search.await {
-                searched = question;
-                news.tell(self.publish_disruption(&drifted, &savings));
-            }
-            let interval = context.settings.disruption.disruption_interval;
-            tokio::time::sleep(interval.max(started.elapsed() * REST_FACTOR)).await;
-        }
-    }
-
-    fn publish_launches(&self, plan: &Plan) -> Vec<Line> {
+    fn publish_launches(&self, plan: &CheckedPlan) -> Vec<Line> {
         let labels = plan.new_nodes.iter().map(|node| {
             vec![
                 ("nodepool", node.pool.clone()),
@@ -115,15 +127,14 @@ impl Observer {
         let mut launches = BTreeMap::<_, usize>::new();
         for node in &plan.new_nodes {
             let price = node.offering.price.map(|price| format!(" at ${price:.4}/h")).unwrap_or_default();
-            let why =
-                if node.pods.is_empty() { "its replicas".into() } else { provisioning::describe(&node.pods) };
+            let why = if node.pods.is_empty() { "its replicas".into() } else { describe_pods(&node.pods) };
             *launches
                 .entry(format!("{}{price} in NodePool {} for {why}", node.choice(), node.pool))
                 .or_default() += 1;
         }
         let launches = launches.into_iter().map(|(what, n)| ("launch", format!("would launch {n} × {what}")));
         let unplaced = plan.unplaced.iter().map(|group| {
-            let pods = provisioning::describe(&group.pods);
+            let pods = describe_pods(&group.pods);
             ("unschedulable", format!("would find no node for {pods}: {}", group.reason))
         });
         launches.chain(unplaced).collect()
@@ -150,24 +161,24 @@ impl Observer {
 }
 
 /// The snapshot with spare pods pending, and what static pools lack.
-fn demand(context: &Context) -> (Snapshot, Plan) {
-    let (mut snapshot, now) = (context.snapshot(), tenon_runtime::now());
+fn demand(cluster: &Cluster, options: &Options) -> (Snapshot, Vec<Purchase>) {
+    let (mut snapshot, now) = (cluster.snapshot(), now());
     snapshot.pending.append(&mut snapshot.spare);
-    let scalings = snapshot.pools.iter().map(|pool| replicas::scale(&snapshot, &context.planner, pool, now));
+    let scalings = snapshot.pools.iter().map(|pool| replicas::scale(&snapshot, options, pool, now));
     let new_nodes = scalings.flat_map(|scaling| scaling.launch).collect();
-    (snapshot, Plan { new_nodes, ..Plan::default() })
+    (snapshot, new_nodes)
 }
 
 /// Gives the snapshot's claims the condition that the drift controller would, and returns those nodes.
-fn mark_drift(context: &Context, snapshot: &mut Snapshot, now: Timestamp) -> Vec<(Arc<Node>, Drift)> {
+fn set_drifted(cluster: &Cluster, snapshot: &mut Snapshot, now: Timestamp) -> Vec<(Arc<Node>, Drift)> {
     let mut drifted = Vec::new();
     for node in snapshot.nodes.iter_mut().filter(|node| matches!(node.stage, Stage::Booting | Stage::Running))
     {
-        let Some((claim, pool)) = node.claim.as_ref().zip(node.pool().and_then(|name| context.pool(name)))
+        let Some((claim, pool)) = node.claim.as_ref().zip(node.pool().and_then(|name| cluster.pool(name)))
         else {
             continue;
         };
-        let Verdict::Drifted(drift) = drift::assess(context, claim, &pool) else { continue };
+        let Verdict::Drifted(drift) = drift::assess(cluster, claim, &pool) else { continue };
         if let Some(claim) = Arc::make_mut(node).claim.as_mut().map(Arc::make_mut) {
             let condition = Condition::new(DRIFTED, Status::True, drift.reason(), "");
             // A fixed time keeps an unchanged cluster from looking new.
@@ -189,10 +200,10 @@ type Line = (&'static str, String);
 
 /// Logs a line when it becomes true, and not again while it stays so.
 #[derive(Default)]
-struct News(BTreeSet<Line>);
+struct DecisionLog(BTreeSet<Line>);
 
-impl News {
-    fn tell(&mut self, lines: Vec<Line>) {
+impl DecisionLog {
+    fn update(&mut self, lines: Vec<Line>) {
         for (decision, line) in lines.iter().filter(|line| !self.0.contains(*line)) {
             tracing::info!(decision, "{line}");
         }

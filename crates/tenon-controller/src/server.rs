@@ -5,14 +5,14 @@ use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 use axum::{Router, body::Body, routing::get};
 use futures::{StreamExt, stream};
 use http::{StatusCode, header::CONTENT_TYPE};
-use prometheus_client::registry::Registry;
+
 use tokio::{
     net::TcpListener,
     runtime::Handle,
     sync::{Semaphore, mpsc},
 };
 
-use crate::{Context, Settings, metrics};
+use crate::{scrape::Scraper, settings::Settings};
 
 const CHUNK: usize = 32 * 1024;
 const SCRAPES_AT_ONCE: usize = 2;
@@ -42,17 +42,17 @@ impl Server {
     }
 
     /// A standby is ready too, once its index is filled.
-    pub async fn serve(self, context: Arc<Context>, registry: Registry) -> io::Result<()> {
-        let turns = Arc::new(Semaphore::new(SCRAPES_AT_ONCE));
-        let scraper = Arc::new(Scraper { context: context.clone(), registry, turns });
-        let scrape = async move || {
-            ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraper.scrape().await)
+    pub async fn serve(self, scraper: Scraper) -> io::Result<()> {
+        let (permits, store) = (Arc::new(Semaphore::new(SCRAPES_AT_ONCE)), scraper.cluster.store.clone());
+        let scraper = Arc::new(scraper);
+        let reply = async move || {
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scrape(scraper, permits).await)
         };
-        let readiness = async move || match context.index().is_synced() {
+        let readiness = async move || match store.index().is_synced() {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "still reading the cluster"),
         };
-        let metrics = Router::new().route("/metrics", get(scrape));
+        let metrics = Router::new().route("/metrics", get(reply));
         let health = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness));
         tokio::try_join!(
             axum::serve(self.metrics, metrics).into_future(),
@@ -62,27 +62,19 @@ impl Server {
     }
 }
 
-struct Scraper {
-    context: Arc<Context>,
-    registry: Registry,
-    turns: Arc<Semaphore>,
-}
-
-impl Scraper {
-    /// A large cluster's metrics run to tens of megabytes, so they are sent as they are written.
-    async fn scrape(self: Arc<Self>) -> Body {
-        let turn = self.turns.clone().acquire_owned().await;
-        let (sender, mut receiver) = mpsc::channel(2);
-        let writer = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            let mut chunks = Chunks { text: String::new(), sender };
-            metrics::write(&mut chunks, &self.context, &self.registry).and_then(|()| chunks.send())
-        });
-        let text = stream::poll_fn(move |waker| receiver.poll_recv(waker)).map(Ok);
-        // An error breaks the connection, so that half a reply is not taken for a whole one.
-        let end = stream::once(async { writer.await.unwrap_or(Err(fmt::Error)).map(|()| String::new()) });
-        Body::from_stream(text.chain(end))
-    }
+/// A large cluster's metrics run to tens of megabytes, so they are sent as they are written.
+async fn scrape(scraper: Arc<Scraper>, permits: Arc<Semaphore>) -> Body {
+    let permit = permits.acquire_owned().await;
+    let (sender, mut receiver) = mpsc::channel(2);
+    let writer = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        let mut chunks = Chunks { text: String::new(), sender };
+        scraper.write(&mut chunks).and_then(|()| chunks.send())
+    });
+    let text = stream::poll_fn(move |waker| receiver.poll_recv(waker)).map(Ok);
+    // An error breaks the connection, so that half a reply is not taken for a whole one.
+    let end = stream::once(async { writer.await.unwrap_or(Err(fmt::Error)).map(|()| String::new()) });
+    Body::from_stream(text.chain(end))
 }
 
 struct Chunks {

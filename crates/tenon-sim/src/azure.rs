@@ -12,10 +12,14 @@ use std::{
 use async_trait::async_trait;
 use axum::{Router, body::Body};
 use bytes::Bytes;
-use http::{Method, Request, Response};
+use http::{
+    Method, Request, Response,
+    header::{AUTHORIZATION, CONTENT_TYPE},
+};
+use serde_json::Value;
 use tenon_sandbox::{
     Emulator, EmulatorOptions,
-    azure::{CLIENT_ID, LOCATION, PRICES_PATH, RESOURCE_GROUP, SUBSCRIPTION, TENANT},
+    azure::{CLIENT_ID, CLIENT_SECRET, LOCATION, PRICES_PATH, RESOURCE_GROUP, SUBSCRIPTION, TENANT},
 };
 use tower::ServiceExt;
 
@@ -67,6 +71,32 @@ impl Azure {
             ("prices-endpoint", &format!("{ENDPOINT}{PRICES_PATH}")),
         ]
         .map(|(flag, value)| format!("--azure-{flag}={value}"))
+    }
+
+    /// Creates a resource as someone other than the controller does, whom the auditor does not watch.
+    pub async fn put(&self, resource: &Value) -> anyhow::Result<()> {
+        let form = url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs([("grant_type", "client_credentials"), ("client_id", CLIENT_ID)])
+            .extend_pairs([("client_secret", CLIENT_SECRET), ("scope", &format!("{ENDPOINT}/.default"))])
+            .finish();
+        let login = Request::post(format!("/{TENANT}/oauth2/v2.0/token"));
+        let token =
+            self.call(login.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form)?).await?;
+        let [token, id] = [&token["access_token"], &resource["id"]].map(|it| it.as_str().unwrap_or_default());
+        let put = Request::put(format!("{id}?api-version=2024-03-01"))
+            .header(AUTHORIZATION, format!("Bearer {token}"))
+            .header(CONTENT_TYPE, "application/json");
+        self.call(put.body(resource.to_string())?).await?;
+        self.seen.store(self.emulator.requests().len(), Relaxed);
+        Ok(())
+    }
+
+    async fn call(&self, request: Request<String>) -> anyhow::Result<Value> {
+        let Ok(response) = self.router.clone().oneshot(request.map(Body::from)).await;
+        let status = response.status();
+        let body = serde_json::from_slice(&axum::body::to_bytes(response.into_body(), usize::MAX).await?)?;
+        anyhow::ensure!(status.is_success(), "the emulator answered {status}: {body}");
+        Ok(body)
     }
 
     fn show_writes(&self) {

@@ -5,9 +5,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
 use prometheus_client::registry::Registry;
-use tenon_azure::AzureProvider;
-use tenon_cloud::WriteGate;
-use tenon_controller::{Context, Settings};
+use tenon_controller::{Dependencies, Settings};
+use tenon_runtime::{Client, ReconcileErrors, WriteGate};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -17,7 +16,7 @@ use crate::{
     world::{Shared, World},
 };
 
-/// One life of one replica.
+/// One run of one replica, from its start until it dies.
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
     replica: String,
@@ -34,7 +33,7 @@ pub(crate) struct Replicas {
 }
 
 impl Process {
-    /// The time on the network, one way. It has no end for a process that is dead or cut off.
+    /// Waits for the one-way network latency. It never returns if the process is dead or cut off.
     pub async fn travel(&self, world: &Shared) {
         tokio::time::sleep(Duration::from_millis(fastrand::u64(1..15))).await;
         if self.killed.is_cancelled() || world.with(|world| world.is_cut_off(self)) {
@@ -129,27 +128,20 @@ pub(crate) async fn supervise(world: &Shared, azure: &Azure, config: &Config, re
 }
 
 async fn run(world: &Shared, azure: &Azure, config: &Config, process: &Process) -> Result<()> {
-    let (client, gate) = (server::client(world, Some(process.clone())), WriteGate::default());
+    let (settings, mut registry) = (config.settings.clone(), Registry::default());
+    let kube = server::client(world, Some(process.clone()));
+    let client = Client::new(kube, WriteGate::default(), settings.client_limits());
+    let errors = ReconcileErrors::new(&mut registry);
     let transport = Arc::new(Connection::new(azure, process));
-    let cloud = AzureProvider::with_transport(
+    let cloud = tenon_azure::provider_with_transport(
         transport,
         client.clone(),
         config.azure.clone(),
-        &mut Registry::default(),
-        gate.clone(),
+        &mut registry,
+        errors.clone(),
     )
     .await?;
-    let context = Context::new(
-        config.settings.clone(),
-        config.settings.planner_options(),
-        client,
-        Arc::new(cloud),
-        gate,
-    );
-    Ok(tenon_controller::run_without_servers(
-        context,
-        process.replica.clone(),
-        Box::pin(std::future::pending()),
-    )
-    .await?)
+    let dependencies = Dependencies { planner: settings.planner_options(), settings, client, cloud, errors };
+    let shutdown = Box::pin(std::future::pending());
+    Ok(tenon_controller::run_without_servers(dependencies, process.replica.clone(), shutdown).await?)
 }

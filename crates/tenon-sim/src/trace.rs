@@ -7,7 +7,10 @@ use serde_json::Value;
 use tenon_runtime::now;
 use tenon_sandbox::LoggedRequest;
 
-use crate::kube::{Kind, Object};
+use crate::{
+    Event,
+    kube::{Kind, Object},
+};
 
 /// The most lines of a timeline that are about objects. The scenario's own steps come on top.
 const TIMELINE: usize = 40;
@@ -17,6 +20,10 @@ pub struct Trace {
     lines: Vec<Line>,
     /// The reasons of Tenon's events, and the states that the models name.
     pub reached: BTreeSet<String>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) writes: Vec<LoggedRequest>,
+    /// The lines that the controller logged as errors.
+    pub(crate) errors: Vec<String>,
 }
 
 struct Line {
@@ -27,7 +34,14 @@ struct Line {
 
 impl Trace {
     pub(crate) fn new() -> Self {
-        Self { start: now(), lines: Vec::new(), reached: BTreeSet::new() }
+        Self {
+            start: now(),
+            lines: Vec::new(),
+            reached: BTreeSet::new(),
+            events: Vec::new(),
+            writes: Vec::new(),
+            errors: Vec::new(),
+        }
     }
 
     pub(crate) fn reach(&mut self, state: &str) {
@@ -53,13 +67,14 @@ impl Trace {
     }
 
     pub(crate) fn event(&mut self, event: &Value) {
-        let [reason, name, message] = [&event["reason"], &event["involvedObject"]["name"], &event["message"]]
-            .map(|it| it.as_str().unwrap_or_default());
-        self.reach(reason);
-        self.note(format!("event {name} {reason}: {message}"));
+        let event = Event::from(event);
+        self.reach(&event.reason);
+        self.note(format!("event {} {}: {}", event.name, event.reason, event.message));
+        self.events.push(event);
     }
 
     pub(crate) fn write(&mut self, write: &LoggedRequest) {
+        self.writes.push(write.clone());
         let parts: Vec<_> = write.path.split('/').collect();
         let first =
             parts.iter().rposition(|it| *it == "providers" || *it == "default" || it.starts_with("v1"));
@@ -105,6 +120,12 @@ impl Trace {
     /// Every line, after its minutes and seconds from the start.
     pub fn text(&self) -> String {
         self.render(self.lines.iter())
+    }
+
+    /// The last lines, other than writes.
+    pub(crate) fn tail(&self, count: usize) -> String {
+        let lines: Vec<_> = self.lines.iter().filter(|line| !line.text.starts_with("write ")).collect();
+        self.render(lines[lines.len().saturating_sub(count)..].iter().copied())
     }
 
     /// The scenario's last steps, and the last lines that name one of `subjects`.

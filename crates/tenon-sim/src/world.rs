@@ -9,15 +9,18 @@ use tenon_sandbox::LoggedRequest;
 
 use crate::{
     auditor::Auditor,
-    kube::{Kind, Store},
+    kube::{Kind, Objects, Store},
     model::kubelet::Kubelet,
     replica::Replicas,
     scenario::{Fault, Setup},
     trace::Trace,
 };
 
+type Observer = Box<dyn FnMut(&Objects) + Send>;
+
 pub(crate) struct World {
     pub store: Store,
+    pub kubernetes_version: String,
     pub kubelets: BTreeMap<String, Kubelet>,
     /// Each with its end.
     pub faults: Vec<(Fault, Timestamp)>,
@@ -26,7 +29,9 @@ pub(crate) struct World {
     pub usual_lag: Duration,
     /// The longest time from a node's registration until it is Ready.
     pub node_startup: Duration,
+    pub memory_overhead_percent: u8,
     pub auditor: Auditor,
+    pub observers: Vec<Observer>,
     pub trace: Trace,
 }
 
@@ -38,12 +43,15 @@ impl Shared {
     pub fn new(setup: &Setup) -> Self {
         Self(Arc::new(Mutex::new(World {
             store: Store::default(),
+            kubernetes_version: setup.kubernetes_version.clone(),
             kubelets: BTreeMap::new(),
             faults: Vec::new(),
             replicas: Replicas::default(),
             usual_lag: setup.watch_lag,
             node_startup: setup.node_startup,
+            memory_overhead_percent: setup.memory_overhead_percent,
             auditor: Auditor::new(setup),
+            observers: Vec::new(),
             trace: Trace::new(),
         })))
     }
@@ -57,6 +65,7 @@ impl Shared {
             let new = (change.verb != "DELETED").then(|| change.object.clone());
             world.trace.change(world.auditor.objects().get(kind, name).map(Arc::as_ref), new.as_deref());
             world.auditor.saw_object(kind, name, new);
+            world.observers.iter_mut().for_each(|observer| observer(world.auditor.objects()));
         }
         result
     }

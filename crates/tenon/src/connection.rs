@@ -35,7 +35,7 @@ impl Connection {
         }
     }
 
-    /// A client for a command that someone is waiting on: it fails rather than hangs.
+    /// A client with timeouts, so that an interactive command fails rather than hangs.
     pub async fn client(&self) -> anyhow::Result<Client> {
         let mut config = self.config().await?;
         config.connect_timeout = Some(Duration::from_secs(10));

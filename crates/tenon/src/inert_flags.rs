@@ -1,4 +1,4 @@
-//! Karpenter's flags that have nothing to switch in Tenon. They are accepted so that its settings carry over.
+//! Karpenter's flags that have no effect in Tenon. They are accepted so that its settings carry over.
 
 use clap::{ArgAction::Set, builder::BoolishValueParser};
 
@@ -28,7 +28,7 @@ pub struct InertFlags {
 }
 
 impl InertFlags {
-    /// Says so where the operator asked for something and will not get it.
+    /// Warns of each flag that asks for a feature that Tenon lacks.
     pub fn warn(&self) {
         if !self.ignore_dra_requests {
             tracing::warn!(

@@ -27,11 +27,13 @@ impl Args {
         for path in &self.log_output_paths {
             writer = BoxMakeWriter::new(writer.and(open(path)?));
         }
-        // Libraries log request bodies at debug level, and those can hold secrets.
+        // Only Tenon's own crates log. Libraries log request bodies at debug level, and those can hold secrets.
         let filter = Targets::new().with_target("tenon", self.log_level);
         let format = tracing_subscriber::fmt::layer()
             .json()
             .flatten_event(true)
+            .with_current_span(true)
+            .with_span_list(false)
             .with_target(false)
             .with_writer(writer);
         Ok(tracing_subscriber::registry().with(format).with(filter).try_init()?)

@@ -1,19 +1,15 @@
-//! The `tenon` command.
+//! The `tenon` command: its flags, and the wiring of the library crates that do the work.
 
-mod cluster;
 mod commands;
 mod connection;
-mod explanation;
 mod footprint;
 mod inert_flags;
-mod input;
 mod logging;
 mod manifests;
-mod migration;
-mod output;
 mod reference;
-mod reports;
 mod signals;
+mod source;
+mod wiring;
 
 use std::process::ExitCode;
 
@@ -46,7 +42,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// The chain of causes. Of the API server's refusal it keeps the message, where kube prints the whole reply.
+/// Joins the chain of causes. For an error from the API server it shows only the message: kube would print the
+/// whole reply.
 fn describe(error: &anyhow::Error) -> String {
     let mut causes = Vec::new();
     for cause in error.chain() {
@@ -59,7 +56,7 @@ fn describe(error: &anyhow::Error) -> String {
     causes.join(": ")
 }
 
-/// A reader such as `head` has seen enough.
+/// A reader such as `head` has closed the pipe, which is not a failure.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
 }
@@ -69,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_is_told_in_the_api_servers_words() {
+    fn an_api_error_shows_only_the_servers_message() {
         let refusal = kube::Error::Api(kube::core::Status::failure("pods is forbidden", "Forbidden").boxed());
         assert_eq!(
             describe(&anyhow::Error::new(refusal).context("cannot list")),

@@ -9,8 +9,10 @@ use http::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
-use tenon_cloud::{Write, WriteGate};
+use tenon_api::Backoff;
+use tenon_runtime::{Write, WriteGate};
 use tokio::{sync::Semaphore, time::Instant};
+use tracing::debug;
 use url::Url;
 
 use super::{
@@ -25,10 +27,11 @@ use crate::{
     options::{Options, SetupError},
 };
 
+/// Enough to ride out a dropped connection or a single 5xx. A longer outage is left to the caller's own retries.
 const ATTEMPTS: u32 = 4;
 /// Each request in flight needs a connection, whose buffers stay in the pool after it.
 const IN_FLIGHT: usize = 32;
-const FIRST_RETRY: Duration = Duration::from_millis(250);
+const RETRY: Backoff = Backoff::doubling(Duration::from_millis(250), ATTEMPTS - 1);
 /// Far more pages than any listing has; one that never ends is an outage.
 const MOST_PAGES: usize = 1000;
 
@@ -217,9 +220,12 @@ impl Arm {
             let outcome = self.exchange(request).await;
             drop(turn);
             let status = outcome.as_ref().ok().map(|reply| reply.status);
-            self.metrics.request(method.as_str(), resource_type(url.path()), status, sent.elapsed());
+            let duration = sent.elapsed();
+            self.metrics.request(method.as_str(), resource_type(url.path()), status, duration);
+            // The query is left out: that of an operation's URL holds a signature.
+            debug!(%method, path = url.path(), status, ?duration, "ARM request");
 
-            let backoff = FIRST_RETRY * 2_u32.pow(attempt);
+            let backoff = RETRY.jittered(attempt, fastrand::f64());
             let (error, wait) = match outcome {
                 Err(error) => (error, backoff),
                 Ok(reply) if (200..300).contains(&reply.status) => return Ok(reply),

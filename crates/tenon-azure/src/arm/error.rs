@@ -1,7 +1,10 @@
+//! Why a request to Azure failed.
+
 use std::time::Duration;
 
 use serde::Deserialize;
-use tenon_cloud::{Blocked, CloudError};
+use tenon_cloud::CloudError;
+use tenon_runtime::Blocked;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ArmError {
@@ -28,19 +31,20 @@ impl ArmError {
     }
 
     pub fn is_not_found(&self) -> bool {
-        self.refusal().is_some_and(|refusal| refusal.status == 404)
+        self.refusal().is_some_and(|refusal| refusal.status == Some(404))
     }
 
-    /// A 404 for the resource itself. One for its subscription or group, or from a proxy, may be a mistake.
+    /// Whether Azure says that the resource itself does not exist. A 404 for its subscription or group, or from a
+    /// proxy, does not count: it may come from a wrong setting while the resource exists.
     pub fn is_absent(&self) -> bool {
-        let about_more =
+        let is_about_something_else =
             |code: &str| matches!(code, "ResourceGroupNotFound" | "SubscriptionNotFound" | "HTTP404");
-        self.is_not_found() && self.refusal().is_some_and(|refusal| !about_more(&refusal.code))
+        self.is_not_found() && self.refusal().is_some_and(|refusal| !is_about_something_else(&refusal.code))
     }
 
     /// Whether asking again cannot help until someone changes a setting or a role.
     pub fn is_definite(&self) -> bool {
-        self.refusal().is_some_and(|refusal| matches!(refusal.status, 400 | 403 | 404))
+        self.refusal().is_some_and(Refusal::is_definite)
     }
 }
 
@@ -56,9 +60,9 @@ impl From<ArmError> for CloudError {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Refusal {
-    /// The HTTP status, or 0 for an operation that failed after it was accepted.
+    /// The HTTP status, or `None` for an operation that failed after it was accepted.
     #[serde(skip)]
-    pub status: u16,
+    pub status: Option<u16>,
     #[serde(default)]
     pub code: String,
     #[serde(default)]
@@ -81,7 +85,17 @@ impl Refusal {
             Ok(reply) => reply.error,
             Err(_) => Self::new(&format!("HTTP{status}"), "the reply holds no Azure error"),
         };
-        Self { status, ..refusal }
+        Self { status: Some(status), ..refusal }
+    }
+
+    /// Whether the request itself is wrong or forbidden.
+    pub fn is_definite(&self) -> bool {
+        matches!(self.status, Some(400 | 403 | 404))
+    }
+
+    /// After a 5xx, the request may or may not have been carried out.
+    pub fn is_server_error(&self) -> bool {
+        matches!(self.status, Some(500..))
     }
 
     /// This error, then those nested in it: the cause is sometimes wrapped in a generic code.

@@ -16,7 +16,7 @@ pub use self::transport::Transport;
 pub(crate) use self::{
     client::{Arm, follow},
     error::{ArmError, Refusal, with_sources},
-    operation::{Operation, Pace},
+    operation::{Operation, PollBackoff},
     scope::{Kind, Scope, segment},
     transport::network,
 };

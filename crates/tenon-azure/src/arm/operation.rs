@@ -43,15 +43,15 @@ impl Operation {
     /// Waits for the end. A failure comes back as the same kind of error as an immediate refusal.
     pub async fn finish(self, arm: &Arm) -> Result<(), ArmError> {
         let Some((monitor, url)) = self.monitor else { return Ok(()) };
-        let mut pace = Pace::new(arm);
+        let mut backoff = PollBackoff::new(arm);
         let mut retry_after = self.retry_after;
         loop {
-            pace.wait(retry_after).await?;
+            backoff.wait(retry_after).await?;
             retry_after = match arm.read(url.clone()).await {
                 Ok(reply) if monitor.is_done(&reply)? => return Ok(()),
                 Ok(reply) => reply.retry_after(),
                 Err(ArmError::Throttled(wait)) => Some(wait),
-                Err(ArmError::Refused(refusal)) if refusal.status < 500 => {
+                Err(ArmError::Refused(refusal)) if !refusal.is_server_error() => {
                     return Err(match monitor {
                         Monitor::Location => ArmError::Refused(refusal),
                         // Losing sight of an operation does not mean that it failed.
@@ -96,13 +96,13 @@ impl Monitor {
 }
 
 /// Pauses between polls: short at first, since many operations are, and never past the deadline.
-pub(crate) struct Pace {
+pub(crate) struct PollBackoff {
     next: Duration,
     longest: Duration,
     deadline: Instant,
 }
 
-impl Pace {
+impl PollBackoff {
     pub fn new(arm: &Arm) -> Self {
         let longest = arm.options.poll_interval;
         Self { next: longest / 20, longest, deadline: Instant::now() + arm.options.operation_timeout }

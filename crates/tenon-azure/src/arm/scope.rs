@@ -31,8 +31,7 @@ impl Scope {
     pub fn new(options: &Options) -> Result<Self, SetupError> {
         let name = |value: &Option<String>, flag| {
             let value = required(value, flag)?;
-            let allowed = |c: char| c.is_alphanumeric() || "-_.()".contains(c);
-            if value.is_empty() || value.ends_with('.') || !value.chars().all(allowed) {
+            if !is_azure_name(&value) {
                 return Err(SetupError::Invalid(flag, format!("is not an Azure name: {value:?}")));
             }
             Ok(value)
@@ -74,6 +73,31 @@ impl Scope {
         let lowered = Self { resource_group: self.resource_group.to_lowercase(), ..self.clone() };
         format!("azure://{}", lowered.id(Kind::Vm, vm))
     }
+
+    /// Reads the provider ID of a standalone VM, in any case of letters, as its scope and its name. Each part is safe
+    /// to put in a URL. An ID names no region, so the scope has this one's.
+    pub fn parse_provider_id<'a>(&self, id: &'a str) -> Option<(Self, &'a str)> {
+        let parts: Vec<_> = id.split('/').collect();
+        let [_, _, _, _, subscription, _, group, _, _, _, vm] = parts[..] else { return None };
+        let scope = Self { subscription: subscription.into(), resource_group: group.into(), ..self.clone() };
+        let is_valid = [subscription, group, vm].into_iter().all(is_azure_name)
+            && id.eq_ignore_ascii_case(&format!("azure://{}", scope.id(Kind::Vm, vm)));
+        is_valid.then_some((scope, vm))
+    }
+
+    /// Azure ignores the case of both names.
+    pub fn is_same_group(&self, other: &Self) -> bool {
+        self.subscription.to_lowercase() == other.subscription.to_lowercase()
+            && self.resource_group.to_lowercase() == other.resource_group.to_lowercase()
+    }
+}
+
+/// Azure's rule for a resource group's name, which also covers subscriptions and VMs. It admits nothing that could
+/// change the meaning of a URL, such as `/`, `?`, `%` or `..`.
+fn is_azure_name(name: &str) -> bool {
+    !name.is_empty()
+        && !name.ends_with('.')
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.()".contains(c))
 }
 
 /// The name that follows `key` in a resource ID.

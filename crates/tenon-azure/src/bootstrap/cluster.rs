@@ -2,10 +2,11 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client, config::Kubeconfig};
+use kube::config::Kubeconfig;
+use tenon_runtime::Client;
 use x509_parser::pem::Pem;
 
-use crate::class::{Bootstrap, BootstrapMode, Problem};
+use crate::class::{Bootstrap, BootstrapMode, CheckFailure};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ApiServer {
@@ -17,8 +18,8 @@ pub(crate) struct ApiServer {
 }
 
 impl ApiServer {
-    pub async fn discover(client: &Client, bootstrap: &Bootstrap) -> Result<Self, Problem> {
-        let wrong = |message: &str| Problem::wrong("ClusterNotDiscoverable", message);
+    pub async fn discover(client: &Client, bootstrap: &Bootstrap) -> Result<Self, CheckFailure> {
+        let wrong = |message: &str| CheckFailure::wrong("ClusterNotDiscoverable", message);
         let published = entry(client, "kube-public", "cluster-info", "kubeconfig").await?;
         let published = published.and_then(|text| Kubeconfig::from_yaml(&text).ok()?.clusters.pop()?.cluster);
         if published.is_none() && bootstrap.mode == BootstrapMode::Kubeadm {
@@ -52,9 +53,15 @@ impl ApiServer {
     }
 }
 
-async fn entry(client: &Client, namespace: &str, name: &str, key: &str) -> Result<Option<String>, Problem> {
-    let map = crate::in_time(Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(name)).await;
-    let map = map.map_err(|error| Problem::unknown(format!("cannot read {namespace}/{name}: {error}")))?;
+async fn entry(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    key: &str,
+) -> Result<Option<String>, CheckFailure> {
+    let map = client.namespaced::<ConfigMap>(namespace).get_opt(name).await.map_err(crate::api_cause);
+    let map =
+        map.map_err(|error| CheckFailure::unknown(format!("cannot read {namespace}/{name}: {error}")))?;
     Ok(map.and_then(|map| map.data?.remove(key)))
 }
 

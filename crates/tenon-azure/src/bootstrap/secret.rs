@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client};
+use tenon_runtime::Client;
 
-use crate::class::{AzureNodeClassSpec, Problem};
+use crate::class::{AzureNodeClassSpec, CheckFailure};
 
 pub(crate) fn secret_name(class: &AzureNodeClassSpec) -> Option<&str> {
     class.bootstrap.custom.as_ref()?.secret_name.as_deref()
@@ -15,26 +15,22 @@ pub(crate) fn secret_name(class: &AzureNodeClassSpec) -> Option<&str> {
 pub(crate) async fn template_secrets(
     client: &Client,
     class: &AzureNodeClassSpec,
-) -> Result<BTreeMap<String, String>, Problem> {
+) -> Result<BTreeMap<String, String>, CheckFailure> {
     let Some(name) = secret_name(class) else { return Ok(BTreeMap::new()) };
     let subject = format!("bootstrap.custom.secretName: the Secret {}/{name}", client.default_namespace());
-    let read = async {
-        match Api::<Secret>::default_namespaced(client.clone()).get(name).await {
-            Err(kube::Error::Api(status)) => {
-                refusal(status.code, &subject).map(Err).ok_or(kube::Error::Api(status))
-            }
-            other => other.map(Ok),
-        }
-    };
-    let secret = crate::in_time(read)
-        .await
-        .map_err(|error| Problem::unknown(format!("{subject} cannot be read: {error}")))??;
+    let secret =
+        client.namespaced::<Secret>(client.default_namespace()).get(name).await.map_err(|error| {
+            let definite = error.code().and_then(|status| refusal(status, &subject));
+            definite.unwrap_or_else(|| {
+                CheckFailure::unknown(format!("{subject} cannot be read: {}", crate::api_cause(error)))
+            })
+        })?;
     let entries = secret.data.into_iter().flatten();
     Ok(entries.map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into_owned())).collect())
 }
 
 /// What the user must do about an HTTP status, if waiting will not help.
-fn refusal(status: u16, subject: &str) -> Option<Problem> {
+fn refusal(status: u16, subject: &str) -> Option<CheckFailure> {
     let (reason, fix) = match status {
         403 => (
             "SecretUnreadable",
@@ -43,7 +39,7 @@ fn refusal(status: u16, subject: &str) -> Option<Problem> {
         404 => ("SecretNotFound", "does not exist: create it, or correct the name"),
         _ => return None,
     };
-    Some(Problem::wrong(reason, format!("{subject} {fix}")))
+    Some(CheckFailure::wrong(reason, format!("{subject} {fix}")))
 }
 
 #[cfg(test)]

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use azure_core::auth::Secret;
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use kube::{Api, Client};
+
 use tenon_api::names::MANAGER;
-use tenon_cloud::{CloudError, Write, WriteGate};
+use tenon_cloud::CloudError;
+use tenon_runtime::{Api, Client, Error, Write};
 use tokio::sync::Semaphore;
 
 use crate::{
+    api_cause,
     class::{AzureNodeClassSpec, BootstrapMode},
-    in_time, random_bytes,
+    random_bytes,
 };
 
 const ALPHABET: &[u8; 36] = b"abcdefghijklmnopqrstuvwxyz0123456789";
@@ -21,15 +23,13 @@ const IN_FLIGHT: usize = 4;
 
 pub(crate) struct Tokens {
     secrets: Api<core::Secret>,
-    gate: WriteGate,
     lifetime: Duration,
     in_flight: Semaphore,
 }
 
 impl Tokens {
-    pub fn new(client: Client, gate: WriteGate, lifetime: Duration) -> Self {
-        let secrets = Api::namespaced(client, "kube-system");
-        Self { secrets, gate, lifetime, in_flight: Semaphore::new(IN_FLIGHT) }
+    pub fn new(client: &Client, lifetime: Duration) -> Self {
+        Self { secrets: client.namespaced("kube-system"), lifetime, in_flight: Semaphore::new(IN_FLIGHT) }
     }
 
     /// A new token for the claim, in place of any that it had.
@@ -58,7 +58,7 @@ impl Tokens {
             ..core::Secret::default()
         };
         for _ in 0..2 {
-            if self.done_unless(409, self.secrets.create(&Default::default(), &token)).await? {
+            if self.done_unless(409, self.secrets.create(Write::Upkeep, &token)).await? {
                 return Ok(format!("{id}.{secret}").into());
             }
             self.revoke(claim).await?;
@@ -67,24 +67,26 @@ impl Tokens {
     }
 
     pub async fn revoke(&self, claim: &str) -> Result<(), CloudError> {
-        self.done_unless(404, self.secrets.delete(&secret_name(claim), &Default::default())).await.map(drop)
+        self.done_unless(404, self.secrets.delete(Write::Upkeep, &secret_name(claim), &Default::default()))
+            .await
+            .map(drop)
     }
 
     /// Whether the request succeeded; `false` if it was answered with `code`.
     async fn done_unless<T>(
         &self,
         code: u16,
-        request: impl Future<Output = kube::Result<T>>,
+        request: impl Future<Output = Result<T, Error>>,
     ) -> Result<bool, CloudError> {
         let _turn = self.in_flight.acquire().await;
-        self.gate.check(Write::Upkeep)?;
-        let outcome = in_time(async {
-            match request.await {
-                Err(kube::Error::Api(status)) if status.code == code => Ok(false),
-                other => other.map(|_| true),
+        match request.await {
+            Ok(_) => Ok(true),
+            Err(error) if error.code() == Some(code) => Ok(false),
+            Err(Error::Blocked(blocked)) => Err(blocked.into()),
+            Err(error) => {
+                Err(CloudError::retry(format!("cannot write the bootstrap token: {}", api_cause(error))))
             }
-        });
-        outcome.await.map_err(|error| CloudError::retry(format!("cannot write the bootstrap token: {error}")))
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! From sizes, prices and a class's settings to the planner's catalog.
+//! From sizes, prices and a class's inputs to the planner's catalog.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,9 +9,9 @@ use tenon_api::{
 use tenon_planner::{Catalog, InstanceType, Offering};
 
 use super::{
+    inputs::CatalogInputs,
     prices::{self, Prices},
     quota,
-    settings::Settings,
     sku::Sku,
 };
 use crate::{labels, sizes::SizeName};
@@ -19,7 +19,7 @@ use crate::{labels, sizes::SizeName};
 const DISK_DRIVER: &str = "disk.csi.azure.com";
 
 pub(crate) struct Builder<'a> {
-    settings: &'a Settings,
+    inputs: &'a CatalogInputs,
     prices: &'a Prices,
     location: &'a str,
     offers_spot: bool,
@@ -28,9 +28,9 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(settings: &'a Settings, prices: &'a Prices, location: &'a str, offers_spot: bool) -> Self {
+    pub fn new(inputs: &'a CatalogInputs, prices: &'a Prices, location: &'a str, offers_spot: bool) -> Self {
         Self {
-            settings,
+            inputs,
             prices,
             location,
             offers_spot,
@@ -53,11 +53,11 @@ impl<'a> Builder<'a> {
         if sku.vcpus_available < 2 || sku.memory_mib < 3584 {
             return None;
         }
-        let image = self.settings.image_for(sku)?;
+        let image = self.inputs.image_for(sku)?;
         let mut labels = size_labels(sku, &name);
         labels.insert(label::ARCH.into(), image.architecture.as_str().into());
         labels.insert(label::REGION.into(), self.location.into());
-        labels.extend(self.settings.labels.clone());
+        labels.extend(self.inputs.labels.clone());
 
         let zones = sku.zones.iter().map(|zone| Some(zone.as_str())).chain([None]);
         let priorities = if sku.spot && self.offers_spot { &[false, true][..] } else { &[false] };
@@ -68,8 +68,8 @@ impl<'a> Builder<'a> {
         Some(InstanceType {
             name: sku.name.clone(),
             labels,
-            capacity: self.settings.capacity(sku),
-            allocatable: self.settings.allocatable(sku),
+            capacity: self.inputs.capacity(sku),
+            allocatable: self.inputs.allocatable(sku),
             volume_slots: sku
                 .max_data_disks
                 .map(|slots| (DISK_DRIVER.to_owned(), slots))
@@ -83,9 +83,9 @@ impl<'a> Builder<'a> {
     fn offering(&mut self, sku: &Sku, zone: Option<&str>, spot: bool, listed: bool) -> Offering {
         let among = |zones: &[String]| zone.is_some_and(|zone| zones.iter().any(|listed| listed == zone));
         let ultra_ssd = if zone.is_some() { among(&sku.ultra_ssd_zones) } else { sku.ultra_ssd_regional };
-        let disk = match self.settings.ephemeral_placement(sku) {
+        let disk = match self.inputs.ephemeral_placement(sku) {
             Some(_) => 0.0,
-            None => prices::managed_disk(self.settings.os_disk_gib, sku.premium_storage),
+            None => prices::managed_disk(self.inputs.os_disk_gib, sku.premium_storage),
         };
         let zone_label = zone_label(self.location, zone);
         let labels = self.offering_labels.entry((zone_label.clone(), spot)).or_insert_with(|| {
@@ -96,7 +96,7 @@ impl<'a> Builder<'a> {
                 (labels::PLACEMENT_SCOPE, if zone.is_some() { "zonal" } else { "regional" }),
                 (labels::PRIORITY, priority),
                 (labels::SCALE_SET_PRIORITY, priority),
-                (labels::ULTRA_SSD, if self.settings.ultra_ssd { "true" } else { "false" }),
+                (labels::ULTRA_SSD, if self.inputs.ultra_ssd { "true" } else { "false" }),
             ];
             Arc::new(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
         });
@@ -108,7 +108,7 @@ impl<'a> Builder<'a> {
             available: listed
                 && !sku.restricted
                 && !among(&sku.restricted_zones)
-                && (ultra_ssd || !self.settings.ultra_ssd),
+                && (ultra_ssd || !self.inputs.ultra_ssd),
             quotas: quotas.clone(),
         }
     }

@@ -1,21 +1,22 @@
 //! What Azure sells, at what price, and how much of it the subscription may have.
 
 mod build;
-mod market;
-mod marks;
+mod inputs;
+mod live;
 mod prices;
 pub(crate) mod quota;
-mod settings;
+
 mod sku;
 #[cfg(test)]
 mod tests;
+mod unavailable;
 mod zones;
 
-pub use self::settings::{InvalidSettings, Settings};
+pub use self::inputs::{CatalogInputs, InvalidReservedAmount};
 pub(crate) use self::{
     build::{Builder, capacity_type, zone_label},
-    market::{Market, Reservation, list_sizes},
-    marks::{Mark, Verdict, judge},
+    live::{LiveCatalog, QuotaHold, list_sizes},
     prices::Prices,
     sku::{Placement, Sku},
+    unavailable::{Reaction, UnavailableOfferings, reaction_to},
 };

@@ -12,7 +12,7 @@ use crate::arm::{Arm, ArmError};
 pub(crate) const REGIONAL: &str = "cores";
 pub(crate) const SPOT: &str = "lowprioritycores";
 /// Long enough for a launched claim to show as launched, so that it is not counted a second time.
-const REMEMBERED: Duration = Duration::from_secs(60);
+const KEEP_FINISHED_LAUNCH: Duration = Duration::from_secs(60);
 
 /// The quotas that a VM counts against. Spot takes neither family nor regional quota.
 pub(super) fn names(sku: &Sku, spot: bool) -> Vec<String> {
@@ -51,7 +51,7 @@ pub(crate) struct Demand {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct QuotaUsage {
     reported: Quota,
     launches: HashMap<String, Launch>,
 }
@@ -64,10 +64,10 @@ struct Launch {
     reported: bool,
 }
 
-impl Ledger {
+impl QuotaUsage {
     /// Takes a report that was asked for at `asked`. Returns whether it differs from the last.
     pub fn report(&mut self, left: Quota, asked: Instant) -> bool {
-        self.launches.retain(|_, launch| launch.finished.is_none_or(|at| asked < at + REMEMBERED));
+        self.launches.retain(|_, launch| launch.finished.is_none_or(|at| asked < at + KEEP_FINISHED_LAUNCH));
         for launch in self.launches.values_mut() {
             launch.reported = launch.accepted.is_some_and(|at| at < asked);
         }
@@ -91,7 +91,7 @@ impl Ledger {
     }
 
     /// Counts a launch, or names the quota that it would exceed.
-    pub fn reserve(&mut self, claim: &str, demand: Demand) -> Result<(), String> {
+    pub fn hold(&mut self, claim: &str, demand: Demand) -> Result<(), String> {
         self.launches.remove(claim);
         let left = self.left(std::iter::empty());
         if let Some(name) =
@@ -139,29 +139,29 @@ mod tests {
     fn a_launch_is_counted_exactly_once_throughout() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let left = |ledger: &Ledger| ledger.left([("a", four())].into_iter())["family"];
-        let mut ledger = Ledger::default();
-        ledger.report(report(10), at(0));
-        assert_eq!(left(&ledger), 6, "planned");
-        ledger.reserve("a", four()).unwrap();
-        assert_eq!(left(&ledger), 6, "under way");
-        ledger.accepted("a", at(2));
-        ledger.report(report(10), at(1));
-        assert_eq!(left(&ledger), 6, "accepted after the report was asked for");
-        ledger.finished("a", at(3));
-        ledger.report(report(6), at(4));
-        assert_eq!(left(&ledger), 6, "reported");
-        ledger.report(report(6), at(100));
-        assert!(ledger.launches.is_empty());
+        let left = |usage: &QuotaUsage| usage.left([("a", four())].into_iter())["family"];
+        let mut usage = QuotaUsage::default();
+        usage.report(report(10), at(0));
+        assert_eq!(left(&usage), 6, "planned");
+        usage.hold("a", four()).unwrap();
+        assert_eq!(left(&usage), 6, "under way");
+        usage.accepted("a", at(2));
+        usage.report(report(10), at(1));
+        assert_eq!(left(&usage), 6, "accepted after the report was asked for");
+        usage.finished("a", at(3));
+        usage.report(report(6), at(4));
+        assert_eq!(left(&usage), 6, "reported");
+        usage.report(report(6), at(100));
+        assert!(usage.launches.is_empty());
     }
 
     #[test]
     fn launches_cannot_share_the_last_of_a_quota() {
-        let mut ledger = Ledger::default();
-        ledger.report(report(7), Instant::now());
-        ledger.reserve("a", four()).unwrap();
-        assert_eq!(ledger.reserve("b", four()), Err("family".into()));
-        ledger.finished("a", Instant::now());
-        assert_eq!(ledger.reserve("b", four()), Ok(()), "a refused launch took nothing");
+        let mut usage = QuotaUsage::default();
+        usage.report(report(7), Instant::now());
+        usage.hold("a", four()).unwrap();
+        assert_eq!(usage.hold("b", four()), Err("family".into()));
+        usage.finished("a", Instant::now());
+        assert_eq!(usage.hold("b", four()), Ok(()), "a refused launch took nothing");
     }
 }

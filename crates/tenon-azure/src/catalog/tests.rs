@@ -4,9 +4,9 @@ use tenon_planner::{Catalog, InstanceType};
 use super::*;
 use crate::{labels, offline};
 
-fn settings(mut spec: Value) -> Settings {
+fn inputs(mut spec: Value) -> CatalogInputs {
     spec["bootstrap"] = json!({"mode": "Kubeadm"});
-    Settings::from_class(&serde_json::from_value(spec).unwrap()).unwrap()
+    CatalogInputs::from_class(&serde_json::from_value(spec).unwrap()).unwrap()
 }
 
 fn item(name: &str, capabilities: &[(&str, &str)]) -> Value {
@@ -26,8 +26,8 @@ fn with(mut item: Value, key: &str, value: Value) -> Value {
     item
 }
 
-fn catalog(items: &[Value], settings: &Settings) -> Catalog {
-    offline::catalog_of_reply(&json!({"value": items}).to_string(), settings, "eastus").unwrap()
+fn catalog(items: &[Value], inputs: &CatalogInputs) -> Catalog {
+    offline::catalog_of_reply(&json!({"value": items}).to_string(), inputs, "eastus").unwrap()
 }
 
 fn available(size: &InstanceType) -> Vec<String> {
@@ -52,7 +52,7 @@ fn restrictions_remove_exactly_their_offerings() {
             json!([{"location": "eastus", "zones": null}]),
         ),
     ];
-    let offered: Vec<_> = catalog(&items, &Settings::default())
+    let offered: Vec<_> = catalog(&items, &CatalogInputs::default())
         .instance_types()
         .iter()
         .map(|size| available(size).join(", "))
@@ -77,14 +77,14 @@ fn an_unreadable_or_unusable_size_costs_only_itself_and_keeps_its_name() {
         item("Standard_B1s", &[("vCPUs", "1")]),
         item("Standard_D4", &[]),
     ];
-    let catalog = catalog(&items, &Settings::default());
+    let catalog = catalog(&items, &CatalogInputs::default());
     assert_eq!(catalog.instance_types().iter().map(|size| &size.name).collect::<Vec<_>>(), ["Standard_D4"]);
     assert_eq!(Sku::parse(&garbled.to_string(), "eastus").unwrap().name, "Standard_D8");
 }
 
 #[test]
 fn a_size_without_a_price_stays_usable() {
-    let catalog = catalog(&[item("Standard_D4s_v99", &[])], &Settings::default());
+    let catalog = catalog(&[item("Standard_D4s_v99", &[])], &CatalogInputs::default());
     assert!(
         catalog.instance_types()[0]
             .offerings
@@ -95,7 +95,7 @@ fn a_size_without_a_price_stays_usable() {
 
 #[test]
 fn figures_and_labels_come_from_capabilities() {
-    let catalog = offline::catalog(&Settings::default(), "WestEurope");
+    let catalog = offline::catalog(&CatalogInputs::default(), "WestEurope");
     let constrained = catalog.get("Standard_E8-4s_v5").unwrap();
     assert_eq!(
         (constrained.capacity.cpu, constrained.allocatable.cpu, constrained.quota_units),
@@ -124,10 +124,10 @@ fn figures_and_labels_come_from_capabilities() {
 #[test]
 fn the_kubelet_is_told_to_reserve_what_the_catalog_predicts() {
     let sku = Sku::parse(&item("Standard_D4", &[]).to_string(), "eastus").unwrap();
-    let settings = settings(json!({"maxPods": 30, "kubelet": {"systemReserved": {"cpu": "0.5"}}}));
-    let flags = settings.kubelet_flags(&sku);
+    let inputs = inputs(json!({"maxPods": 30, "kubelet": {"systemReserved": {"cpu": "0.5"}}}));
+    let flags = inputs.kubelet_flags(&sku);
     assert_eq!([&flags["kube-reserved"], &flags["system-reserved"]], ["cpu=140m,memory=650Mi", "cpu=500m"]);
-    let left = settings.allocatable(&sku);
+    let left = inputs.allocatable(&sku);
     assert_eq!((left.cpu, left.memory >> 20, left.pods), (3360, 15155 - 650 - 100, 30));
 }
 
@@ -142,14 +142,14 @@ fn an_os_disk_takes_the_first_placement_that_it_fits_and_else_is_managed_and_pri
     ];
     let item = item("Standard_D4s_v3", &capabilities);
     let sku = Sku::parse(&item.to_string(), "eastus").unwrap();
-    let placement = |spec| settings(spec).ephemeral_placement(&sku);
+    let placement = |spec| inputs(spec).ephemeral_placement(&sku);
     let by_size = [50, 100, 101, 151].map(|gib| placement(json!({"osDiskSizeGB": gib})));
     assert_eq!(by_size, [Some(Placement::Nvme), Some(Placement::Cache), Some(Placement::Resource), None]);
     assert_eq!(placement(json!({"osDiskSizeGB": 150, "security": {"trustedLaunch": {"vtpm": true}}})), None);
     assert_eq!(placement(json!({"osDiskType": "Managed"})), None);
 
     let price = |gib| {
-        catalog(std::slice::from_ref(&item), &settings(json!({"osDiskSizeGB": gib}))).instance_types()[0]
+        catalog(std::slice::from_ref(&item), &inputs(json!({"osDiskSizeGB": gib}))).instance_types()[0]
             .offerings[0]
             .price
     };
@@ -158,24 +158,21 @@ fn an_os_disk_takes_the_first_placement_that_it_fits_and_else_is_managed_and_pri
 
 #[test]
 fn a_size_is_offered_only_with_an_image_and_the_features_that_the_class_needs() {
-    let offered = |settings: &Settings| {
-        let catalog = offline::catalog(settings, "eastus");
+    let offered = |inputs: &CatalogInputs| {
+        let catalog = offline::catalog(inputs, "eastus");
         ["Standard_D2_v3", "Standard_D2s_v5", "Standard_D2s_v6", "Standard_D2ps_v6"]
             .map(|name| catalog.get(name).is_some())
     };
-    assert_eq!(offered(&Settings::default()), [true; 4]);
-    let mut scsi_gen2 = Settings::default();
+    assert_eq!(offered(&CatalogInputs::default()), [true; 4]);
+    let mut scsi_gen2 = CatalogInputs::default();
     scsi_gen2.images.truncate(1);
     scsi_gen2.images[0].nvme = false;
     assert_eq!(offered(&scsi_gen2), [false, true, false, false]);
     assert_eq!(
-        offered(&settings(json!({"security": {"trustedLaunch": {"secureBoot": true}}}))),
+        offered(&inputs(json!({"security": {"trustedLaunch": {"secureBoot": true}}}))),
         [false, true, true, false]
     );
-    assert_eq!(
-        offered(&settings(json!({"security": {"encryptionAtHost": true}}))),
-        [false, true, true, true]
-    );
+    assert_eq!(offered(&inputs(json!({"security": {"encryptionAtHost": true}}))), [false, true, true, true]);
 }
 
 #[test]
@@ -186,6 +183,6 @@ fn ultra_disks_narrow_a_class_to_the_zones_that_have_them() {
         "locationInfo",
         json!([{"location": "eastus", "zones": ["1", "2"], "zoneDetails": details}]),
     );
-    let catalog = catalog(&[item], &settings(json!({"ultraSSDEnabled": true})));
+    let catalog = catalog(&[item], &inputs(json!({"ultraSSDEnabled": true})));
     assert_eq!(available(&catalog.instance_types()[0]), ["eastus-2 on-demand"]);
 }

@@ -1,10 +1,11 @@
-//! Tells a zone that is down from one that is short of a family, so that it is not learned size by size.
+//! Detects a zone that has no capacity at all. Otherwise every family would have to fail there once.
 
 use std::{collections::BTreeMap, time::Duration};
 
+use tenon_api::Backoff;
 use tokio::time::Instant;
 
-use super::Mark;
+use super::UnavailableOfferings;
 
 /// One or two families are often short in a zone that sells the others.
 const FAMILIES_OF_A_DEAD_ZONE: usize = 3;
@@ -16,32 +17,37 @@ pub(super) struct ZoneFailures(BTreeMap<String, Zone>);
 
 #[derive(Default)]
 struct Zone {
-    /// The families that have failed since the zone last allocated a VM, each with the end of its own mark.
+    /// The families that have failed since the zone last allocated a VM, each with the time until which it is avoided.
     families: BTreeMap<String, Instant>,
-    /// For how long the whole zone was last avoided, and until when.
-    avoided: Option<(Duration, Instant)>,
+    /// The last avoidance of the whole zone: how many came before it in a row, and when it ends.
+    avoided: Option<(u32, Instant)>,
 }
 
 impl ZoneFailures {
-    /// Takes the mark of a refused launch, and returns one for its whole zone if that now looks dead. Each time that
-    /// the first launch after it fails too, it lasts twice as long, up to the `lifetime` of a family's.
-    pub fn failed(&mut self, mark: &Mark, lifetime: Duration, now: Instant) -> Option<(Mark, Duration)> {
-        let (name, family) = mark.zonal_shortage()?;
+    /// Records a refused launch, whose offerings are avoided for `lifetime`. Returns the whole zone if that is to be
+    /// avoided too, and for how long. That time doubles, up to `lifetime`, whenever the next launch there fails as well.
+    pub fn failed(
+        &mut self,
+        offerings: &UnavailableOfferings,
+        lifetime: Duration,
+        now: Instant,
+    ) -> Option<(UnavailableOfferings, Duration)> {
+        let (name, family) = offerings.zonal_shortage()?;
         let zone = self.0.entry(name.to_owned()).or_default();
         zone.families.retain(|_, until| now < *until);
         zone.families.insert(family.to_owned(), now + lifetime);
-        let wait = match zone.avoided {
+        let retries = match zone.avoided {
             Some((_, until)) if now < until => return None,
-            Some((last, until)) if now < until + lifetime => last.saturating_mul(2),
-            _ if zone.families.len() >= FAMILIES_OF_A_DEAD_ZONE => FIRST_AVOIDANCE,
+            Some((retries, until)) if now < until + lifetime => retries.saturating_add(1),
+            _ if zone.families.len() >= FAMILIES_OF_A_DEAD_ZONE => 0,
             _ => return None,
-        }
-        .min(lifetime);
-        zone.avoided = Some((wait, now + wait));
-        Some((Mark::whole_zone(name), wait))
+        };
+        let wait = Backoff::new(FIRST_AVOIDANCE, lifetime).delay(retries);
+        zone.avoided = Some((retries, now + wait));
+        Some((UnavailableOfferings::whole_zone(name), wait))
     }
 
-    pub fn served(&mut self, zone: &str) {
+    pub fn allocated(&mut self, zone: &str) {
         self.0.remove(zone);
     }
 }
@@ -55,11 +61,13 @@ mod tests {
         let (mut zones, start) = (ZoneFailures::default(), Instant::now());
         let fail = |zones: &mut ZoneFailures, zone, family, minute| {
             let verdict = zones.failed(
-                &Mark::shortage(zone, family),
+                &UnavailableOfferings::shortage(zone, family),
                 Duration::from_hours(1),
                 start + Duration::from_mins(minute),
             );
-            verdict.map(|(mark, wait)| (mark == Mark::whole_zone(zone), wait.as_secs() / 60))
+            verdict.map(|(offerings, wait)| {
+                (offerings == UnavailableOfferings::whole_zone(zone), wait.as_secs() / 60)
+            })
         };
         for (zone, family) in [("1", "a"), ("1", "a"), ("1", "b"), ("2", "c"), ("1", "standardNCSv3Family")] {
             assert_eq!(fail(&mut zones, zone, family, 0), None);
@@ -67,7 +75,7 @@ mod tests {
         assert_eq!(fail(&mut zones, "1", "c", 0), Some((true, 5)));
         assert_eq!(fail(&mut zones, "1", "d", 1), None);
         assert_eq!(fail(&mut zones, "1", "e", 6), Some((true, 10)));
-        zones.served("1");
+        zones.allocated("1");
         assert_eq!(fail(&mut zones, "1", "f", 20), None);
     }
 }

@@ -22,15 +22,15 @@ pub struct Bootstrap {
     #[schemars(regex(pattern = r"^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$"))]
     pub api_server_endpoint: Option<String>,
 
-    /// Settings for mode Kubeadm.
+    /// CatalogInputs for mode Kubeadm.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubeadm: Option<KubeadmBootstrap>,
 
-    /// Settings for mode AKS.
+    /// CatalogInputs for mode AKS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub aks: Option<AksBootstrap>,
 
-    /// Settings for mode Custom.
+    /// CatalogInputs for mode Custom.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub custom: Option<CustomBootstrap>,
 }

@@ -30,7 +30,7 @@ pub(crate) fn drift(claim: &NodeClaim, class: &Resolved) -> Drift {
 }
 
 fn identity(claim: &NodeClaim, class: &Resolved) -> Option<String> {
-    let (was, is) = (claim.label(KUBELET_IDENTITY)?, class.settings.labels.get(KUBELET_IDENTITY)?);
+    let (was, is) = (claim.label(KUBELET_IDENTITY)?, class.catalog_inputs.labels.get(KUBELET_IDENTITY)?);
     (!was.eq_ignore_ascii_case(is)).then(|| format!("kubelet identity: {was} → {is}"))
 }
 
@@ -57,7 +57,7 @@ fn version(claim: &NodeClaim, class: &Resolved) -> Option<String> {
 
 fn image(claim: &NodeClaim, class: &Resolved) -> Option<String> {
     let was = claim.status.as_ref()?.image_id.as_deref().filter(|id| !id.is_empty())?;
-    let images = &class.settings.images;
+    let images = &class.catalog_inputs.images;
     if images.iter().any(|image| image.id.eq_ignore_ascii_case(was)) {
         return None;
     }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Architecture, AzureNodeClassSpec, ImageFamily, Problem, ResolvedImage, Version};
+use super::{Architecture, AzureNodeClassSpec, CheckFailure, ImageFamily, ResolvedImage, Version};
 use crate::arm::Arm;
 
 const UBUNTU_GALLERY: &str = "AKSUbuntu-38d80f77-467a-481f-a8d4-09b6d4220bd2";
@@ -105,12 +105,12 @@ pub(super) async fn resolve(
     spec: &AzureNodeClassSpec,
     kubernetes: Version,
     previous: &[ResolvedImage],
-) -> Result<Vec<ResolvedImage>, Problem> {
+) -> Result<Vec<ResolvedImage>, CheckFailure> {
     let mut wanted = Vec::new();
     for image in &spec.images {
         let (definition, pinned) = split_version(&image.id);
         let found: Entry<Definition> =
-            arm.get(&path(arm, definition)).await.map_err(Problem::reading("Image", definition))?;
+            arm.get(&path(arm, definition)).await.map_err(CheckFailure::reading("Image", definition))?;
         wanted.push((describe(definition, found.properties, spec.trusted_launch().is_some())?, pinned));
     }
     if wanted.is_empty() {
@@ -128,7 +128,7 @@ pub(super) async fn resolve(
         images.push(image);
     }
     if spec.trusted_launch().is_some() && !images.iter().any(|image| image.trusted_launch) {
-        return Err(Problem::wrong(
+        return Err(CheckFailure::wrong(
             "ImageUnsuitable",
             "security.trustedLaunch is on, and no image supports it",
         ));
@@ -136,13 +136,13 @@ pub(super) async fn resolve(
     Ok(images)
 }
 
-fn describe(id: &str, definition: Definition, trusted_launch: bool) -> Result<ResolvedImage, Problem> {
+fn describe(id: &str, definition: Definition, trusted_launch: bool) -> Result<ResolvedImage, CheckFailure> {
     let Definition { architecture, hyper_v_generation, features } = definition;
     let demands_trusted_launch = |f: &Feature| {
         f.name.eq_ignore_ascii_case("SecurityType") && f.value.eq_ignore_ascii_case("TrustedLaunch")
     };
     if !trusted_launch && features.iter().flatten().any(demands_trusted_launch) {
-        return Err(Problem::wrong(
+        return Err(CheckFailure::wrong(
             "ImageUnsuitable",
             format!("{id} boots only with Trusted Launch: set security.trustedLaunch.vtpm or secureBoot"),
         ));
@@ -155,8 +155,9 @@ fn describe(id: &str, definition: Definition, trusted_launch: bool) -> Result<Re
     };
     Ok(ResolvedImage {
         id: id.into(),
-        architecture: Architecture::from_azure(architecture.as_deref())
-            .ok_or_else(|| Problem::wrong("ImageUnsuitable", format!("{id} is neither x64 nor Arm64")))?,
+        architecture: Architecture::from_azure(architecture.as_deref()).ok_or_else(|| {
+            CheckFailure::wrong("ImageUnsuitable", format!("{id} is neither x64 nor Arm64"))
+        })?,
         hyper_v_generation: if hyper_v_generation.as_deref() == Some("V2") { 2 } else { 1 },
         nvme: has("DiskControllerTypes", "nvme"),
         trusted_launch: has("SecurityType", "trustedlaunch"),
@@ -168,16 +169,16 @@ async fn version(
     id: &str,
     pinned: Option<&str>,
     current: Option<&str>,
-) -> Result<String, Problem> {
+) -> Result<String, CheckFailure> {
     let collection = format!("{}/versions", path(arm, id));
     let mut versions: Vec<Entry<Publication>> =
-        arm.list(&collection).await.map_err(Problem::reading("Image", id))?;
+        arm.list(&collection).await.map_err(CheckFailure::reading("Image", id))?;
     // A listing that omits the version in use must not drift its nodes: ask for that one by name.
     if let Some(name) =
         pinned.or(current).filter(|name| !versions.iter().any(|version| version.name == *name))
     {
         let found = arm.find(&format!("{collection}/{name}")).await;
-        versions.extend(found.map_err(Problem::reading("Image", id))?);
+        versions.extend(found.map_err(CheckFailure::reading("Image", id))?);
     }
     let chosen = match pinned {
         Some(name) => versions.into_iter().find(|version| version.name == name),
@@ -188,7 +189,7 @@ async fn version(
     };
     chosen.map(|version| version.name).ok_or_else(|| {
         let which = pinned.map_or(format!("in {}", arm.scope.location), str::to_owned);
-        Problem::wrong("ImageNotFound", format!("{id} has no version {which}"))
+        CheckFailure::wrong("ImageNotFound", format!("{id} has no version {which}"))
     })
 }
 

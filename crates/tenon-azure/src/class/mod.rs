@@ -1,25 +1,38 @@
 //! `AzureNodeClass`, and the controller that checks it against Azure and the cluster.
+//!
+//! The watch fills `cache`. For each class that changes or is due, `reconcile` asks `step` what to do next, and does
+//! it through `resolve` (the checks) or `writes`.
 
+pub mod aks;
 mod bootstrap;
-mod controller;
+mod cache;
 mod drift;
-mod foresight;
+mod drift_prediction;
 mod hash;
 mod images;
 mod kubelet;
+mod reconcile;
 mod resolve;
 mod spec;
 mod status;
+mod step;
 mod version;
+mod writes;
 
 pub use self::{
-    bootstrap::*, foresight::foreseen_drift, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*,
+    bootstrap::*,
+    drift_prediction::{predicted_drift, predicted_drift as foreseen_drift},
+    hash::HASH_VERSION,
+    kubelet::Kubelet,
+    spec::*,
+    status::*,
 };
 pub(crate) use self::{
-    controller::{Classes, Controller},
+    cache::ClassCache,
     drift::{annotations, drift},
     hash::Fingerprint,
-    resolve::{Checks, Problem, Resolved, Resolver},
+    reconcile::ClassController,
+    resolve::{CheckFailure, Checks, Resolved, Resolver},
     version::Version,
 };
 

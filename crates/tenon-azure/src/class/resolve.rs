@@ -2,27 +2,27 @@
 
 use std::sync::Arc;
 
-use kube::Client;
 use serde_json::Value;
 use tenon_api::{Condition, Status, names::condition::VALIDATION_SUCCEEDED};
+use tenon_runtime::Client;
 
 use super::{AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ResolvedImage, Version, images};
 use crate::{
     arm::{Arm, ArmError, segment},
     bootstrap::{self, AksCluster, ApiServer},
-    catalog::Settings,
+    catalog::CatalogInputs,
     options::Options,
 };
 
 /// Why a check did not pass.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Problem {
+pub(crate) struct CheckFailure {
     /// `None` when the check could not be made, which says nothing about the class.
     pub reason: Option<String>,
     pub message: String,
 }
 
-impl Problem {
+impl CheckFailure {
     pub fn wrong(reason: &str, message: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), message: message.into() }
     }
@@ -53,12 +53,12 @@ pub(crate) struct Resolved {
     pub subnet_id: String,
     pub api_server: ApiServer,
     pub aks: Option<AksCluster>,
-    pub settings: Settings,
+    pub catalog_inputs: CatalogInputs,
 }
 
 impl Resolved {
     pub fn revision(&self) -> String {
-        let images: Vec<_> = self.settings.images.iter().map(|image| image.id.as_str()).collect();
+        let images: Vec<_> = self.catalog_inputs.images.iter().map(|image| image.id.as_str()).collect();
         crate::sha256_hex(format!("{} {} {}", self.hash, self.version, images.join(" ")).as_bytes())[..16]
             .into()
     }
@@ -76,29 +76,54 @@ impl Resolved {
 
 pub(crate) struct Checks {
     /// By condition type.
-    pub outcomes: [(&'static str, Option<Problem>); 5],
+    pub outcomes: [(&'static str, Option<CheckFailure>); 5],
     pub resolved: Option<Arc<Resolved>>,
 }
 
 impl Checks {
-    /// The first thing known to be wrong.
-    pub fn fault(&self) -> Option<&Problem> {
+    /// The first check that showed the class to be wrong, as opposed to one that could not be made.
+    pub fn definite_failure(&self) -> Option<&CheckFailure> {
         self.outcomes
             .iter()
-            .filter_map(|(_, problem)| problem.as_ref())
-            .find(|problem| problem.reason.is_some())
+            .filter_map(|(_, failure)| failure.as_ref())
+            .find(|failure| failure.reason.is_some())
     }
 
     pub fn conditions(&self) -> impl Iterator<Item = Condition> {
-        self.outcomes.iter().map(|(kind, problem)| match problem {
+        self.outcomes.iter().map(|(kind, failure)| match failure {
             None => Condition::met(kind, ""),
-            Some(Problem { reason: Some(reason), message }) => {
+            Some(CheckFailure { reason: Some(reason), message }) => {
                 Condition::new(kind, Status::False, reason, message)
             }
-            Some(Problem { reason: None, message }) => {
+            Some(CheckFailure { reason: None, message }) => {
                 Condition::new(kind, Status::Unknown, "CheckFailed", message)
             }
         })
+    }
+}
+
+#[cfg(test)]
+impl Checks {
+    const KINDS: [&str; 5] = ["A", "B", "C", "D", "E"];
+
+    pub fn passed() -> Self {
+        let spec = AzureNodeClassSpec::default();
+        let resolved = Resolved {
+            name: "default".into(),
+            fingerprint: Fingerprint::of(&spec),
+            spec,
+            hash: "hash".into(),
+            version: Version::parse("1.34.0").unwrap(),
+            subnet_id: String::new(),
+            api_server: ApiServer { endpoint: String::new(), ca_pem: String::new(), ca_pins: Vec::new() },
+            aks: None,
+            catalog_inputs: CatalogInputs::default(),
+        };
+        Self { outcomes: Self::KINDS.map(|kind| (kind, None)), resolved: Some(resolved.into()) }
+    }
+
+    pub fn failed(failure: CheckFailure) -> Self {
+        Self { outcomes: Self::KINDS.map(|kind| (kind, Some(failure.clone()))), resolved: None }
     }
 }
 
@@ -126,7 +151,7 @@ impl Resolver {
             let version = self.version(&spec).await;
             let images = match &version {
                 Ok(version) => images::resolve(&self.arm, &spec, *version, previous).await,
-                Err(_) => Err(Problem::unknown("images depend on the Kubernetes version")),
+                Err(_) => Err(CheckFailure::unknown("images depend on the Kubernetes version")),
             };
             (version, images)
         };
@@ -135,7 +160,7 @@ impl Resolver {
             if with_secret {
                 bootstrap::template_secrets(&self.client, &spec).await?;
             }
-            Ok::<_, Problem>(api_server)
+            Ok::<_, CheckFailure>(api_server)
         };
         let ((version, images), network, api_server) = tokio::join!(software, self.network(&spec), joining);
 
@@ -146,7 +171,7 @@ impl Resolver {
             ("SubnetsReady", network.as_ref().err().cloned()),
             ("BootstrapReady", api_server.as_ref().err().cloned()),
         ];
-        let (Ok(settings), Ok(version), Ok(images), Ok((subnet_id, aks)), Ok(api_server)) =
+        let (Ok(catalog_inputs), Ok(version), Ok(images), Ok((subnet_id, aks)), Ok(api_server)) =
             (valid, version, images, network, api_server)
         else {
             return Checks { outcomes, resolved: None };
@@ -154,10 +179,10 @@ impl Resolver {
         let fingerprint = Fingerprint::of(&spec);
         let resolved = Resolved {
             name: class.metadata.name.clone().unwrap_or_default(),
-            settings: Settings {
+            catalog_inputs: CatalogInputs {
                 images,
                 labels: bootstrap::labels(&spec, aks.as_ref(), Some(version)),
-                ..settings
+                ..catalog_inputs
             },
             hash: fingerprint.hash(),
             fingerprint,
@@ -171,8 +196,8 @@ impl Resolver {
     }
 
     /// What the CRD's schema cannot check.
-    fn validate(&self, spec: &AzureNodeClassSpec) -> Result<Settings, Problem> {
-        let wrong = |message: String| Problem::wrong("AzureNodeClassValidationFailed", message);
+    fn validate(&self, spec: &AzureNodeClassSpec) -> Result<CatalogInputs, CheckFailure> {
+        let wrong = |message: String| CheckFailure::wrong("AzureNodeClassValidationFailed", message);
         if spec.bootstrap.mode == BootstrapMode::Aks {
             if spec.bootstrap.aks.as_ref().is_none_or(|aks| aks.kubelet_identity.is_none()) {
                 return Err(wrong(
@@ -190,32 +215,36 @@ impl Resolver {
             )));
         }
         bootstrap::rehearse(spec).map_err(wrong)?;
-        Settings::from_class(spec).map_err(|error| wrong(error.to_string()))
+        CatalogInputs::from_class(spec).map_err(|error| wrong(error.to_string()))
     }
 
-    async fn version(&self, spec: &AzureNodeClassSpec) -> Result<Version, Problem> {
-        let unknown =
-            |cause: String| Problem::unknown(format!("cannot read the control plane's version: {cause}"));
-        let info = crate::in_time(self.client.apiserver_version()).await.map_err(unknown)?;
+    async fn version(&self, spec: &AzureNodeClassSpec) -> Result<Version, CheckFailure> {
+        let unknown = |cause: String| {
+            CheckFailure::unknown(format!("cannot read the control plane's version: {cause}"))
+        };
+        let info = self.client.apiserver_version().await.map_err(crate::api_cause).map_err(unknown)?;
         let control_plane = Version::parse(&info.git_version).ok_or_else(|| unknown(info.git_version))?;
         control_plane.for_nodes(spec.kubernetes_version.as_deref())
     }
 
-    async fn network(&self, spec: &AzureNodeClassSpec) -> Result<(String, Option<AksCluster>), Problem> {
+    async fn network(&self, spec: &AzureNodeClassSpec) -> Result<(String, Option<AksCluster>), CheckFailure> {
         let subnet =
             spec.vnet_subnet_id.clone().filter(|id| segment(id, "subnets").is_some()).ok_or_else(|| {
-                Problem::wrong(
+                CheckFailure::wrong(
                     "SubnetNotSet",
                     "set vnetSubnetID, or the controller's --azure-subnet-id, to a subnet's ID",
                 )
             })?;
-        self.arm.get::<serde::de::IgnoredAny>(&subnet).await.map_err(Problem::reading("Subnet", &subnet))?;
+        self.arm
+            .get::<serde::de::IgnoredAny>(&subnet)
+            .await
+            .map_err(CheckFailure::reading("Subnet", &subnet))?;
         if spec.bootstrap.mode != BootstrapMode::Aks {
             return Ok((subnet, None));
         }
 
         let vnet_id = subnet.rsplitn(3, '/').last().unwrap_or_default();
-        let vnet: Value = self.arm.get(vnet_id).await.map_err(Problem::reading("Subnet", vnet_id))?;
+        let vnet: Value = self.arm.get(vnet_id).await.map_err(CheckFailure::reading("Subnet", vnet_id))?;
         let scope = &self.arm.scope;
         let aks = AksCluster {
             tenant_id: self.options.tenant_id.clone().unwrap_or_default(),
@@ -229,20 +258,20 @@ impl Resolver {
                 None => self.aks_security_group().await?,
             },
         };
-        aks.check_labels(spec).map_err(|message| Problem::wrong("SubnetUnsuitable", message))?;
+        aks.check_labels(spec).map_err(|message| CheckFailure::wrong("SubnetUnsuitable", message))?;
         Ok((subnet, Some(aks)))
     }
 
-    async fn aks_security_group(&self) -> Result<String, Problem> {
+    async fn aks_security_group(&self) -> Result<String, CheckFailure> {
         let collection = self.arm.scope.in_group("Microsoft.Network/networkSecurityGroups");
         let groups: Vec<Value> =
-            self.arm.list(&collection).await.map_err(Problem::reading("SecurityGroup", &collection))?;
+            self.arm.list(&collection).await.map_err(CheckFailure::reading("SecurityGroup", &collection))?;
         let mut names = groups.iter().filter_map(|group| group["name"].as_str());
         let name = names
             .find(|name| name.starts_with("aks-agentpool-") && name.ends_with("-nsg"))
             .ok_or_else(|| {
                 let group = &self.arm.scope.resource_group;
-                Problem::wrong(
+                CheckFailure::wrong(
                     "SecurityGroupNotFound",
                     format!("{group} has no aks-agentpool-*-nsg: set networkSecurityGroupID"),
                 )

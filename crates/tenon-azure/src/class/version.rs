@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::Problem;
+use super::CheckFailure;
 
 /// A Kubernetes or image version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,10 +22,10 @@ impl Version {
     }
 
     /// The version for new nodes, given the control plane's.
-    pub fn for_nodes(self, pinned: Option<&str>) -> Result<Self, Problem> {
+    pub fn for_nodes(self, pinned: Option<&str>) -> Result<Self, CheckFailure> {
         let Some(text) = pinned else { return Ok(self) };
         let wrong = |why: &str| {
-            Problem::wrong(
+            CheckFailure::wrong(
                 "KubernetesVersionUnsupported",
                 format!("kubernetesVersion {text} {why} the control plane's {self}"),
             )

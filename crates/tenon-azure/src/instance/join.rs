@@ -6,15 +6,15 @@ use azure_core::auth::Secret;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 use tenon_api::{Labels, NodeClaim, Taint};
-use tenon_cloud::{CloudError, InstanceState, Write};
+use tenon_cloud::{CloudError, InstanceState};
+use tenon_runtime::Write;
 
 use super::{
-    Launcher, request,
+    Address, Launcher, request,
     resource::{EXTENSION, EXTENSION_FAILED, Resource, Script},
-    vm_name,
 };
 use crate::{
-    arm::{ArmError, Kind, Pace},
+    arm::{ArmError, Kind, PollBackoff},
     bootstrap::{self, Join, Route, ScriptFailure},
     catalog::Sku,
     class::{Resolved, Version, annotation},
@@ -22,27 +22,33 @@ use crate::{
 };
 
 impl Launcher {
-    pub async fn bootstrap(&self, claim: &NodeClaim, class: &Resolved) -> Result<(), CloudError> {
+    pub async fn bootstrap(
+        &self,
+        claim: &NodeClaim,
+        address: &Address<'_>,
+        class: &Resolved,
+    ) -> Result<(), CloudError> {
         let route = Route::of(&class.spec);
         if route == (Route::CustomData { watcher: None }) {
             return Ok(());
         }
-        let mut pace = Pace::new(&self.arm);
+        let mut backoff = PollBackoff::new(&self.arm);
         loop {
-            // A read can miss a new VM. The write below cannot, so that one decides whether it is gone.
-            let vm = self.inventory.find(Kind::Vm, claim.name()).await?;
+            // Azure can answer 404 to a read of a new VM, but not to a write. So if none is found, the write of the
+            // extension decides whether it is gone.
+            let vm = self.inventory.find(Kind::Vm, address).await?;
             if let Some(vm) = &vm {
-                let alive = vm.instance(claim.name(), &self.arm.scope).state == InstanceState::Alive;
-                if !alive || self.inventory.owner.claim_of(vm) != Some(claim.name()) {
+                let alive = vm.instance(address).state == InstanceState::Alive;
+                if !alive || !self.inventory.owner.owns(vm, address) {
                     return Err(CloudError::Gone);
                 }
             } else {
                 // Writing the extension again would revoke the token of a script that is running.
-                self.inventory.confirm_no_vm(claim.name()).await?;
+                self.inventory.confirm_no_vm(address).await?;
             }
             match vm.as_ref().map_or(Script::Absent, Resource::script) {
-                Script::Absent => return self.run_extension(claim, class, route).await,
-                Script::Running => pace.wait(None).await?,
+                Script::Absent => return self.run_extension(claim, address, class, route).await,
+                Script::Running => backoff.wait(None).await?,
                 Script::Succeeded => return Ok(()),
                 Script::Failed(message) => return Err(failure(&message, class)),
             }
@@ -52,6 +58,7 @@ impl Launcher {
     async fn run_extension(
         &self,
         claim: &NodeClaim,
+        address: &Address<'_>,
         class: &Resolved,
         route: Route,
     ) -> Result<(), CloudError> {
@@ -60,16 +67,16 @@ impl Launcher {
             Route::Script => {
                 let size = claim.label(tenon_api::names::label::INSTANCE_TYPE).unwrap_or_default();
                 let sku = self
-                    .market
+                    .catalog
                     .sku(size)
                     .ok_or_else(|| CloudError::retry(format!("the size {size:?} is not listed")))?;
                 let script = self
-                    .payload(claim, &claim.metadata.labels.clone().unwrap_or_default(), class, &sku)
+                    .payload(claim, address, &claim.metadata.labels.clone().unwrap_or_default(), class, &sku)
                     .await?;
                 json!({"script": BASE64_STANDARD.encode(script.secret())})
             }
         };
-        let id = format!("{}/extensions/{EXTENSION}", self.arm.scope.id(Kind::Vm, &vm_name(claim.name())));
+        let id = format!("{}/extensions/{EXTENSION}", address.id(Kind::Vm));
         // The VM is paid for already, so a pause does not keep it from joining.
         let operation =
             self.arm.put(&id, &request::extension(&self.arm.scope.location, settings), Write::Upkeep).await;
@@ -87,11 +94,11 @@ impl Launcher {
     pub(super) async fn payload(
         &self,
         claim: &NodeClaim,
+        address: &Address<'_>,
         labels: &Labels,
         class: &Resolved,
         sku: &Sku,
     ) -> Result<Secret, CloudError> {
-        let name = vm_name(claim.name());
         let node = &claim.spec.node;
         let mut taints = vec![Taint::unregistered()];
         for taint in node.taints().iter().chain(node.startup_taints()) {
@@ -103,14 +110,14 @@ impl Launcher {
             .annotation(annotation::KUBERNETES_VERSION)
             .and_then(Version::parse)
             .unwrap_or(class.version);
-        let mut kubelet_flags = class.settings.kubelet_flags(sku);
+        let mut kubelet_flags = class.catalog_inputs.kubelet_flags(sku);
         kubelet_flags.extend(class.spec.kubelet.iter().flat_map(|kubelet| kubelet.flags(version)));
         let secrets = self.template_secrets(class).await?;
         let token = self.tokens.issue(claim.name(), &class.spec).await?;
         let join = Join {
             class: &class.spec,
-            node_name: &name,
-            provider_id: &self.arm.scope.provider_id(&name),
+            node_name: &address.node_name(),
+            provider_id: &address.provider_id(),
             vm_size: &sku.name,
             kubernetes_version: &version.to_string(),
             nvidia_gpu: labels.get(GPU_MANUFACTURER).is_some_and(|vendor| vendor == "nvidia"),
@@ -131,7 +138,7 @@ impl Launcher {
     ) -> Result<BTreeMap<String, String>, CloudError> {
         bootstrap::template_secrets(&self.client, &class.spec)
             .await
-            .map_err(|problem| CloudError::retry(problem.message))
+            .map_err(|failure| CloudError::retry(failure.message))
     }
 }
 

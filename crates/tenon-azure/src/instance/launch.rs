@@ -1,25 +1,25 @@
 //! Creates a claim's VM, or adopts the one that it has.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use kube::Client;
 use tenon_api::{Choice, Labels, NodeClaim};
-use tenon_cloud::{CloudError, Instance, Write};
+use tenon_cloud::{CloudError, Instance};
 use tenon_planner::Catalog;
+use tenon_runtime::{Client, Write};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{
-    Inventory, Pools,
+    Address, BackendPoolCache, Inventory,
+    attempt::Attempt,
     request::Machine,
     resource::Resource,
     tags::{CLASS_HASH, KUBERNETES_VERSION},
-    vm_name,
 };
 use crate::{
-    arm::{Arm, ArmError, Kind, Pace, Refusal},
+    arm::{Arm, ArmError, Kind, PollBackoff, Refusal},
     bootstrap::{Route, Tokens},
-    catalog::{Mark, Market, Reservation, Verdict, judge},
+    catalog::{LiveCatalog, QuotaHold, Reaction, reaction_to},
     class::{self, Resolved},
     options::Options,
 };
@@ -28,136 +28,160 @@ pub(crate) struct Launcher {
     pub arm: Arc<Arm>,
     pub client: Client,
     pub options: Arc<Options>,
-    pub market: Arc<Market>,
+    pub catalog: Arc<LiveCatalog>,
     pub inventory: Arc<Inventory>,
     pub tokens: Tokens,
-    pub pools: Pools,
+    pub backend_pools: BackendPoolCache,
 }
 
 impl Launcher {
-    /// `refusal` is why the class may launch nothing new, if it may not.
+    /// `launch_error` is why no new VM may be created now, if there is a reason. It does not stop an adoption.
     pub async fn create(
         &self,
         claim: &NodeClaim,
         choice: &Choice,
         class: &Resolved,
-        refusal: Option<CloudError>,
+        launch_error: Option<CloudError>,
     ) -> Result<Instance, CloudError> {
-        if let Some(vm) = self.settled_vm(claim.name()).await? {
-            info!(claim = claim.name(), vm = vm.name, "adopted an existing VM");
-            let version = vm.tag(KUBERNETES_VERSION).map_or(class.version.to_string(), str::to_owned);
-            let annotations = class::annotations(class, vm.tag(CLASS_HASH).unwrap_or(&class.hash), &version);
-            return Ok(described(
-                Instance { annotations, ..vm.instance(claim.name(), &self.arm.scope) },
-                &*self.catalog(class)?,
-            ));
+        let address = self.inventory.derived_address(claim.name());
+        match (self.existing_vm(&address).await?, launch_error) {
+            (Some(vm), _) => self.adopt(&vm, &address, class),
+            (None, Some(error)) => Err(error),
+            (None, None) => self.launch(claim, &address, choice, class).await,
         }
-        if let Some(refusal) = refusal {
-            return Err(refusal);
-        }
+    }
 
+    /// The VM's tags say which version of the class it was built from, so adoption hides no drift.
+    fn adopt(&self, vm: &Resource, address: &Address<'_>, class: &Resolved) -> Result<Instance, CloudError> {
+        info!(claim = address.claim, vm = vm.name, "adopted an existing VM");
+        let version = vm.tag(KUBERNETES_VERSION).map_or(class.version.to_string(), str::to_owned);
+        let annotations = class::annotations(class, vm.tag(CLASS_HASH).unwrap_or(&class.hash), &version);
+        Ok(with_catalog_data(Instance { annotations, ..vm.instance(address) }, &*self.catalog_of(class)?))
+    }
+
+    async fn launch(
+        &self,
+        claim: &NodeClaim,
+        address: &Address<'_>,
+        choice: &Choice,
+        class: &Resolved,
+    ) -> Result<Instance, CloudError> {
         let unavailable =
             |code: &str, message: String| CloudError::Unavailable { code: code.into(), message };
         let not_offered = || unavailable("OfferingUnavailable", format!("{choice} is not on offer"));
-        let catalog = self.catalog(class)?;
+        let catalog = self.catalog_of(class)?;
         catalog.find(choice).filter(|(_, offering)| offering.available).ok_or_else(not_offered)?;
-        let sku = self.market.sku(&choice.instance_type).ok_or_else(not_offered)?;
-        let image = class.settings.image_for(&sku).ok_or_else(not_offered)?;
-        let reservation = (self.market.reserve(claim.name(), choice)).map_err(|quota| {
+        let sku = self.catalog.sku(&choice.instance_type).ok_or_else(not_offered)?;
+        let image = class.catalog_inputs.image_for(&sku).ok_or_else(not_offered)?;
+        let quota = (self.catalog.hold_quota(claim.name(), choice)).map_err(|quota| {
             unavailable("QuotaExhausted", format!("the vCPU quota {quota} has no room for {choice}"))
         })?;
 
-        let name = vm_name(claim.name());
         let instance = Instance {
             claim: claim.name().into(),
-            provider_id: self.arm.scope.provider_id(&name),
+            provider_id: address.provider_id(),
             choice: choice.clone(),
             created_at: Some(tenon_runtime::now()),
             image_id: Some(image.id.clone()),
             annotations: class::annotations(class, &class.hash, &class.version.to_string()),
             ..Instance::default()
         };
-        let instance = described(instance, &catalog);
-        let mut machine = Machine {
-            scope: &self.arm.scope,
-            name: &name,
+        let instance = with_catalog_data(instance, &catalog);
+        let custom_data = if Route::of(&class.spec) == Route::Script {
+            // The script is rendered once the VM exists. A Secret that cannot be read must fail before it is bought.
+            self.template_secrets(class).await?;
+            None
+        } else {
+            let mut labels = tenon_planner::launch::own_labels(claim, &catalog);
+            labels.extend(instance.labels.clone());
+            Some(self.payload(claim, address, &labels, class, &sku).await?)
+        };
+        let machine = Machine {
+            scope: &address.scope,
+            name: &address.name,
             class,
             sku: &sku,
             choice,
             image,
-            placement: class.settings.ephemeral_placement(&sku),
+            placement: class.catalog_inputs.ephemeral_placement(&sku),
             tags: self.inventory.owner.tags(claim.name(), class),
-            custom_data: None,
+            custom_data,
         };
-        if Route::of(&class.spec) == Route::Script {
-            // The script is rendered later, when the VM is paid for.
-            self.template_secrets(class).await?;
-        } else {
-            let mut labels = tenon_planner::launch::own_labels(claim, &catalog);
-            labels.extend(instance.labels.clone());
-            machine.custom_data = Some(self.payload(claim, &labels, class, &sku).await?);
-        }
+        self.allocate(machine, address, &quota).await.map(|()| instance)
+    }
 
-        let attempt = Attempt { market: &self.market, choice, began: Some(Instant::now()) };
-        let built = self.build(&mut machine, &reservation).await;
+    /// Creates the machine, and tells the catalog what the outcome shows about the offering.
+    async fn allocate(
+        &self,
+        mut machine: Machine<'_>,
+        address: &Address<'_>,
+        quota: &QuotaHold<'_>,
+    ) -> Result<(), CloudError> {
+        let choice = machine.choice;
+        let attempt = Attempt::new(choice, Instant::now(), |offerings, lifetime| {
+            self.catalog.avoid(offerings, lifetime)
+        });
+        let outcome = self.put_nic_and_vm(&mut machine, quota).await;
         attempt.end();
-        match built {
+        match outcome {
             Ok(()) => {
-                self.market.zone_served(&choice.zone);
-                Ok(instance)
+                self.catalog.zone_has_capacity(&choice.zone);
+                Ok(())
             }
-            Err(ArmError::Refused(refusal)) if refusal.status < 500 => {
+            Err(ArmError::Refused(refusal)) if !refusal.is_server_error() => {
                 let error = self.react(&refusal, choice);
-                // A refused request leaves no VM; a failed operation leaves one that holds the name.
-                if refusal.status == 0 {
-                    self.discard(claim.name()).await?;
+                // A refused request leaves no VM. An operation that failed later leaves one, which has the name.
+                if refusal.status.is_none() {
+                    self.discard(address).await?;
                 }
-                self.market.vacated(claim.name());
+                self.catalog.free_quota(address.claim);
                 Err(error)
             }
             Err(error) => Err(error.into()),
         }
     }
 
-    fn catalog(&self, class: &Resolved) -> Result<Arc<Catalog>, CloudError> {
-        self.market
-            .catalog(&class.settings)
+    fn catalog_of(&self, class: &Resolved) -> Result<Arc<Catalog>, CloudError> {
+        self.catalog
+            .for_class(&class.catalog_inputs)
             .ok_or_else(|| CloudError::retry("Azure's VM sizes are not known yet"))
     }
 
-    /// The claim's VM once its creation has ended well. One whose creation failed is removed.
-    async fn settled_vm(&self, claim: &str) -> Result<Option<Resource>, CloudError> {
-        let mut pace = Pace::new(&self.arm);
-        while let Some(vm) = self.inventory.find(Kind::Vm, claim).await? {
-            self.check_ours(Kind::Vm, &vm, claim)?;
+    /// The VM that an earlier call created, as before a crash. This waits while the VM is being created or deleted,
+    /// and deletes one whose creation failed.
+    async fn existing_vm(&self, address: &Address<'_>) -> Result<Option<Resource>, CloudError> {
+        let mut backoff = PollBackoff::new(&self.arm);
+        while let Some(vm) = self.inventory.find(Kind::Vm, address).await? {
+            self.check_ours(Kind::Vm, &vm, address)?;
             if let Some(refusal) = vm.failed_create() {
                 self.react(&refusal, &vm.choice(&self.arm.scope));
-                self.discard(claim).await?;
-                self.market.vacated(claim);
+                self.discard(address).await?;
+                self.catalog.free_quota(address.claim);
                 return Ok(None);
             }
             if !vm.is("Creating") && !vm.is("Deleting") {
                 return Ok(Some(vm));
             }
-            pace.wait(None).await?;
+            backoff.wait(None).await?;
         }
-        // Launching again would replace the token in the custom data of a VM that the read missed.
-        let nic = self.inventory.confirm_no_vm(claim).await?;
-        nic.map_or(Ok(()), |nic| self.check_ours(Kind::Nic, &nic, claim)).map(|()| None)
+        // If the read missed a VM, launching again would revoke the token that is in that VM's custom data.
+        let nic = self.inventory.confirm_no_vm(address).await?;
+        nic.map_or(Ok(()), |nic| self.check_ours(Kind::Nic, &nic, address)).map(|()| None)
     }
 
-    /// A launch would overwrite whatever has the claim's name.
-    fn check_ours(&self, kind: Kind, resource: &Resource, claim: &str) -> Result<(), CloudError> {
-        if self.inventory.owner.claim_of(resource) == Some(claim) {
+    /// A launch would overwrite whatever is at the address.
+    fn check_ours(&self, kind: Kind, resource: &Resource, address: &Address<'_>) -> Result<(), CloudError> {
+        if self.inventory.owner.owns(resource, address) {
             return Ok(());
         }
         Err(CloudError::Invalid(format!("the {kind} {} exists and is not this cluster's", resource.name)))
     }
 
-    async fn build(&self, machine: &mut Machine<'_>, reservation: &Reservation<'_>) -> Result<(), ArmError> {
+    async fn put_nic_and_vm(&self, machine: &mut Machine<'_>, quota: &QuotaHold<'_>) -> Result<(), ArmError> {
         let asked = Instant::now();
         match self.put_nic(machine, None).await {
             Err(ArmError::Refused(refusal)) if refusal.code == "InvalidResourceReference" => {
+                // A backend pool was deleted since the load balancers were listed.
                 self.put_nic(machine, Some(asked)).await?;
             }
             other => other?,
@@ -176,66 +200,36 @@ impl Launcher {
                 other => break other?,
             }
         };
-        reservation.accepted();
+        quota.accepted();
         operation.finish(&self.arm).await
     }
 
     async fn put_nic(&self, machine: &Machine<'_>, listed_after: Option<Instant>) -> Result<(), ArmError> {
-        let pools = self.pools.of(&self.arm, &machine.class.spec, listed_after).await?;
+        let pools = self.backend_pools.of(&self.arm, &machine.class.spec, listed_after).await?;
         let id = self.arm.scope.id(Kind::Nic, machine.name);
         self.arm.put(&id, &machine.nic(&pools), Write::Launch).await?.finish(&self.arm).await
     }
 
-    /// Marks what the refusal rules out, and says what the caller should do next.
+    /// Avoids the offerings that the refusal rules out, and returns the error that tells the caller what to do next.
     fn react(&self, refusal: &Refusal, choice: &Choice) -> CloudError {
         let (code, message) = (refusal.code.clone(), refusal.message.clone());
-        let sku = self.market.sku(&choice.instance_type);
-        match sku.map_or(Verdict::Other, |sku| judge(refusal, &sku, choice, &self.options)) {
-            Verdict::Avoid(mark, lifetime) => {
-                info!(%choice, code, ?mark, ?lifetime, "avoiding offerings after a refused launch");
-                self.market.avoid(mark, lifetime);
+        let sku = self.catalog.sku(&choice.instance_type);
+        match sku.map_or(Reaction::Other, |sku| reaction_to(refusal, &sku, choice, &self.options)) {
+            Reaction::Avoid(offerings, lifetime) => {
+                info!(%choice, code, ?offerings, ?lifetime, "avoiding offerings after a refused launch");
+                self.catalog.avoid(offerings, lifetime);
                 CloudError::Unavailable { code, message }
             }
-            Verdict::Exhausted => CloudError::Exhausted { code, message },
-            Verdict::Other if matches!(refusal.status, 400 | 403 | 404) && !is_transient(refusal) => {
+            Reaction::Exhausted => CloudError::Exhausted { code, message },
+            Reaction::Other if refusal.is_definite() && !is_transient(refusal) => {
                 CloudError::Invalid(format!("Azure refused the launch: {refusal}"))
             }
-            Verdict::Other => CloudError::retry(refusal),
+            Reaction::Other => CloudError::retry(refusal),
         }
     }
 
-    async fn discard(&self, claim: &str) -> Result<(), ArmError> {
-        self.inventory
-            .start_deleting(Kind::Vm, &vm_name(claim), Write::Discard)
-            .await?
-            .finish(&self.arm)
-            .await
-    }
-}
-
-/// A create that is abandoned while Azure still works on it gets no refusal to learn from. If it took long, the
-/// next claim should try another offering.
-struct Attempt<'a> {
-    market: &'a Market,
-    choice: &'a Choice,
-    began: Option<Instant>,
-}
-
-impl Attempt<'_> {
-    const SLOW: Duration = Duration::from_mins(3);
-    const AVOIDANCE: Duration = Duration::from_mins(5);
-
-    fn end(mut self) {
-        self.began = None;
-    }
-}
-
-impl Drop for Attempt<'_> {
-    fn drop(&mut self) {
-        if self.began.is_some_and(|began| began.elapsed() >= Self::SLOW) {
-            info!(choice = %self.choice, "avoiding an offering whose launch did not end");
-            self.market.avoid(Mark::offering(self.choice), Self::AVOIDANCE);
-        }
+    async fn discard(&self, address: &Address<'_>) -> Result<(), ArmError> {
+        self.inventory.start_deleting(Kind::Vm, address, Write::Discard).await?.finish(&self.arm).await
     }
 }
 
@@ -249,8 +243,9 @@ fn is_transient(refusal: &Refusal) -> bool {
     refusal.code.starts_with("Nic") || refusal.code.starts_with("Retryable")
 }
 
-/// Adds what the catalog knows. An adopted VM's size may have left it.
-fn described(mut instance: Instance, catalog: &Catalog) -> Instance {
+/// Adds the labels, capacity and allocatable of the size. An adopted VM's size may no longer be in the catalog, and
+/// then gets only its basic labels.
+fn with_catalog_data(mut instance: Instance, catalog: &Catalog) -> Instance {
     use tenon_api::names::label::{CAPACITY_TYPE, INSTANCE_TYPE, ZONE};
     let Choice { instance_type, zone, capacity_type } = instance.choice.clone();
     instance.labels = Labels::from([

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer};
 use tenon_api::Choice;
 use tenon_cloud::{Instance, InstanceState};
 
-use super::tags::Tags;
+use super::{Address, tags::Tags};
 use crate::{
     arm::{Refusal, Scope},
     catalog::{capacity_type, zone_label},
@@ -174,13 +174,13 @@ impl Resource {
         }
     }
 
-    pub fn instance(&self, claim: &str, scope: &Scope) -> Instance {
+    pub fn instance(&self, address: &Address<'_>) -> Instance {
         let image =
             self.properties.storage_profile.as_ref().and_then(|profile| profile.image_reference.as_ref());
         Instance {
-            claim: claim.into(),
-            provider_id: scope.provider_id(&super::vm_name(claim)),
-            choice: self.choice(scope),
+            claim: address.claim.into(),
+            provider_id: address.provider_id(),
+            choice: self.choice(&address.scope),
             state: match self.power() {
                 _ if self.is("Deleting") => InstanceState::Deleting,
                 Some("deallocated" | "deallocating") => InstanceState::Stopped,

@@ -9,15 +9,26 @@ use super::{
     inventory::KINDS,
     resource::Resource,
     tags::{self, Tags},
-    vm_name,
 };
 use crate::arm::{ArmError, Kind};
 
+/// For each kind of resource. It leaves most of the subscription's burst of 200 writes to launches.
 const MOST_WRITES_A_PASS: usize = 60;
-/// Azure Policy can undo a write that it accepts. More than one, since a write shows late.
+/// Azure Policy can undo a write that was accepted, so the tries must end. One is too few, since a listing can lag
+/// behind a write that worked.
 const MOST_TRIES: u8 = 3;
 
-/// Lasts as long as one version of a class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RetagOutcome {
+    /// Every resource has the class's tags.
+    Done,
+    /// The pass wrote tags, and a later one must see whether they stayed.
+    InProgress,
+    /// The only resources with wrong tags are those that have had all their tries.
+    GaveUp,
+}
+
+/// Lasts as long as one generation of a class.
 #[derive(Default)]
 pub(crate) struct Retagger {
     /// The accepted writes to each resource whose tags are still wrong, by its claim.
@@ -25,21 +36,20 @@ pub(crate) struct Retagger {
 }
 
 impl Retagger {
-    /// Whether the last pass left some resource with wrong tags for good.
-    pub fn has_given_up(&self) -> bool {
+    fn has_given_up(&self) -> bool {
         self.tries.values().flat_map(HashMap::values).any(|count| *count == MOST_TRIES)
     }
 
-    /// `managed` holds every key that the class has ever set. Returns whether nothing was left to do.
+    /// `managed` holds every key that the class has ever set.
     pub async fn pass(
         &mut self,
         inventory: &Inventory,
         class: &str,
         wanted: &Tags,
         managed: &[String],
-    ) -> Result<bool, ArmError> {
+    ) -> Result<RetagOutcome, ArmError> {
         if managed.is_empty() {
-            return Ok(true);
+            return Ok(RetagOutcome::Done);
         }
         let change = |resource: &Resource| {
             let tags = resource
@@ -58,19 +68,24 @@ impl Retagger {
             for (claim, count) in open.take(MOST_WRITES_A_PASS) {
                 settled = false;
                 // A write replaces every tag, so it must not start from a stale listing.
-                let Some(tags) = inventory.find_ours(kind, claim).await?.as_ref().and_then(change) else {
+                let address = inventory.derived_address(claim);
+                let Some(tags) = inventory.find_ours(kind, &address).await?.as_ref().and_then(change) else {
                     continue;
                 };
-                let name = vm_name(claim);
-                match inventory.set_tags(kind, &name, &tags).await {
+                match inventory.set_tags(kind, &address, &tags).await {
                     Ok(_) => *count += 1,
                     Err(error) => failure = Some(error),
                 }
                 if *count == MOST_TRIES {
-                    warn!(class, %kind, name, "something undoes the class's tags, such as Azure Policy; this was the last try");
+                    warn!(class, %kind, name = address.name, "something undoes the class's tags, such as Azure Policy; this was the last try");
                 }
             }
         }
-        failure.map_or(Ok(settled), Err)
+        match failure {
+            Some(error) => Err(error),
+            None if !settled => Ok(RetagOutcome::InProgress),
+            None if self.has_given_up() => Ok(RetagOutcome::GaveUp),
+            None => Ok(RetagOutcome::Done),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{resource::Resource, vm_name};
+use super::{Address, resource::Resource, vm_name};
 use crate::class::Resolved;
 
 pub(super) type Tags = BTreeMap<String, String>;
@@ -30,11 +30,20 @@ impl Owner {
         class.spec.tags.clone().into_iter().chain(own.map(|(key, value)| (key.into(), value))).collect()
     }
 
-    /// The claim that the resource was made for, if this cluster's Tenon made it. Tags are not enough:
-    /// clones and data disks can inherit them, and never have the claim's name.
+    /// The claim that the resource was made for, if this cluster's Tenon made it. Tags alone are not enough, since
+    /// clones and data disks can inherit them. So the resource must also have the name derived from that claim.
     pub(super) fn claim_of<'a>(&self, resource: &'a Resource) -> Option<&'a str> {
-        let claim = resource.tag(CLAIM).filter(|_| resource.tag(CLUSTER) == Some(&self.0))?;
-        resource.name.eq_ignore_ascii_case(&vm_name(claim)).then_some(claim)
+        self.tagged_claim(resource).filter(|claim| resource.name.eq_ignore_ascii_case(&vm_name(claim)))
+    }
+
+    /// Whether the resource has the address's name, and is tagged as this cluster's and as that claim's.
+    pub(super) fn owns(&self, resource: &Resource, address: &Address<'_>) -> bool {
+        self.tagged_claim(resource) == Some(address.claim)
+            && resource.name.eq_ignore_ascii_case(&address.name)
+    }
+
+    fn tagged_claim<'a>(&self, resource: &'a Resource) -> Option<&'a str> {
+        resource.tag(CLAIM).filter(|_| resource.tag(CLUSTER) == Some(&self.0))
     }
 
     pub(super) fn is_another_clusters(&self, resource: &Resource) -> bool {

@@ -1,29 +1,21 @@
 //! Voluntary disruption: what was decided, what it saves, and what failed.
 
-use std::{fmt, sync::atomic::AtomicU64};
+use std::{sync::atomic::AtomicU64, time::Duration};
 
 use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 use tenon_api::DisruptionReason::{self, Drifted, Empty, Underutilized};
-use tenon_planner::{
-    Snapshot,
-    disruption::{Command, Decision, Started, Survey},
-};
-use tokio::time::Instant;
+use tenon_planner::disruption::{Command, Decision, RunningCommand};
 
-use super::{
-    Page, Recorded,
-    families::{Builder, Labelled},
-};
-use crate::{Context, disruption::rules};
+use super::families::{Builder, Labelled};
 
-pub(super) struct Counts {
+pub struct DisruptionMetrics {
     decisions: Labelled<Counter, 3>,
     failures: Labelled<Counter, 3>,
     searches: Labelled<Histogram, 2>,
     savings: Labelled<Counter<f64, AtomicU64>, 1>,
 }
 
-impl Counts {
+impl DisruptionMetrics {
     pub fn new(add: &mut Builder) -> Self {
         let name = |suffix| format!("karpenter_voluntary_disruption_{suffix}");
         let labels = ["decision", "reason", "consolidation_type"];
@@ -34,7 +26,7 @@ impl Counts {
         );
         timeouts.with(["single"]);
         timeouts.with(["multi"]);
-        let recorded = Self {
+        let metrics = Self {
             decisions: add.counter(&name("decisions"), "Disruptions that began", labels),
             failures: add.counter(&name("queue_failures"), "Disruptions that were called off", labels),
             searches: add.histogram(
@@ -50,13 +42,13 @@ impl Counts {
             ),
         };
         // Without a zero, Prometheus would miss the first saving.
-        recorded.savings.with([reason_label(Empty)]);
-        recorded.savings.with([reason_label(Underutilized)]);
-        recorded
+        metrics.savings.with([reason_label(Empty)]);
+        metrics.savings.with([reason_label(Underutilized)]);
+        metrics
     }
 }
 
-pub(super) fn reason_label(reason: DisruptionReason) -> &'static str {
+pub fn reason_label(reason: DisruptionReason) -> &'static str {
     match reason {
         Empty => "empty",
         Drifted => "drifted",
@@ -78,34 +70,22 @@ fn labels_of(command: &Command) -> [&'static str; 3] {
     labels(command.reason, command.nodes.len(), command.replacements.len())
 }
 
-impl Recorded {
-    pub fn searched(&self, started: Instant, decision: &Decision) {
+impl DisruptionMetrics {
+    pub fn searched(&self, took: Duration, decision: &Decision) {
         let [_, reason, consolidation_type] = decision.commands.first().map(labels_of).unwrap_or_default();
-        self.disruption.searches.with([reason, consolidation_type]).observe(started.elapsed().as_secs_f64());
+        self.searches.with([reason, consolidation_type]).observe(took.as_secs_f64());
     }
 
-    pub fn disruption_began(&self, command: &Command) {
-        self.disruption.decisions.with(labels_of(command)).inc();
+    pub fn began(&self, command: &Command) {
+        self.decisions.with(labels_of(command)).inc();
         if command.reason != Drifted {
-            self.disruption.savings.with([reason_label(command.reason)]).inc_by(command.savings().max(0.0));
+            self.savings.with([reason_label(command.reason)]).inc_by(command.savings().max(0.0));
         }
     }
 
-    pub fn disruption_called_off(&self, Started { mark, waiting, .. }: &Started) {
-        // A mark lacks its list only while replacements are being created.
-        let replacements = mark.replacements.as_ref().map_or(1, Vec::len);
-        self.disruption.failures.with(labels(mark.reason, mark.place + waiting.len(), replacements)).inc();
+    pub fn aborted(&self, RunningCommand { record, waiting, .. }: &RunningCommand) {
+        // A record lacks its list only while replacements are being created.
+        let replacements = record.replacements.as_ref().map_or(1, Vec::len);
+        self.failures.with(labels(record.reason, record.place + waiting.len(), replacements)).inc();
     }
-}
-
-pub(super) fn write(out: &mut impl fmt::Write, context: &Context, snapshot: &Snapshot) -> fmt::Result {
-    let (page, rules) = (&mut Page::new(out), rules(context));
-    let survey = Survey::new(snapshot, &rules, tenon_runtime::now());
-    page.gauge(
-        "karpenter_voluntary_disruption_eligible_nodes",
-        "Nodes that may be disrupted, budgets aside",
-    )?;
-    [Empty, Drifted, Underutilized].into_iter().try_for_each(|reason| {
-        page.sample(&[("reason", reason_label(reason))], survey.eligible(reason) as f64)
-    })
 }

@@ -1,6 +1,6 @@
-//! Counts and durations of what has happened, with one function for each kind of happening.
+//! Counts and durations of what has happened, with one method for each.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -10,24 +10,21 @@ use prometheus_client::{
     registry::Registry,
 };
 use tenon_api::{
-    Conditions, NodeClaim, NodePool,
+    Conditions, DisruptionReason, NodeClaim, NodePool,
     names::{annotation, condition, label},
 };
-use tenon_cloud::CloudError;
-use tenon_planner::disruption::Mark;
-use tokio::time::Instant;
+use tenon_state::NodeInfo;
 
 use super::{
-    Page,
-    conditions::State,
+    condition::ConditionState,
+    disruption::{DisruptionMetrics, reason_label},
     families::{Builder, Labelled},
-    page::seconds_since,
+    page::{Page, seconds_since},
     summary::Summary,
 };
-use crate::{Context, index::NodeInfo};
 
-pub struct Recorded {
-    pub(super) disruption: super::disruption::Counts,
+pub struct Metrics {
+    pub disruption: DisruptionMetrics,
     claims_created: Labelled<Counter, 3>,
     claims_disrupted: Labelled<Counter, 3>,
     claims_terminated: Labelled<Counter, 3>,
@@ -40,18 +37,18 @@ pub struct Recorded {
     scheduling: Labelled<Histogram, 1>,
     cloud_calls: Labelled<Histogram, 3>,
     cloud_errors: Labelled<Counter, 4>,
-    reconcile_errors: Labelled<Counter, 1>,
-    pools: Lives,
-    claims: Lives,
-    nodes: Lives,
+
+    pools: KindMetrics,
+    claims: KindMetrics,
+    nodes: KindMetrics,
     registry: Registry,
 }
 
-impl Recorded {
+impl Metrics {
     pub fn new() -> Self {
         let mut add = Builder::default();
         Self {
-            disruption: super::disruption::Counts::new(&mut add),
+            disruption: DisruptionMetrics::new(&mut add),
             claims_created: add.counter(
                 "karpenter_nodeclaims_created",
                 "Claims that Tenon created",
@@ -100,27 +97,23 @@ impl Recorded {
                 "Calls to the cloud provider that failed",
                 ["controller", "method", "provider", "error"],
             ),
-            reconcile_errors: add.counter(
-                "tenon_reconcile_errors",
-                "Work that failed and is retried",
-                ["controller"],
-            ),
-            pools: Lives::new(&mut add, "nodepool"),
-            claims: Lives::new(&mut add, "nodeclaim"),
-            nodes: Lives::new(&mut add, "node"),
+
+            pools: KindMetrics::new(&mut add, "nodepool"),
+            claims: KindMetrics::new(&mut add, "nodeclaim"),
+            nodes: KindMetrics::new(&mut add, "node"),
             registry: add.0,
         }
     }
 }
 
 /// The changes that the objects of one kind go through.
-struct Lives {
+struct KindMetrics {
     transitions: Labelled<Counter, 3>,
-    stays: Labelled<Histogram, 2>,
+    durations: Labelled<Histogram, 2>,
     termination: Labelled<Histogram, 0>,
 }
 
-impl Lives {
+impl KindMetrics {
     fn new(add: &mut Builder, kind: &str) -> Self {
         let name = |suffix| format!("operator_{kind}_{suffix}");
         Self {
@@ -129,7 +122,7 @@ impl Lives {
                 "Changes to a status",
                 ["type", "status", "reason"],
             ),
-            stays: add.histogram(
+            durations: add.histogram(
                 &name("status_condition_transition_seconds"),
                 "How long a status lasted",
                 ["type", "status"],
@@ -142,22 +135,22 @@ impl Lives {
         }
     }
 
-    fn changed(&self, old: &[State], new: &[State]) {
+    fn changed(&self, old: &[ConditionState], new: &[ConditionState]) {
         for now in new {
             let before = old.iter().find(|before| before.kind == now.kind);
             if before.is_some_and(|before| before.status == now.status) {
                 continue;
             }
             self.transitions.with([now.kind, now.status, now.reason]).inc();
-            if let Some(State { kind, status, since: Some(since), .. }) = before {
-                self.stays.with([kind, status]).observe(seconds_since(*since));
+            if let Some(ConditionState { kind, status, since: Some(since), .. }) = before {
+                self.durations.with([kind, status]).observe(seconds_since(*since));
             }
         }
     }
 }
 
-impl Recorded {
-    pub(super) fn write(&self, out: &mut impl fmt::Write) -> fmt::Result {
+impl Metrics {
+    pub fn write(&self, out: &mut impl fmt::Write) -> fmt::Result {
         prometheus_text::encode(out, &self.registry)?;
         let page = &mut Page::new(out);
         let (startup, termination) = (self.pod_startup.lock().clone(), self.node_termination.lock().clone());
@@ -175,24 +168,25 @@ impl Recorded {
         termination.iter().try_for_each(|(pool, summary)| summary.write(page, &[("nodepool", pool)]))
     }
 
-    /// Serves a zero, without which Prometheus would miss the first error.
-    pub fn controller_started(&self, controller: &str) {
-        self.reconcile_errors.with([controller]);
+    pub fn planned(&self, took: Duration) {
+        self.scheduling.with(["provisioner"]).observe(took.as_secs_f64());
     }
 
-    pub fn reconcile_failed(&self, controller: &str) {
-        self.reconcile_errors.with([controller]).inc();
+    pub fn cloud_called(
+        &self,
+        labels @ [controller, method, provider]: [&str; 3],
+        took: Duration,
+        error: Option<&str>,
+    ) {
+        self.cloud_calls.with(labels).observe(took.as_secs_f64());
+        if let Some(error) = error {
+            self.cloud_errors.with([controller, method, provider, error]).inc();
+        }
     }
 
-    pub fn planned(&self, started: Instant) {
-        self.scheduling.with(["provisioner"]).observe(started.elapsed().as_secs_f64());
-    }
-
-    pub fn claim_created(&self, context: &Context, claim: &NodeClaim) {
-        let mark = claim.plan().replaces.iter().find_map(|name| Mark::on(&*context.claim(name)?));
-        // Past its replacements, a disruption only leaves pods that are provisioned for like any others.
-        let cause = mark.filter(|mark| mark.replacements.is_none());
-        let reason = cause.map_or("provisioned", |mark| super::disruption::reason_label(mark.reason));
+    /// `disruption` is set for the replacement of a disrupted node.
+    pub fn claim_created(&self, claim: &NodeClaim, disruption: Option<DisruptionReason>) {
+        let reason = disruption.map_or("provisioned", reason_label);
         let relaxed = claim.annotation(annotation::MIN_VALUES_RELAXED).unwrap_or("false");
         self.claims_created.with([reason, claim.pool().unwrap_or_default(), relaxed]).inc();
     }
@@ -219,11 +213,11 @@ impl Recorded {
     }
 
     pub fn claim_changed(&self, old: &Conditions, new: &Conditions) {
-        self.claims.changed(&State::all(old), &State::all(new));
+        self.claims.changed(&ConditionState::all(old), &ConditionState::all(new));
     }
 
     pub fn pool_changed(&self, old: &Conditions, new: &Conditions) {
-        self.pools.changed(&State::all(old), &State::all(new));
+        self.pools.changed(&ConditionState::all(old), &ConditionState::all(new));
     }
 
     /// Only a deletion in the foreground takes any time.
@@ -238,7 +232,7 @@ impl Recorded {
     }
 
     pub fn node_changed(&self, old: &NodeInfo, new: &NodeInfo) {
-        self.nodes.changed(&State::of_node(old), &State::of_node(new));
+        self.nodes.changed(&ConditionState::of_node(old), &ConditionState::of_node(new));
     }
 
     pub fn node_terminated(&self, node: &NodeInfo) {
@@ -252,29 +246,6 @@ impl Recorded {
 
     pub fn pod_started(&self, created_at: Timestamp) {
         self.pod_startup.lock().observe(seconds_since(created_at));
-    }
-}
-
-impl Context {
-    /// Times a call to the cloud provider, and counts its failure.
-    pub(crate) async fn metered<T>(
-        &self,
-        controller: &str,
-        method: &str,
-        call: impl Future<Output = Result<T, CloudError>>,
-    ) -> Result<T, CloudError> {
-        let (started, provider) = (Instant::now(), self.cloud.name());
-        let outcome = call.await;
-        if !matches!(outcome, Err(CloudError::Blocked(_))) {
-            self.metrics
-                .cloud_calls
-                .with([controller, method, provider])
-                .observe(started.elapsed().as_secs_f64());
-            if let Err(error) = &outcome {
-                self.metrics.cloud_errors.with([controller, method, provider, error.kind()]).inc();
-            }
-        }
-        outcome
     }
 }
 

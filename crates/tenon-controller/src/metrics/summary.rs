@@ -2,8 +2,9 @@
 
 use std::{collections::VecDeque, fmt, time::Duration};
 
-use super::Page;
 use tokio::time::Instant;
+
+use super::page::Page;
 
 const QUANTILES: [f64; 5] = [0.0, 0.5, 0.9, 0.99, 1.0];
 const WINDOW: Duration = Duration::from_secs(600);

@@ -81,6 +81,8 @@ pub struct Auditor {
     waiting: waiting::Watch,
     activity: quiet::Activity,
     outcome: Outcome,
+    /// The promises that are not checked.
+    waived: BTreeSet<u8>,
     first_breach: Option<Breach>,
 }
 
@@ -125,6 +127,7 @@ impl Auditor {
             waiting: waiting::Watch::default(),
             activity: quiet::Activity::default(),
             outcome: Outcome::default(),
+            waived: BTreeSet::new(),
             first_breach: None,
         }
     }
@@ -191,8 +194,19 @@ impl Auditor {
         self.follow_faults();
     }
 
+    pub(crate) fn saw_start(&mut self, flags: Vec<String>) {
+        self.setup.flags = flags;
+        self.saw_restart();
+    }
+
+    pub(crate) fn waive(&mut self, promise: u8) {
+        self.waived.insert(promise);
+    }
+
     pub(crate) fn breach(&mut self, promise: u8, message: String, subjects: &[&str]) {
-        self.first_breach.get_or_insert_with(|| Breach::new(promise, message, subjects));
+        if !self.waived.contains(&promise) {
+            self.first_breach.get_or_insert_with(|| Breach::new(promise, message, subjects));
+        }
     }
 
     /// Looks at what depends on time, and fails if any promise has been broken so far. Call it every few seconds.

@@ -142,8 +142,7 @@ impl Auditor {
 
     /// The unbound pods that could run: each with a Ready node that has room, or else with none.
     pub(super) fn runnable_pods(&self) -> Vec<(Arc<Object>, Option<Room>)> {
-        let is_waiting =
-            |pod: &&Arc<Object>| pod.pod().node().is_none() && !pod.pod().is_owned_by("DaemonSet");
+        let is_waiting = |pod: &&Arc<Object>| pod.pod().is_queued() && !pod.pod().is_owned_by("DaemonSet");
         let waiting: Vec<_> = self
             .objects
             .all(Kind::Pod)

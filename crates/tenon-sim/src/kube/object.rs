@@ -19,11 +19,11 @@ pub struct Object {
     pub json: Value,
     pub(crate) labels: Labels,
     /// For a pod, when its grace period ends.
-    pub(crate) deleted_at: Option<Timestamp>,
+    pub deleted_at: Option<Timestamp>,
     /// A node's.
     pub(crate) taints: Vec<Taint>,
     /// Whether the condition `Ready` is true.
-    pub(crate) is_ready: bool,
+    pub is_ready: bool,
     pod: Option<Box<Pod>>,
     text: OnceLock<String>,
 }
@@ -54,49 +54,54 @@ impl Object {
         self.pod.as_ref().expect("only pods are read as pods")
     }
 
+    /// The node of a pod or of a claim.
+    pub fn node_name(&self) -> Option<&str> {
+        self.spec()["nodeName"].as_str().or(self.json["status"]["nodeName"].as_str())
+    }
+
     pub(crate) fn text(&self) -> &str {
         self.text.get_or_init(|| self.json.to_string())
     }
 
-    pub(crate) fn spec(&self) -> &Value {
+    pub fn spec(&self) -> &Value {
         &self.json["spec"]
     }
 
-    pub(crate) fn uid(&self) -> &str {
+    pub fn uid(&self) -> &str {
         self.json["metadata"]["uid"].as_str().unwrap_or_default()
     }
 
-    pub(crate) fn label(&self, key: &str) -> Option<&str> {
+    pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
     }
 
-    pub(crate) fn annotation(&self, key: &str) -> Option<&str> {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
         self.json["metadata"]["annotations"][key].as_str()
     }
 
     /// An annotation that holds JSON. Null if it is absent or damaged.
-    pub(crate) fn record(&self, key: &str) -> Value {
+    pub fn record(&self, key: &str) -> Value {
         self.annotation(key).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
-    pub(crate) fn created_at(&self) -> Timestamp {
+    pub fn created_at(&self) -> Timestamp {
         parse(&self.json["metadata"]["creationTimestamp"])
     }
 
-    pub(crate) fn list(&self, pointer: &str) -> &[Value] {
+    pub fn list(&self, pointer: &str) -> &[Value] {
         self.json.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn condition(&self, kind: &str) -> Option<&Value> {
+    pub fn condition(&self, kind: &str) -> Option<&Value> {
         self.json["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind)
     }
 
-    pub(crate) fn true_since(&self, kind: &str) -> Option<Timestamp> {
+    pub fn true_since(&self, kind: &str) -> Option<Timestamp> {
         let condition = self.condition(kind).filter(|condition| condition["status"] == "True")?;
         Some(parse(&condition["lastTransitionTime"]))
     }
 
-    pub(crate) fn has_taint(&self, key: &str) -> bool {
+    pub fn has_taint(&self, key: &str) -> bool {
         self.taints.iter().any(|taint| taint.key == key)
     }
 

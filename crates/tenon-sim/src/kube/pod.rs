@@ -15,6 +15,10 @@ pub(crate) struct Pod {
     pub kubelet: BoundPod,
     /// CPU, memory and one pod, in thousandths.
     pub requests: [i128; 3],
+    /// Extended resources such as GPUs, in thousandths.
+    pub extended: BTreeMap<String, i128>,
+    /// Whether it has a scheduling gate, or names another scheduler.
+    is_withheld: bool,
     pub priority: i64,
     /// The kind and name of its controller.
     pub owner: Option<(String, String)>,
@@ -110,6 +114,9 @@ impl Pod {
         Self {
             kubelet,
             requests: ["cpu", "memory", "pods"].map(|name| requests.get(name).copied().unwrap_or(0)),
+            extended: requests.into_iter().filter(|(name, _)| name.contains('/')).collect(),
+            is_withheld: spec["schedulingGates"].is_array()
+                || spec["schedulerName"].as_str().is_some_and(|name| name != "default-scheduler"),
             priority: parse(&spec["priority"]),
             owner: owner.is_object().then(|| (parse(&owner["kind"]), parse(&owner["name"]))),
             nominated_node: parse(&json["status"]["nominatedNodeName"]),
@@ -126,6 +133,11 @@ impl Pod {
 
     pub fn node(&self) -> Option<&str> {
         Some(self.kubelet.spec.node_name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// Whether kube-scheduler is to find it a node.
+    pub fn is_queued(&self) -> bool {
+        self.node().is_none() && !self.is_withheld
     }
 
     pub fn is_running(&self) -> bool {

@@ -10,7 +10,7 @@ use tenon_sandbox::LoggedRequest;
 
 use super::{Kind, Object, watch};
 use crate::{
-    model::{budgets, kubelet::VERSION},
+    model::budgets,
     replica::Process,
     scenario::Fault,
     world::{Shared, World},
@@ -57,7 +57,8 @@ async fn serve(
 ) -> Response<Body> {
     let (head, body) = request.into_parts();
     let Some((kind, name, subresource)) = Kind::route(head.uri.path()) else {
-        return respond(Ok((200, json!({"gitVersion": VERSION}).to_string())));
+        let version = world.with(|world| world.kubernetes_version.clone());
+        return respond(Ok((200, json!({"gitVersion": version}).to_string())));
     };
     let call = Call {
         method: head.method.clone(),

@@ -86,6 +86,11 @@ impl Store {
         Some(self.commit(kind, json, "ADDED"))
     }
 
+    /// Stores an object as it is, in place of any of its name.
+    pub fn restore(&mut self, kind: Kind, json: Value) {
+        self.commit(kind, json, "ADDED");
+    }
+
     /// Changes an object, if it exists. A change that changes nothing makes no new version.
     pub fn edit(&mut self, kind: Kind, name: &str, change: impl FnOnce(&mut Value)) -> Option<Arc<Object>> {
         let old = self.get(kind, name)?.clone();

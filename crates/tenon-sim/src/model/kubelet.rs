@@ -20,11 +20,12 @@ use crate::{
     world::{Shared, World},
 };
 
-pub(crate) const VERSION: &str = "v1.34.1";
 /// The startup taint that an agent removes from each node.
 pub(crate) const STARTUP_TAINT: &str = "example.com/agent-not-ready";
 /// On a pod: the CPU that it is resized to in place once it is Ready, as after a start-up boost.
 pub(crate) const RESIZE_TO: &str = "example.com/resize-to";
+/// On a Node without a VM: its pods run all the same.
+const FAKE_NODE: &str = "kwok.x-k8s.io/node";
 /// How long a node works while [`Fault::NewNodesFail`] lasts.
 const SHORT_LIFE: Duration = Duration::from_secs(45);
 
@@ -51,7 +52,16 @@ impl Hooks for Guests {
 }
 
 fn join(world: &mut World, machine: Machine, script: &str) -> Result<()> {
-    let (node, token) = rules::registration(&machine, script, 5, VERSION)?;
+    let (node, token) =
+        rules::registration(&machine, script, world.memory_overhead_percent, &world.kubernetes_version)?;
+    // The Node of a restored VM has joined before.
+    if world.store.get(Kind::Node, &machine.hostname).is_some()
+        && !world.kubelets.contains_key(&machine.hostname)
+    {
+        let kubelet = Kubelet { machine, ready_at: now(), fails_at: None, silent_since: None };
+        world.kubelets.insert(kubelet.machine.hostname.clone(), kubelet);
+        return Ok(());
+    }
     let (id, secret) = token.split_once('.').unwrap_or_default();
     let known = world.store.get(Kind::Secret, &format!("bootstrap-token-{id}"));
     ensure!(
@@ -76,7 +86,11 @@ fn join(world: &mut World, machine: Machine, script: &str) -> Result<()> {
 impl World {
     /// How a node's kubelet fares. One that has no power is unreachable.
     fn health(&self, node: &str, alarm: &mut Alarm) -> NodeHealth {
-        let Some(kubelet) = self.kubelets.get(node) else { return NodeHealth::Unreachable };
+        let Some(kubelet) = self.kubelets.get(node) else {
+            let is_fake =
+                self.store.get(Kind::Node, node).is_some_and(|it| it.annotation(FAKE_NODE).is_some());
+            return if is_fake { NodeHealth::Ready } else { NodeHealth::Unreachable };
+        };
         let injected = self.faults().find_map(|fault| match fault {
             Fault::Node(name, health) if name.as_name() == Some(node) => Some(*health),
             Fault::NewNodesFail if kubelet.fails_at.is_some_and(|time| alarm.is_due(time)) => {

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use tenon_sandbox::kubelet_rules::DISK_ZONE_LABEL;
+use tenon_sandbox::kubelet_rules::{DISK_ZONE_LABEL, millis};
 
 use crate::kube::{Kind, Labels, NodeTerm, Object, Objects, PodTerm};
 
@@ -47,7 +47,11 @@ impl Host {
     }
 
     pub fn has_room(&self, pod: &Object, victims: &[Arc<Object>]) -> bool {
-        self.left(pod, victims).iter().all(|left| *left >= 0)
+        let has_enough = |(name, wanted): (&String, &i128)| {
+            let used: i128 = self.pods.iter().filter_map(|it| it.pod().extended.get(name)).sum();
+            self.node.json["status"]["allocatable"][name].as_str().and_then(millis) >= Some(used + wanted)
+        };
+        self.left(pod, victims).iter().all(|left| *left >= 0) && pod.pod().extended.iter().all(has_enough)
     }
 }
 
@@ -118,8 +122,8 @@ impl<'a> Filter<'a> {
             labels.get(&term.topology_key).is_some_and(|domain| is_first || domains.contains(domain))
         };
         !self.lacks_volume
-// No volume can be made for a node until the disk driver has said where it is.
-&& (pod.kubelet.claims().next().is_none() || labels.contains_key(DISK_ZONE_LABEL))
+            // No volume can be made for a node until the disk driver has said where it is.
+            && (pod.kubelet.claims().next().is_none() || labels.contains_key(DISK_ZONE_LABEL))
             && node.taints.iter().all(|taint| taint.key == ignored || pod.tolerates(taint))
             && pod.selects_node(&node.name, labels)
             && self.volumes.iter().all(|terms| terms.iter().any(|term| term.selects(&node.name, labels)))

@@ -37,7 +37,7 @@ impl Scheduler {
             |world: &mut World| [Kind::Pod, Kind::Node].map(|kind| *world.store.log(kind).latest.borrow());
         let current = versions(world);
         let mut queue: Vec<_> =
-            world.store.all(Kind::Pod).filter(|it| it.pod().node().is_none()).cloned().collect();
+            world.store.all(Kind::Pod).filter(|it| it.pod().is_queued()).cloned().collect();
         let mut earlier = std::mem::take(&mut self.failures);
         self.failures = queue.iter().filter_map(|pod| earlier.remove_entry(pod.uid())).collect();
         queue.retain(|pod| {

@@ -111,5 +111,6 @@ fn setup(dice: &mut Dice, seed: u64, has_gates: bool) -> Setup {
         node_startup: dice.seconds(0, 15),
         watch_lag: Duration::from_millis(dice.one_of(&[0, 5, 50, 500])),
         longest_computation: Duration::from_millis(dice.one_of(&[2, 50, 500])),
+        ..Setup::default()
     }
 }

@@ -89,6 +89,12 @@ pub fn foreign_node(name: &str, provider_id: &str, cpu: &str) -> Value {
     })
 }
 
+/// A claim that no pool owns.
+pub fn lone_claim(name: &str) -> Value {
+    let spec = pool(name, &[SMALL])["spec"]["template"]["spec"].take();
+    json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": name}, "spec": spec})
+}
+
 /// Each object and Azure resource that is not Tenon's has this in its name.
 pub const THEIRS: &str = "theirs";
 pub const DISK_CLASS: &str = "managed-csi";
@@ -116,6 +122,11 @@ pub fn job(name: &str, pods: usize, cpu: &str, seconds: u64) -> Value {
 pub fn annotated(mut workload: Value, key: &str, value: &str) -> Value {
     workload["spec"]["template"]["metadata"]["annotations"][key] = value.into();
     workload
+}
+
+/// Gives a workload's pods do-not-disrupt.
+pub fn protected(workload: Value) -> Value {
+    annotated(workload, "karpenter.sh/do-not-disrupt", "true")
 }
 
 pub fn tolerating_all(workload: Value) -> Value {
@@ -156,13 +167,48 @@ pub fn policy(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "tenon.dev/v1alpha1", "kind": "DisruptionPolicy", "metadata": {"name": name}, "spec": spec})
 }
 
+/// `spec` applies to one size.
+pub fn overlay(name: &str, size: &str, spec: Value) -> Value {
+    let spec = spec.with("requirements", json!([requirement("node.kubernetes.io/instance-type", &[size])]));
+    json!({"apiVersion": "karpenter.sh/v1alpha1", "kind": "NodeOverlay", "metadata": {"name": name}, "spec": spec})
+}
+
+/// The pod template of a workload, as an object of its own.
+pub fn pod_template(name: &str, workload: &Value) -> Value {
+    let metadata = json!({"name": name, "namespace": "default"});
+    json!({"apiVersion": "v1", "kind": "PodTemplate", "metadata": metadata, "template": workload["spec"]["template"]})
+}
+
+pub fn buffer_with(name: &str, spec: Value) -> Value {
+    let metadata = json!({"name": name, "namespace": "default"});
+    json!({"apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer", "metadata": metadata, "spec": spec})
+}
+
 /// Spare room for `pods` more pods of a Deployment.
 pub fn buffer(deployment: &str, pods: usize) -> Value {
-    json!({
-        "apiVersion": "autoscaling.x-k8s.io/v1beta1", "kind": "CapacityBuffer",
-        "metadata": {"name": deployment, "namespace": "default"},
-        "spec": {"scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": deployment}, "replicas": pods},
-    })
+    let target = json!({"apiGroup": "apps", "kind": "Deployment", "name": deployment});
+    buffer_with(deployment, json!({"scalableRef": target, "replicas": pods}))
+}
+
+/// A pool, a DaemonSet and twenty services of mixed shapes, with 200 pods in all or about 40% of them.
+pub fn mixed_services(is_thinned: bool) -> Vec<Value> {
+    let requirements = [
+        requirement("karpenter.sh/capacity-type", &["on-demand"]),
+        requirement("karpenter.azure.com/sku-family", &["D", "E", "F"]),
+        requirement("karpenter.azure.com/sku-cpu", &["2", "4", "8", "16", "32"]),
+        requirement("kubernetes.io/arch", &["amd64"]),
+    ];
+    let general = pool("default", &[])
+        .with("spec.template.spec.requirements", json!(requirements))
+        .with("spec.disruption.budgets", json!([{"nodes": "1"}]));
+    let services = (0..20).map(|number: usize| {
+        let cpu = [100, 1000, 250, 500, 2000, 250, 1000][number % 7];
+        let memory = (cpu << (number * 3 % 5)) / 2;
+        let full = [2, 18, 6, 14][number % 4];
+        let replicas = if is_thinned { full * [1, 6, 4, 2, 7][number % 5] / 10 } else { full };
+        deployment(&format!("service-{number}"), replicas, &format!("{cpu}m"), &format!("{memory}Mi"))
+    });
+    [general, daemon_set("agent", "200m", "400Mi")].into_iter().chain(services).collect()
 }
 
 /// A patch that drifts every node of a pool.

@@ -8,8 +8,9 @@ pub mod named;
 
 use std::{fmt, sync::LazyLock, time::Duration};
 
+use jiff::Timestamp;
 use serde_json::Value;
-pub use tenon_cloud::Pause;
+pub use tenon_api::Pause;
 use tenon_sandbox::{CatalogMode, NodeHealth, Size};
 
 use crate::{Kind, Outcome};
@@ -24,6 +25,8 @@ pub struct Scenario {
 pub struct Setup {
     /// Decides every delay, order and name.
     pub seed: u64,
+    pub start: Timestamp,
+    pub kubernetes_version: String,
     /// For `tenon run`.
     pub flags: Vec<String>,
     pub replicas: usize,
@@ -35,6 +38,8 @@ pub struct Setup {
     pub boot_jitter: Duration,
     /// The longest time from a node's registration until it is Ready.
     pub node_startup: Duration,
+    /// The share of a VM's memory that its kubelet does not see.
+    pub memory_overhead_percent: u8,
     pub watch_lag: Duration,
     /// The longest time that one plan or search takes.
     pub longest_computation: Duration,
@@ -148,6 +153,9 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             seed: 0,
+            // A Monday, 00:00 UTC.
+            start: Timestamp::constant(1_799_020_800, 0),
+            kubernetes_version: "v1.34.1".to_owned(),
             flags: Vec::new(),
             replicas: 1,
             sizes: SIZES.clone(),
@@ -155,6 +163,7 @@ impl Default for Setup {
             boot_delay: Duration::from_secs(30),
             boot_jitter: Duration::from_secs(10),
             node_startup: Duration::from_secs(5),
+            memory_overhead_percent: 5,
             watch_lag: Duration::from_millis(5),
             longest_computation: Duration::from_millis(20),
         }

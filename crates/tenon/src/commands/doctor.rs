@@ -17,12 +17,12 @@ use tenon_azure::{
     AzureNodeClass,
     doctor::{Finding, Outcome},
 };
+use tenon_report::output::{BAD, Format, GOOD, PLAIN, Page, Report, WARNING};
 
 use super::{crds, smoke};
 use crate::{
     connection::{Connection, block_on},
     manifests,
-    output::{BAD, Format, GOOD, PLAIN, Page, Report, WARNING},
 };
 
 /// Kinds that the controller cannot start without. The others are behind feature gates.
@@ -84,11 +84,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             checked("daemonsets", daemon_sets(&client).await),
         ];
         let classes = classes(&client, &mut findings).await;
-        findings.extend(tenon_azure::doctor::examine(client.clone(), args.azure, &classes).await);
+        // The gate stays shut, so that the checks cannot write.
+        let read_only = tenon_runtime::Client::new(client.clone(), Default::default(), Default::default());
+        findings.extend(tenon_azure::doctor::examine(read_only, args.azure, &classes).await);
 
         let failed = findings.iter().any(|finding| finding.outcome == Outcome::Failed);
         Diagnosis { findings }.print(args.output)?;
-        // The checks used the caller's credential, so their failure says nothing about the controller's.
+        // Launch even after a failed check: the checks used the caller's credential, and the launch uses the
+        // controller's.
         if args.smoke.launch {
             smoke::run(&client, &args.smoke).await?;
         }
@@ -144,7 +147,7 @@ fn needed_access(namespace: &str) -> anyhow::Result<Vec<ResourceAttributes>> {
     Ok(needed)
 }
 
-/// Access reviews are questions: the API server stores nothing.
+/// Creating an access review changes nothing: the API server answers it and does not store it.
 async fn permissions(client: &Client, args: &Args) -> anyhow::Result<Finding> {
     let account = format!("{}/{}", args.namespace, args.service_account);
     let user = format!("system:serviceaccount:{}", account.replace('/', ":"));

@@ -8,17 +8,15 @@ use clap::{
     error::ErrorKind,
 };
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Event;
-use kube::{Api, Client, api::ListParams};
-use tenon_planner::disruption::Rules;
+use kube::Client;
+use tenon_planner::disruption::DisruptionOptions;
+use tenon_report::{
+    explain::{Explanation, Subject},
+    output::{self, Report},
+};
 
 use super::Query;
-use crate::{
-    cluster::Cluster,
-    connection::block_on,
-    explanation::{Explainer, Explanation},
-    output::Report,
-};
+use crate::{connection::block_on, source::Cluster};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +48,7 @@ enum Kind {
     NodePool,
 }
 
-/// Reads `KIND` or `KIND/NAME`. A function would hide the kinds from help and completions.
+/// Reads `KIND` or `KIND/NAME`. It is a type rather than a function, so that help and completions list the kinds.
 #[derive(Clone)]
 struct KindParser;
 
@@ -75,7 +73,7 @@ impl TypedValueParser for KindParser {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (kind, joined) = args.kind;
-    let Some(subject) = joined.xor(args.name).filter(|name| !name.is_empty()) else {
+    let Some(name) = joined.xor(args.name).filter(|name| !name.is_empty()) else {
         clap::Error::raw(ErrorKind::ValueValidation, "name one object, as KIND NAME or KIND/NAME\n").exit()
     };
     block_on(async {
@@ -84,44 +82,27 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         } else {
             None
         };
-        let mut cluster = match &client {
-            Some(client) => Cluster::live(client).await?,
+        let cluster = match &client {
+            Some(client) => Cluster::live(client, output::warn).await?,
             None => args.query.source.load().await?,
         };
         let namespace = args.namespace.as_deref().or(client.as_ref().map(Client::default_namespace));
-        // Workloads and messages name pods as `namespace/name`.
-        let (namespace, name) = subject.split_once('/').unwrap_or((namespace.unwrap_or("default"), &subject));
-
-        let now = Timestamp::now();
-        let snapshot = cluster.snapshot(&args.query.sizes, now)?;
-        let rules = Rules { spot_to_spot: args.spot_to_spot, ..Rules::default() };
-        let explainer = Explainer { index: &cluster.index, snapshot: &snapshot, rules: &rules, now };
-        let (mut explanation, namespace) = match kind {
-            Kind::Pod => (explainer.pod(&format!("{namespace}/{name}"))?, namespace),
-            Kind::Node => (explainer.node("Node", &subject)?, "default"),
-            Kind::NodeClaim => (explainer.node("NodeClaim", &subject)?, "default"),
-            Kind::NodePool => (explainer.pool(&subject)?, "default"),
-        };
-        explanation.notes.push(format!(
-            "Sizes and list prices are from {}; the controller also knows quota, capacity and today's prices.",
-            args.query.sizes.origin()
-        ));
-        if let Some(client) = client.clone() {
-            match events(Api::namespaced(client, namespace), &explanation).await {
-                Ok(events) => explanation.set_events(events, now),
-                Err(error) => explanation.notes.push(format!("Cannot list events: {error}")),
+        let subject = match kind {
+            Kind::Pod => {
+                // Tenon's own output names pods as `namespace/name`, so that form can be pasted here.
+                let (namespace, name) =
+                    name.split_once('/').unwrap_or((namespace.unwrap_or("default"), &name));
+                Subject::Pod { namespace, name }
             }
-        }
-        explanation.print(args.query.output)?;
+            Kind::Node => Subject::Node(&name),
+            Kind::NodeClaim => Subject::NodeClaim(&name),
+            Kind::NodePool => Subject::NodePool(&name),
+        };
+        let options = DisruptionOptions { spot_to_spot: args.spot_to_spot, ..DisruptionOptions::default() };
+        let (source, now) = (args.query.sizes.source(), Timestamp::now());
+        Explanation::of(cluster, subject, &source, &options, client.clone(), now)
+            .await?
+            .print(args.query.output)?;
         Ok(ExitCode::SUCCESS)
     })
-}
-
-async fn events(api: Api<Event>, explanation: &Explanation) -> kube::Result<Vec<Event>> {
-    let mut events = Vec::new();
-    for (kind, name) in &explanation.subjects {
-        let selector = format!("involvedObject.kind={kind},involvedObject.name={name}");
-        events.extend(api.list(&ListParams::default().fields(&selector)).await?);
-    }
-    Ok(events)
 }

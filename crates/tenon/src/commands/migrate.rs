@@ -4,13 +4,16 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::ensure;
 use tenon_api::text::printable;
-
-use crate::{
-    cluster::{kinds, sources},
-    connection::{Connection, block_on},
+use tenon_azure_report::{
+    OfflineAzure,
     migration::{Finding, Migration},
+};
+use tenon_report::{
+    cluster::{Kinds, Reader, read_cluster, read_files},
     output,
 };
+
+use crate::connection::{Connection, block_on};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,18 +47,18 @@ fn suffix(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut migration = Migration::new(args.suffix);
-    let reader: &mut sources::Reader = &mut |api, object, unknown| migration.add(api, object, unknown);
+    let (mut migration, kinds) = (Migration::new(args.suffix), Kinds::of::<OfflineAzure>());
+    let reader: &mut Reader = &mut |kind, object, unknown| migration.add(kind, object, unknown);
     if args.files.is_empty() {
         block_on(async {
             let client = args.connection.client().await?;
-            for api in kinds::STATE.iter().chain(kinds::WORKLOADS).filter(|api| Migration::reads(api)) {
-                sources::read_cluster(&client, api, reader).await?;
+            for kind in kinds.all().filter(|kind| Migration::reads(kind)) {
+                read_cluster(&client, kind, reader, output::warn).await?;
             }
             Ok(())
         })?;
     } else {
-        sources::read_files(&args.files, "default", reader)?;
+        read_files(&kinds, &args.files, "default", reader, output::warn)?;
     }
     let outcome = migration.finish();
     ensure!(

@@ -20,10 +20,9 @@ mod uninstall;
 
 use std::process::ExitCode;
 
-use crate::{
-    cluster::{SizeArgs, Source},
-    output::Format,
-};
+use tenon_report::output::Format;
+
+use crate::source::{SizeArgs, Source};
 
 /// The flags of each command that reports on a cluster or a dump.
 #[derive(clap::Args)]

@@ -8,14 +8,11 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use tenon_api::names::annotation;
-use tenon_cloud::Pause;
-use tenon_controller::pause::{self, HOLDER, Request};
+use tenon_api::{Pause, names::annotation};
+use tenon_controller::pause::{self, NAMESPACE, Request};
+use tenon_report::output::say;
 
-use crate::{
-    connection::{Connection, block_on},
-    output::say,
-};
+use crate::connection::{Connection, block_on};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +32,7 @@ pub struct Args {
 pub fn pause(args: Args) -> anyhow::Result<ExitCode> {
     block_on(async {
         let client = args.connection.client().await?;
-        // A second person who pulls the stop must not loosen what the first has set.
+        // A plain `tenon pause` must not weaken an earlier `tenon pause --all`.
         let pause =
             if args.all || read(&client).await? == Pause::All { Pause::All } else { Pause::Disruption };
         let request = write(&client, pause).await?;
@@ -83,11 +80,11 @@ pub fn resume(connection: Connection) -> anyhow::Result<ExitCode> {
 }
 
 pub async fn read(client: &Client) -> anyhow::Result<Pause> {
-    let namespace = Api::<Namespace>::all(client.clone()).get(HOLDER).await;
-    let namespace = namespace.with_context(|| format!("cannot read Namespace {HOLDER}"))?;
+    let namespace = Api::<Namespace>::all(client.clone()).get(NAMESPACE).await;
+    let namespace = namespace.with_context(|| format!("cannot read Namespace {NAMESPACE}"))?;
     Ok(Pause::from_annotation(namespace.annotations().get(annotation::PAUSE).map(String::as_str)))
 }
 
 pub async fn write(client: &Client, pause: Pause) -> anyhow::Result<Request> {
-    pause::request(client, pause).await.with_context(|| format!("cannot annotate Namespace {HOLDER}"))
+    pause::request(client, pause).await.with_context(|| format!("cannot annotate Namespace {NAMESPACE}"))
 }

@@ -4,22 +4,16 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use tenon_api::{
-    NodePool, NodeSpec, Operator, Requirement,
-    names::{ON_DEMAND, label},
-    text,
-};
-use tenon_azure::labels;
-use tenon_planner::{
-    Options, PreferencePolicy,
-    disruption::{self, Rules},
+use tenon_planner::{Options, PreferencePolicy, disruption::DisruptionOptions};
+use tenon_report::{
+    output::{self, Format, Report},
+    plan::{PlanReport, plan_workloads},
+    savings::SavingsReport,
 };
 
 use crate::{
-    cluster::{Cluster, SizeArgs, checked_plan},
     connection::{Connection, block_on},
-    output::{Format, Report},
-    reports::{plan::PlanReport, savings::SavingsReport},
+    source::{Cluster, SizeArgs},
 };
 
 const SOME_PODS_UNPLACED: u8 = 3;
@@ -60,22 +54,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.consolidate {
         return consolidate(&args, options);
     }
-    let mut cluster = Cluster::from_files(&args.files, &args.namespace)?;
-    if cluster.index.pools().next().is_none() {
-        cluster.index.apply(general_purpose_pool(&cluster))?;
-        let note = "Assumed a general-purpose NodePool, since the input has none: on-demand amd64 sizes of the D, E and F families.";
-        cluster.note(note);
-    }
-    let fixed: Vec<_> =
-        cluster.index.pools().filter(|pool| pool.is_static()).map(|pool| pool.name()).collect();
-    if !fixed.is_empty() {
-        let note =
-            format!("Static pools buy nothing for pods, and are not in the cost: {}.", text::list(fixed, 5));
-        cluster.note(note);
-    }
-
-    let snapshot = cluster.snapshot_with_all_demand(&args.sizes, Timestamp::now())?;
-    let plan = checked_plan(&snapshot, &options)?;
+    let mut cluster = Cluster::from_files(&args.files, &args.namespace, output::warn)?;
+    let (snapshot, plan) = plan_workloads(&mut cluster, &args.sizes.source(), &options, Timestamp::now())?;
     PlanReport::new(&snapshot, &plan, cluster.notes).print(args.output)?;
     let code = if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) };
     // The process ends here, and freeing these piece by piece would take a tenth of its time.
@@ -83,29 +63,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(code)
 }
 
-fn consolidate(args: &Args, options: Options) -> anyhow::Result<ExitCode> {
-    let mut cluster = match args.files.as_slice() {
-        [] => block_on(async { Cluster::live(&args.connection.client().await?).await })?,
-        files => Cluster::from_files(files, &args.namespace)?,
+fn consolidate(args: &Args, planner: Options) -> anyhow::Result<ExitCode> {
+    let cluster = match args.files.as_slice() {
+        [] => block_on(async { Cluster::live(&args.connection.client().await?, output::warn).await })?,
+        files => Cluster::from_files(files, &args.namespace, output::warn)?,
     };
     let has_pods = cluster.index.pods().next().is_some();
     ensure!(has_pods || args.files.is_empty(), "the dump has no Pods, so every node would seem empty");
-    let now = Timestamp::now();
-    let snapshot = cluster.snapshot(&args.sizes, now)?;
-    let foreign = snapshot.nodes.iter().filter(|node| node.claim.is_none()).count();
-    if foreign > 0 {
-        cluster.note(format!("The costs leave out {} that no NodePool made.", text::count(foreign, "node")));
-    }
-    let rules = Rules { options, spot_to_spot: args.spot_to_spot, ..Rules::default() };
-    SavingsReport::new(&disruption::savings(&snapshot, &rules, now), cluster.notes).print(args.output)?;
+    let options =
+        DisruptionOptions { planner, spot_to_spot: args.spot_to_spot, ..DisruptionOptions::default() };
+    SavingsReport::of(cluster, &args.sizes.source(), &options, Timestamp::now())?.print(args.output)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn general_purpose_pool(cluster: &Cluster) -> NodePool {
-    let requirements = vec![
-        Requirement::new(labels::SKU_FAMILY, Operator::In, ["D", "E", "F"]),
-        Requirement::equals(label::ARCH, "amd64"),
-        Requirement::equals(label::CAPACITY_TYPE, ON_DEMAND),
-    ];
-    NodePool::with_defaults("default", NodeSpec::new(cluster.default_class(), requirements))
 }

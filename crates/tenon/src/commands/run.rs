@@ -1,17 +1,15 @@
 //! `tenon run`: the controller.
 
-use std::{path::Path, process::ExitCode, sync::Arc};
+use std::{path::Path, process::ExitCode};
 
-use anyhow::Context as _;
+use anyhow::Context;
 use k8s_openapi::api::core::v1::TopologySpreadConstraint;
 use prometheus_client::registry::Registry;
 use serde::Deserialize;
-use tenon_azure::AzureProvider;
-use tenon_cloud::WriteGate;
-use tenon_controller::{Context, Settings};
+use tenon_controller::Settings;
 use tenon_planner::pod::Spread;
 
-use crate::{inert_flags::InertFlags, logging};
+use crate::{inert_flags::InertFlags, logging, wiring};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,10 +26,10 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.logging.install()?;
     args.inert.warn();
-    // Each further worker would keep a heap of its own. Planning and scrapes run on blocking threads.
+    // One worker keeps memory low, and is enough: planning and scrapes run on blocking threads.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(control(args.settings, args.azure));
-    // A search that is under way has no writes left to make.
+    // Do not wait for planning that is still running on a blocking thread: it writes nothing.
     runtime.shutdown_background();
     outcome.map(|()| ExitCode::SUCCESS)
 }
@@ -48,16 +46,11 @@ async fn control(settings: Settings, azure: tenon_azure::Options) -> anyhow::Res
             .unwrap_or_default(),
         ..settings.planner_options()
     };
-    let mut config = kube::Config::infer().await.context("cannot find a cluster: set KUBECONFIG")?;
-    // Each caller has its own back-off. The client's would sit on a refused eviction for minutes.
-    config.default_retry = false;
-    let client = kube::Client::try_from(config)?;
-
-    let (mut registry, gate) = (Registry::default(), WriteGate::default());
-    let cloud = AzureProvider::new(client.clone(), azure, &mut registry, gate.clone()).await?;
+    let config = kube::Config::infer().await.context("cannot find a cluster: set KUBECONFIG")?;
+    let (client, mut registry) = (wiring::client_without_retries(config)?, Registry::default());
+    let dependencies = wiring::dependencies(client, settings, planner, azure, &mut registry).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
-    let context = Context::new(settings, planner, client, Arc::new(cloud), gate);
-    Ok(tenon_controller::run(context, registry, Box::pin(shutdown)).await?)
+    Ok(tenon_controller::run(dependencies, registry, Box::pin(shutdown)).await?)
 }
 
 fn default_spreads(path: &Path) -> anyhow::Result<Vec<Spread>> {

@@ -3,13 +3,10 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
+use tenon_report::output::{BOLD, Format, PLAIN, Page, Report, cost, price};
 use tenon_sandbox::{EmulatorOptions, Fault, Handle, Manifests, Options, Sandbox, binaries, parse_duration};
 
-use crate::{
-    manifests,
-    output::{BOLD, Format, PLAIN, Page, Report, cost, price},
-    signals::interruption,
-};
+use crate::{manifests, signals::interruption};
 
 const DEFAULT_CLASS: &str = include_str!("../../../../config/examples/sandbox-class.yaml");
 

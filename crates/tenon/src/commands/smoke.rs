@@ -13,24 +13,24 @@ use kube::{
 };
 use serde_json::json;
 use tenon_api::{
-    NodeClaim, Requirement,
+    NodeClaim, Pause, Requirement,
     names::{self, condition, label},
     text,
 };
 use tenon_azure::{AzureNodeClass, CLASS_KIND};
-use tenon_cloud::Pause;
 use tenon_controller::settings::interval;
+use tenon_report::output::say;
 use tokio::time::{sleep, timeout};
 
 use super::pause;
-use crate::{output::say, signals::interruption};
+use crate::signals::interruption;
 
 /// The key of the node's label and taint. The value is the claim's name.
 const KEY: &str = "tenon.dev/smoke-test";
 const POLL: Duration = Duration::from_millis(500);
-/// A controller gives a claim its finalizer before all else.
-const PICKUP: Duration = Duration::from_secs(60);
-const REMOVAL: Duration = Duration::from_secs(15 * 60);
+/// A controller first adds its finalizer to a claim. If there is none after this long, no controller is running.
+const FINALIZER_TIMEOUT: Duration = Duration::from_secs(60);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 #[derive(clap::Args)]
 #[group(id = "smoke")]
@@ -73,16 +73,21 @@ pub async fn run(client: &Client, args: &Args) -> anyhow::Result<()> {
 
     // From here on a signal no longer ends the process, so the node is always removed.
     let interrupted = interruption()?;
-    let mut test =
-        Test { client, args, claims: Api::all(client.clone()), name: String::new(), clock: Instant::now() };
-    let claim = test.create_claim().await.context("cannot create the NodeClaim")?;
-    let outcome = tokio::select! {
-        outcome = timeout(args.launch_timeout, test.boot(&claim)) => outcome.map_err(drop),
-        () = interrupted => Ok(Err(anyhow::anyhow!("interrupted"))),
+    let mut test = Test {
+        client,
+        args,
+        claims: Api::all(client.clone()),
+        name: String::new(),
+        last_step_at: Instant::now(),
     };
-    let outcome = match outcome {
-        Ok(outcome) => outcome,
-        Err(()) => Err(anyhow::anyhow!(
+    let claim = test.create_claim().await.context("cannot create the NodeClaim")?;
+    let finished_in_time = tokio::select! {
+        outcome = timeout(args.launch_timeout, test.boot(&claim)) => outcome.ok(),
+        () = interrupted => Some(Err(anyhow::anyhow!("interrupted"))),
+    };
+    let outcome = match finished_in_time {
+        Some(outcome) => outcome,
+        None => Err(anyhow::anyhow!(
             "not done after {}: {}",
             text::duration(args.launch_timeout),
             test.state().await
@@ -91,10 +96,10 @@ pub async fn run(client: &Client, args: &Args) -> anyhow::Result<()> {
     if outcome.is_err() {
         test.step("Stopped; removing the node. Ctrl-C leaves the wait for that to the controller");
     }
-    // Not to be interrupted: once this is stored, the controller finishes the job.
+    // A signal does not interrupt this request. Once the claim is deleted, the controller removes the node.
     let deleted = test.delete().await;
     let removed = tokio::select! {
-        removed = timeout(REMOVAL, async { deleted?; test.await_removal().await }) => removed.unwrap_or_else(|late| Err(late.into())),
+        removed = timeout(REMOVAL_TIMEOUT, async { deleted?; test.await_removal().await }) => removed.unwrap_or_else(|late| Err(late.into())),
         () = interruption()? => Err(anyhow::anyhow!("interrupted")),
     };
     let removed = removed.with_context(|| {
@@ -110,15 +115,15 @@ struct Test<'a> {
     client: &'a Client,
     args: &'a Args,
     claims: Api<NodeClaim>,
-    /// Of the claim and the pod.
+    /// The name of both the claim and the pod.
     name: String,
     /// When the last step ended.
-    clock: Instant,
+    last_step_at: Instant,
 }
 
 impl Test<'_> {
     fn step(&mut self, what: impl std::fmt::Display) {
-        let took = std::mem::replace(&mut self.clock, Instant::now()).elapsed();
+        let took = std::mem::replace(&mut self.last_step_at, Instant::now()).elapsed();
         say(format_args!("{:>7.1}s  {what}", took.as_secs_f64()));
     }
 
@@ -158,7 +163,7 @@ impl Test<'_> {
             let detail = self.await_condition(kind).await?;
             self.step(if detail.is_empty() { what.to_owned() } else { format!("{what}: {detail}") });
         }
-        // Only now, or a pool might buy a node for it.
+        // Created any earlier, the pod would be pending, and a pool might buy a node for it.
         self.pods()
             .create(&PostParams::default(), &self.pod(claim)?)
             .await
@@ -188,7 +193,7 @@ impl Test<'_> {
             if let Some(met) = claim.conditions().holding(kind) {
                 return Ok(met.message.clone());
             }
-            if claim.metadata.finalizers.is_none() && self.clock.elapsed() > PICKUP {
+            if claim.metadata.finalizers.is_none() && self.last_step_at.elapsed() > FINALIZER_TIMEOUT {
                 bail!(
                     "no controller has taken the claim up: is `tenon run` running, and able to reach Azure?"
                 );
@@ -227,7 +232,7 @@ impl Test<'_> {
         warning.or(ready).filter(|text| !text.is_empty()).unwrap_or_else(|| "nothing was reported".to_owned())
     }
 
-    /// The pod goes with the claim, which owns it.
+    /// The claim owns the pod, so Kubernetes deletes that too.
     async fn delete(&self) -> anyhow::Result<()> {
         match self.claims.delete(&self.name, &DeleteParams::background()).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),

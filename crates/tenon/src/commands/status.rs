@@ -7,13 +7,13 @@ use std::{
 };
 
 use jiff::Timestamp;
+use tenon_report::{
+    output::{self, Format, Report},
+    status::StatusReport,
+};
 
 use super::Query;
-use crate::{
-    connection::block_on,
-    output::{self, Format, Report},
-    reports::status::StatusReport,
-};
+use crate::connection::block_on;
 
 const SHORTEST_REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -37,7 +37,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let started = Instant::now();
             match report(&args).await {
                 Ok(report) => show(&args, &report, &mut shown)?,
-                // A watch outlives a restart of the API server.
+                // `--watch` carries on through an error, such as a restart of the API server.
                 Err(error) if shown.is_some() => output::warn(format_args!("{error:#}")),
                 Err(error) => return Err(error),
             }
@@ -51,13 +51,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn report(args: &Args) -> anyhow::Result<StatusReport> {
-    let (mut cluster, now) = (args.query.source.load().await?, Timestamp::now());
-    let snapshot = cluster.snapshot(&args.query.sizes, now)?;
-    let note = format!(
-        "Bars show requests. A price is the one that Tenon bought at, else the list price in {}.",
-        args.query.sizes.origin()
-    );
-    Ok(StatusReport::new(&cluster.index, &snapshot, args.namespace.as_deref(), now, vec![note]))
+    let cluster = args.query.source.load().await?;
+    StatusReport::of(cluster, &args.query.sizes.source(), args.namespace.as_deref(), Timestamp::now())
 }
 
 /// A terminal is redrawn. A pipe gets the status again only when it has changed.

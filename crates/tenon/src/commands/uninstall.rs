@@ -1,13 +1,12 @@
-//! `tenon uninstall`: removes Tenon's objects, and either deletes its nodes or lets them go.
+//! `tenon uninstall`: removes Tenon's objects, and either deletes its nodes or leaves them running.
 
 use std::{
     io::{self, IsTerminal},
     process::ExitCode,
-    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Args as _, FromArgMatches};
 use kube::{
     Api, Client, ResourceExt,
@@ -15,20 +14,22 @@ use kube::{
 };
 use prometheus_client::registry::Registry;
 use serde_json::json;
-use tenon_api::{NodeClaim, parse_duration, text};
-use tenon_azure::{AzureNodeClass, AzureProvider, class};
-use tenon_cloud::{Pause, WriteGate};
+use tenon_api::{NodeClaim, Pause, parse_duration, text};
+use tenon_azure::{AzureNodeClass, class};
+use tenon_cloud::Machines;
 use tenon_controller::{
-    Context, Settings,
+    Dependencies, Settings,
     settings::interval,
-    uninstall::{Holdings, Uninstaller},
+    uninstall::{ManagedObjects, Uninstaller},
 };
+use tenon_report::output::say;
+use tenon_runtime::WriteGate;
 use tokio::time::timeout;
 
 use super::pause;
 use crate::{
     connection::{Connection, block_on},
-    output::say,
+    wiring,
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
@@ -62,41 +63,43 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     block_on(async {
-        let mut config = args.connection.config().await?;
-        // The client's own retries would sit on a refused eviction for minutes.
-        config.default_retry = false;
-        let (server, client) = (config.cluster_url.to_string(), Client::try_from(config)?);
-        let context = context(&args, &client).await?;
+        let config = args.connection.config().await?;
+        let (server, client) = (config.cluster_url.to_string(), wiring::client_without_retries(config)?);
+        let dependencies = dependencies(&args, &client).await?;
+        let (gate, machines) = (dependencies.client.gate().clone(), dependencies.cloud.machines.clone());
         let claims = Api::<NodeClaim>::all(client.clone());
         let reading = async {
             claims.list_metadata(&ListParams::default().limit(1)).await.context("cannot list NodeClaims")?;
-            anyhow::Ok(Uninstaller::new(context.clone()).await)
+            anyhow::Ok(Uninstaller::new(dependencies).await)
         };
         let uninstaller =
             timeout(READ_TIMEOUT, reading).await.context("cannot list and watch the cluster")??;
 
-        let (holdings, was) = (uninstaller.holdings(), context.gate.pause());
+        let (objects, pause) = (uninstaller.objects(), gate.pause());
         ensure!(
-            was == Pause::Off || (args.keep_nodes && holdings.doomed.is_empty()),
+            pause == Pause::Off || (args.keep_nodes && objects.unfinished.is_empty()),
             "Tenon is paused, and this would delete nodes; run `tenon resume` first"
         );
-        check_machines(&context, &holdings).await?;
-        say(summary(&args, &server, &holdings));
+        check_machines(&*machines, &objects).await?;
+        say(summary(&args, &server, &objects));
         confirm(&args)?;
 
         say("Making sure that no controller runs...");
-        let work = timeout(args.timeout, leave(&args, &client, &context, &uninstaller));
-        let Ok(outcome) = uninstaller.alone(work).await? else {
-            bail!("not done after {}; run the command again to carry on", text::duration(args.timeout));
+        let work = async {
+            let Ok(outcome) = timeout(args.timeout, uninstall(&args, &client, &gate, &uninstaller)).await
+            else {
+                bail!("not done after {}; run the command again to carry on", text::duration(args.timeout));
+            };
+            outcome.context("the uninstall is not complete; run the command again to carry on")
         };
-        outcome.context("the uninstall is not complete; run the command again to carry on")?;
+        uninstaller.with_lease(work).await??;
         say("Done. The CRDs stay, since Karpenter may share them.");
         Ok(ExitCode::SUCCESS)
     })
 }
 
-/// The controller's own parts, with its default settings.
-async fn context(args: &Args, client: &Client) -> anyhow::Result<Arc<Context>> {
+/// What the controller would run on, with its default settings.
+async fn dependencies(args: &Args, client: &Client) -> anyhow::Result<Dependencies> {
     let defaults = Settings::augment_args(clap::Command::new("tenon")).try_get_matches_from(["tenon"])?;
     let settings = Settings {
         leader_election_name: args.leader_election_name.clone(),
@@ -104,20 +107,19 @@ async fn context(args: &Args, client: &Client) -> anyhow::Result<Arc<Context>> {
         feature_gates: Default::default(),
         ..Settings::from_arg_matches(&defaults)?
     };
-    // No launch is under way whose claim a sweep could miss.
-    let (azure, gate) =
-        (tenon_azure::Options { orphan_grace: Duration::ZERO, ..args.azure.clone() }, WriteGate::default());
-    let cloud = AzureProvider::new(client.clone(), azure, &mut Registry::default(), gate.clone()).await?;
-    Ok(Context::new(settings, Default::default(), client.clone(), Arc::new(cloud), gate))
+    // The grace protects a VM whose claim is too new to be seen. With no controller running, there is none.
+    let azure = tenon_azure::Options { orphan_grace: Duration::ZERO, ..args.azure.clone() };
+    wiring::dependencies(client.clone(), settings, Default::default(), azure, &mut Registry::default()).await
 }
 
-/// In the wrong resource group every VM looks gone, and the claims would go while the real VMs stay.
-async fn check_machines(context: &Context, holdings: &Holdings) -> anyhow::Result<()> {
-    context.cloud.list().await.context("cannot list the VMs in Azure")?;
-    for claim in holdings.working.iter().chain(&holdings.doomed) {
+/// Fails if the flags name the wrong subscription or resource group. Every VM would then seem to be gone, and the
+/// claims would be removed while their VMs keep running.
+async fn check_machines(machines: &dyn Machines, objects: &ManagedObjects) -> anyhow::Result<()> {
+    machines.list().await.context("cannot list the VMs in Azure")?;
+    for claim in objects.working.iter().chain(&objects.unfinished) {
         if let Some(id) = claim.provider_id() {
             ensure!(
-                id.eq_ignore_ascii_case(&context.cloud.provider_id(claim.name())),
+                machines.is_in_scope(id),
                 "the VM of {} is not in this subscription and resource group: {id}",
                 claim.name()
             );
@@ -126,20 +128,22 @@ async fn check_machines(context: &Context, holdings: &Holdings) -> anyhow::Resul
     Ok(())
 }
 
-fn summary(args: &Args, server: &str, holdings: &Holdings) -> String {
+fn summary(args: &Args, server: &str, objects: &ManagedObjects) -> String {
     let nodes = |claims: &[_]| text::count(claims.len(), "node");
-    let fate = match (args.keep_nodes, holdings.doomed.as_slice()) {
-        (false, doomed) => format!("drains and deletes {}", nodes(&[&holdings.working, doomed].concat())),
-        (true, []) => format!("leaves {} running", nodes(&holdings.working)),
-        (true, doomed) => format!(
+    let effect = match (args.keep_nodes, objects.unfinished.as_slice()) {
+        (false, unfinished) => {
+            format!("drains and deletes {}", nodes(&[&objects.working, unfinished].concat()))
+        }
+        (true, []) => format!("leaves {} running", nodes(&objects.working)),
+        (true, unfinished) => format!(
             "leaves {} running, deletes {} that had not joined or were already being deleted ({})",
-            nodes(&holdings.working),
-            nodes(doomed),
-            text::list(doomed.iter().map(|claim| claim.name()), 5)
+            nodes(&objects.working),
+            nodes(unfinished),
+            text::list(unfinished.iter().map(|claim| claim.name()), 5)
         ),
     };
-    let pools = text::count(holdings.pools.len(), "NodePool");
-    format!("On {server} this {fate}, and deletes {pools} and every AzureNodeClass.")
+    let pools = text::count(objects.pools.len(), "NodePool");
+    format!("On {server} this {effect}, and deletes {pools} and every AzureNodeClass.")
 }
 
 fn confirm(args: &Args) -> anyhow::Result<()> {
@@ -157,49 +161,51 @@ fn confirm(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn leave(
+async fn uninstall(
     args: &Args,
     client: &Client,
-    context: &Context,
+    gate: &WriteGate,
     uninstaller: &Uninstaller,
 ) -> anyhow::Result<()> {
-    let tell = |line: String| say(format_args!("  {line}"));
+    let progress = |line: String| say(format_args!("  {line}"));
     if args.keep_nodes {
-        // A controller that holds no Lease cannot be seen, but it obeys this.
-        let was = context.gate.pause();
+        // A controller that runs without leader election cannot be detected, but it does obey a pause.
+        let earlier = gate.pause();
         pause::write(client, Pause::All).await?;
-        uninstaller.release(&tell).await?;
-        pause::write(client, was).await?;
+        uninstaller.release(&progress).await?;
+        pause::write(client, earlier).await?;
     }
-    uninstaller.drain(args.force_after, &tell).await?;
+    uninstaller.drain(args.force_after, &progress).await?;
     if args.delete_nodes {
-        uninstaller.sweep(&tell).await?;
+        uninstaller.sweep(&progress).await?;
     }
-    delete_classes(client, &tell).await?;
-    // Or a later install would start out paused.
-    if context.gate.pause() != Pause::Off {
+    delete_classes(client, &progress).await?;
+    // Otherwise a later install would start out paused.
+    if gate.pause() != Pause::Off {
         pause::write(client, Pause::Off).await?;
     }
     Ok(())
 }
 
-async fn delete_classes(client: &Client, tell: &impl Fn(String)) -> anyhow::Result<()> {
+async fn delete_classes(client: &Client, progress: &impl Fn(String)) -> anyhow::Result<()> {
     let api = Api::<AzureNodeClass>::all(client.clone());
-    let gone = |reply: kube::Result<()>| match reply {
+    let ignore_not_found = |reply: kube::Result<()>| match reply {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         other => other,
     };
     let classes = match api.list_metadata(&ListParams::default()).await {
         Ok(classes) => classes,
-        Err(error) => return Ok(gone(Err(error))?),
+        Err(error) => return Ok(ignore_not_found(Err(error))?),
     };
     for found in classes {
         let name = found.name_any();
         let others: Vec<_> = found.finalizers().iter().filter(|one| *one != class::FINALIZER).collect();
         let patch = json!({"metadata": {"finalizers": others, "resourceVersion": found.resource_version()}});
-        gone(api.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop))?;
-        gone(api.delete(&name, &DeleteParams::default()).await.map(drop))?;
-        tell(format!("deleted AzureNodeClass {name}"));
+        ignore_not_found(
+            api.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop),
+        )?;
+        ignore_not_found(api.delete(&name, &DeleteParams::default()).await.map(drop))?;
+        progress(format!("deleted AzureNodeClass {name}"));
     }
     Ok(())
 }

@@ -1,20 +1,21 @@
 //! `tenon demo`: a sandbox, and a narrated tour of it.
 
-mod stage;
+mod narrator;
 mod tour;
 
 use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::Context;
+use tenon_report::output::{BOLD, DIM, PLAIN};
 use tenon_sandbox::Sandbox;
 
-use self::stage::{Stage, say};
+use self::narrator::{Narrator, say};
 use super::sandbox;
-use crate::output::{BOLD, DIM, PLAIN};
 
+/// The shell's exit status for SIGINT.
 const INTERRUPTED: u8 = 130;
-/// Waits that take minutes in production.
-const HASTE: [&str; 5] = [
+/// Controller flags that shorten waits which take minutes in production.
+const SHORT_WAITS: [&str; 5] = [
     "--catalog-refresh=2s",
     "--disruption-interval=1s",
     "--consolidation-validation=2s",
@@ -58,12 +59,12 @@ async fn show(dir: &Path, keep: bool, is_over: &mut bool) -> anyhow::Result<()> 
     say(DIM, "\nStarting the sandbox, with waits shortened from minutes to seconds...")?;
     let mut options = sandbox::options(dir.to_owned())?;
     options.azure.boot_delay = Duration::from_secs(2);
-    options.controller_flags = HASTE.map(String::from).into();
+    options.controller_flags = SHORT_WAITS.map(String::from).into();
     let sandbox = Sandbox::start(options).await?;
 
-    let mut stage = Stage::new(sandbox.handle(), dir);
+    let mut narrator = Narrator::new(sandbox.handle(), dir);
     tokio::select! {
-        outcome = tour::tell(&mut stage) => outcome?,
+        outcome = tour::run(&mut narrator) => outcome?,
         failure = sandbox.failure() => return Err(failure),
     }
     *is_over = true;

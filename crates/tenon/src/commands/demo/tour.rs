@@ -7,54 +7,54 @@ use tenon_api::{
     NodeClaim,
     names::{condition, label},
 };
+use tenon_report::output::{DIM, GOOD};
 use tenon_sandbox::Handle;
 
-use super::stage::{Stage, say};
-use crate::output::{DIM, GOOD};
+use super::narrator::{Narrator, say};
 
 const NODE_POOL: &str = include_str!("nodepool.yaml");
 const SHOP: &str = include_str!("shop.yaml");
 
-pub async fn tell(stage: &mut Stage<'_>) -> anyhow::Result<()> {
-    stage.place("nodepool.yaml", NODE_POOL)?;
-    stage.place("shop.yaml", SHOP)?;
+pub async fn run(narrator: &mut Narrator<'_>) -> anyhow::Result<()> {
+    narrator.write_file("nodepool.yaml", NODE_POOL)?;
+    narrator.write_file("shop.yaml", SHOP)?;
 
     let story = "A NodePool says what Tenon may buy. It is Karpenter's API, and it names no VM size.";
-    stage.chapter("1/5  Say what may be bought", story).await?;
+    narrator.chapter("1/5  Say what may be bought", story).await?;
     say(DIM, &format!("\n{}", NODE_POOL.trim_end()))?;
-    stage.run("kubectl apply -f nodepool.yaml").await?;
+    narrator.run("kubectl apply -f nodepool.yaml").await?;
 
     let story = "The shop has nine web pods, spread over three zones, and two caches that need much memory.\n\
                  `tenon plan` finds the cheapest nodes for them. It needs no cluster and no cloud.";
-    stage.chapter("2/5  Ask what it will cost", story).await?;
-    stage.run("tenon plan -f nodepool.yaml -f shop.yaml").await?;
+    narrator.chapter("2/5  Ask what it will cost", story).await?;
+    narrator.run("tenon plan -f nodepool.yaml -f shop.yaml").await?;
 
     let story =
         "The scheduler finds no node, so Tenon buys them, and keeps each for the pods it was bought for.";
-    stage.chapter("3/5  Deploy, and nodes arrive", story).await?;
-    stage.run("kubectl apply -f shop.yaml").await?;
-    stage.watch("the pods to run", async |sandbox| is_settled(sandbox, None).await).await?;
-    stage.run("tenon status").await?;
+    narrator.chapter("3/5  Deploy, and nodes arrive", story).await?;
+    narrator.run("kubectl apply -f shop.yaml").await?;
+    narrator.watch("the pods to run", async |sandbox| is_settled(sandbox, None).await).await?;
+    narrator.run("tenon status").await?;
 
-    let size = rarest_size(stage.sandbox).await?;
+    let size = rarest_size(narrator.sandbox).await?;
     let story = format!(
         "Azure stops listing {size}. One odd listing could be an outage; three in a row are drift.\n\
          Tenon boots a replacement first, and then drains the old node within the PodDisruptionBudget."
     );
-    stage.chapter("4/5  Azure retires a size", &story).await?;
-    stage.run(&format!("tenon sandbox inject --dir . retire-size {size}")).await?;
-    stage.watch("the replacement", async |sandbox| is_settled(sandbox, Some(&size)).await).await?;
-    stage.run("kubectl get nodeclaims").await?;
+    narrator.chapter("4/5  Azure retires a size", &story).await?;
+    narrator.run(&format!("tenon sandbox inject --dir . retire-size {size}")).await?;
+    narrator.watch("the replacement", async |sandbox| is_settled(sandbox, Some(&size)).await).await?;
+    narrator.run("kubectl get nodeclaims").await?;
 
-    stage
+    narrator
         .chapter(
             "5/5  Scale to zero",
             "Empty nodes go, and with them their VMs, network interfaces and disks.",
         )
         .await?;
-    stage.run("kubectl scale deployment web cache --replicas=0").await?;
-    stage.watch("the nodes to go", is_empty).await?;
-    stage.run("tenon status").await?;
+    narrator.run("kubectl scale deployment web cache --replicas=0").await?;
+    narrator.watch("the nodes to go", is_empty).await?;
+    narrator.run("tenon status").await?;
     Ok(say(GOOD, "\nAzure holds no VM, network interface or disk.")?)
 }
 
@@ -84,7 +84,7 @@ async fn is_empty(sandbox: &Handle) -> anyhow::Result<bool> {
         && azure.disks.is_empty())
 }
 
-/// Retiring it makes for the shortest rollout.
+/// The size with the fewest VMs. Retiring it gives the shortest rollout.
 async fn rarest_size(sandbox: &Handle) -> anyhow::Result<String> {
     let sizes: Vec<_> = sandbox.resources().await?.vms.into_iter().map(|vm| vm.size).collect();
     let rarest = sizes.iter().min_by_key(|size| sizes.iter().filter(|other| other == size).count());

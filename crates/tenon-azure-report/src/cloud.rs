@@ -1,0 +1,84 @@
+//! What is known of Azure without asking it.
+
+use serde_json::Value;
+use tenon_api::{
+    NodeClaim, NodePool, Operator, Requirement,
+    names::{ON_DEMAND, label},
+    validation::Problem,
+};
+use tenon_azure::{
+    AzureNodeClassSpec, CLASS_KIND,
+    class::{aks, foreseen_drift},
+    labels,
+    offline::{self, Settings},
+};
+use tenon_planner::{Catalog, drift::Drift};
+use tenon_report::{ClassApi, OfflineCloud, input::FieldError};
+
+use crate::class::Class;
+
+/// The region of the built-in prices.
+const DEFAULT_REGION: &str = "eastus";
+
+pub struct OfflineAzure;
+
+impl OfflineCloud for OfflineAzure {
+    type Class = Class;
+    type CatalogSettings = Settings;
+
+    const OWN_CLASS: ClassApi =
+        ClassApi { kind: CLASS_KIND.kind, api_version: "tenon.dev/v1alpha1", plural: "azurenodeclasses" };
+    const OTHER_CLASSES: &[ClassApi] = &[ClassApi {
+        kind: aks::KIND.kind,
+        api_version: "karpenter.azure.com/v1beta1",
+        plural: "aksnodeclasses",
+    }];
+    const FAMILY_LABEL: &str = labels::SKU_FAMILY;
+    const BUILTIN_CATALOG_NOTE: &str = "Sizes are from the built-in table, at East US list prices with the OS disk; spot prices are estimates.";
+
+    fn read_class(kind: &str, object: Value, unknown: &mut Vec<FieldError>) -> Result<Class, FieldError> {
+        if kind == aks::KIND.kind { Class::read_aks(object) } else { Class::read_own(object, unknown) }
+    }
+
+    fn class_drift(claim: &NodeClaim, old: &Class, new: &Class) -> Option<Drift> {
+        let (reason, message) = foreseen_drift(claim, &old.spec, &new.spec)
+            .or_else(|| Some(("NodeClassDrift", old.aks_only_change(new)?)))?;
+        Some(Drift::Provider { reason: reason.to_owned(), message })
+    }
+
+    fn pool_problems(pool: &NodePool) -> Vec<Problem> {
+        labels::pool_problems(pool)
+    }
+
+    fn general_purpose_requirements() -> (Vec<Requirement>, &'static str) {
+        let requirements = vec![
+            Requirement::new(labels::SKU_FAMILY, Operator::In, ["D", "E", "F"]),
+            Requirement::equals(label::ARCH, "amd64"),
+            Requirement::equals(label::CAPACITY_TYPE, ON_DEMAND),
+        ];
+        (requirements, "on-demand amd64 sizes of the D, E and F families")
+    }
+
+    fn catalog_settings(kind: &str, class: Option<&Class>) -> Settings {
+        match class {
+            Some(class) => class.settings.clone(),
+            None if kind == aks::KIND.kind => {
+                Settings::from_class(&AzureNodeClassSpec::of_aks()).unwrap_or_default()
+            }
+            None => Settings::default(),
+        }
+    }
+
+    fn builtin_catalog(settings: &Settings, region: Option<&str>) -> Catalog {
+        offline::catalog(settings, region.unwrap_or(DEFAULT_REGION))
+    }
+
+    /// Goes by the names of the StorageClasses that AKS installs.
+    fn guess_csi_driver(storage_class: &str) -> &'static str {
+        match storage_class {
+            name if name.starts_with("azurefile") => "file.csi.azure.com",
+            name if name.starts_with("azureblob") => "blob.csi.azure.com",
+            _ => "disk.csi.azure.com",
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! One module for each controller. They affect each other only through the objects that they write, and the index.
+
+pub mod buffer;
+pub mod disruption;
+pub mod drift;
+pub mod garbage;
+pub mod launch;
+pub mod lifecycle;
+pub mod overlay;
+pub mod pause;
+pub mod pool;
+pub mod provisioning;
+pub mod repair;
+pub mod reservation;
+pub mod static_pool;
+pub mod termination;

@@ -1,0 +1,162 @@
+//! Buys nodes for pods that have none, and for the pods of nodes that are leaving.
+
+mod decision;
+mod stalled;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use tenon_api::time;
+use tenon_planner::{CheckedPlan, Pod, Purchase, Snapshot, disruption};
+use tenon_runtime::{Error, ReconcileErrors, Result, Write, now, reconcile_span};
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use self::decision::{Step, Work};
+use crate::{
+    cluster::Cluster,
+    events::{Event, Recorder},
+    planning::{Batches, Buyer, Planner, PlanningGuard, PodBackoff, Purpose, assign_pods, describe_pods},
+    settings::Settings,
+    writer::Writer,
+};
+
+const NAME: &str = "provisioning";
+const WRITES_AT_ONCE: usize = 16;
+/// These three are as in Karpenter.
+const UNPLACED_REPEAT: Duration = Duration::from_mins(5);
+const NOTHING_ON_SALE_REPEAT: Duration = Duration::from_mins(1);
+const SHORTEST_NOMINATION: Duration = Duration::from_secs(10);
+
+pub struct Controller {
+    pub cluster: Arc<Cluster>,
+    pub writer: Arc<Writer>,
+    pub planner: Planner,
+    pub buyer: Arc<Buyer>,
+    pub events: Arc<Recorder>,
+    pub errors: ReconcileErrors,
+    pub settings: Arc<Settings>,
+}
+
+impl Controller {
+    pub async fn run(self) {
+        let cluster = &self.cluster;
+        let (mut batches, mut backoff) =
+            (Batches::new(cluster, &self.settings), PodBackoff::new(self.settings.launch_backoff));
+        loop {
+            let started = Instant::now();
+            let mut work = Work::of(&cluster.index(), &cluster.ownership, now());
+            let has_work = !work.is_empty();
+            // Just after a start the class is not known yet, so this pass can buy nothing for the drain.
+            work.drains
+                .retain(|name| cluster.claim(name).is_some_and(|claim| cluster.knows_class(claim.class())));
+            if has_work && self.writer.gate().check(Write::Claim).is_ok() {
+                self.provision(&mut backoff).instrument(reconcile_span(NAME, "")).await;
+            }
+            cluster.store.update(|index| index.set_planned_drains(work.drains));
+            // An assignment can lapse without any change in the cluster.
+            let pods_may_wait = has_work || cluster.index().unbound_pods().any(|pod| pod.is_provisionable());
+            batches.next(pods_may_wait, started.elapsed()).await;
+        }
+    }
+
+    async fn provision(&self, backoff: &mut PodBackoff) {
+        let planning = self.buyer.lock().await;
+        let mut snapshot = self.cluster.snapshot();
+        disruption::drop_pods_of_failed_commands(&mut snapshot);
+        self.drop_pods_in_backoff(backoff, &mut snapshot.pending);
+        let Some((snapshot, mut plan)) = self.planner.plan(snapshot).await else { return };
+        let stalled = stalled::take_stalled_pods(&snapshot, &mut plan, now());
+        self.execute(&planning, &snapshot, &plan, backoff).await;
+        if !stalled.is_empty()
+            && let Some((snapshot, plan)) =
+                self.planner.plan(stalled::as_the_scheduler_sees_it(self.cluster.snapshot(), stalled)).await
+        {
+            self.execute(&planning, &snapshot, &plan, backoff).await;
+        }
+    }
+
+    fn drop_pods_in_backoff(&self, backoff: &mut PodBackoff, pending: &mut Vec<Arc<Pod>>) {
+        backoff.retain(self.cluster.index().unbound_pods().chain(pending.iter()).map(|pod| pod.uid.as_str()));
+        let now = now();
+        pending.retain(|pod| {
+            let Some(launches) = backoff.launches_if_waiting(pod, now) else { return true };
+            let message = format!(
+                "{launches} nodes were launched for this pod and it ran on none; waiting before the next"
+            );
+            self.events.warning(pod, "FailedScheduling", message);
+            false
+        });
+    }
+
+    async fn execute(
+        &self,
+        planning: &PlanningGuard<'_>,
+        snapshot: &Snapshot,
+        plan: &CheckedPlan,
+        backoff: &mut PodBackoff,
+    ) {
+        let purchases = stream::iter(planning.within_brakes(snapshot, &plan.new_nodes));
+        let purchases = purchases.map(|node| self.buy(planning, snapshot, node));
+        let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
+        bought.iter().flatten().for_each(|pods| backoff.count_launch(pods, now()));
+
+        let steps = stream::iter(decision::next(snapshot, plan)).map(|step| self.take(step));
+        let taken: Vec<_> = steps.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
+        let mut errors =
+            bought.into_iter().filter_map(Result::err).chain(taken.into_iter().filter_map(Result::err));
+        if let Some(error) = errors.find(|error| !matches!(error, Error::Blocked(_))) {
+            self.errors.report(NAME, None, &error);
+        }
+    }
+
+    /// Returns the pods that now have a claim.
+    async fn buy<'a>(
+        &self,
+        planning: &PlanningGuard<'_>,
+        snapshot: &Snapshot,
+        node: &'a Purchase,
+    ) -> Result<&'a [Arc<Pod>]> {
+        let Some(pool) = snapshot.pool(&node.pool) else { return Ok(&[]) };
+        let purpose = Purpose { why: &describe_pods(&node.pods), disruption: None };
+        let claim = planning.create_claim(&pool.object, node, purpose).await?;
+        self.announce(&node.pods, &format!("nodeclaim/{}", claim.name()));
+        Ok(&node.pods)
+    }
+
+    async fn take(&self, step: Step<'_>) -> Result<()> {
+        match step {
+            Step::Assign { claim, pods } => {
+                self.writer
+                    .edit_plan(claim, |record| assign_pods(&self.cluster.index(), record, pods))
+                    .await?;
+                self.announce(pods, &format!("nodeclaim/{claim}"));
+            }
+            Step::Nominate { node, pods } => {
+                let window = self.settings.batch_max_duration.saturating_mul(2).max(SHORTEST_NOMINATION);
+                self.cluster.store.update(|index| index.nominate(node, time::after(now(), window)));
+                self.announce(pods, &format!("node/{node}"));
+            }
+            Step::ReportUnplaced(unplaced) => {
+                let events =
+                    unplaced.pods.iter().map(|pod| Event::warning(pod, "FailedScheduling", &unplaced.reason));
+                events.for_each(|event| self.events.publish(event.repeat_after(UNPLACED_REPEAT)));
+            }
+            Step::ReportNothingOnSale(pool) => {
+                let event = Event::warning(
+                    &pool.object,
+                    "NoCompatibleInstanceTypes",
+                    "No available size meets the pool's requirements",
+                );
+                self.events.publish(event.repeat_after(NOTHING_ON_SALE_REPEAT));
+            }
+        }
+        Ok(())
+    }
+
+    fn announce(&self, pods: &[Arc<Pod>], target: &str) {
+        for pod in pods.iter().filter(|pod| pod.node.is_none()) {
+            self.events.normal(pod, "Nominated", format!("Pod should schedule on: {target}"));
+        }
+    }
+}

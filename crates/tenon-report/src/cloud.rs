@@ -1,0 +1,56 @@
+//! What the read-only commands need to know about a cloud.
+
+use serde_json::Value;
+use tenon_api::{NodeClaim, NodePool, Requirement, validation::Problem};
+use tenon_planner::{Catalog, drift::Drift};
+
+use crate::input::FieldError;
+
+/// A kind of node class, and how to read it.
+#[derive(Clone, Copy, Debug)]
+pub struct ClassApi {
+    pub kind: &'static str,
+    pub api_version: &'static str,
+    pub plural: &'static str,
+}
+
+/// A cloud as far as it can be known without credentials or a network.
+pub trait OfflineCloud {
+    /// A node class of any of the kinds below.
+    type Class: Clone;
+    /// The part of a class that decides its catalog. Classes that agree on it share one catalog.
+    type CatalogSettings: PartialEq;
+
+    /// The kind that Tenon manages.
+    const OWN_CLASS: ClassApi;
+    /// Other provisioners' kinds. Every version of their group is read, and an unknown field is no error.
+    const OTHER_CLASSES: &[ClassApi];
+    /// The label that `tenon catalog --family` selects by.
+    const FAMILY_LABEL: &str;
+    /// A sentence on where the built-in catalog's sizes and prices are from.
+    const BUILTIN_CATALOG_NOTE: &str;
+
+    /// Adds the fields that the kind does not have to `unknown`.
+    fn read_class(
+        kind: &str,
+        object: Value,
+        unknown: &mut Vec<FieldError>,
+    ) -> Result<Self::Class, FieldError>;
+
+    /// The drift that the controller would report for `claim` once its class has changed from `old` to `new`.
+    fn class_drift(claim: &NodeClaim, old: &Self::Class, new: &Self::Class) -> Option<Drift>;
+
+    /// What is wrong with a pool on this cloud, beyond [`NodePool::problems`].
+    fn pool_problems(pool: &NodePool) -> Vec<Problem>;
+
+    /// The requirements of the pool that is assumed when the input has none, and a phrase that describes them.
+    fn general_purpose_requirements() -> (Vec<Requirement>, &'static str);
+
+    /// For a class that the input lacks, the defaults of its kind.
+    fn catalog_settings(kind: &str, class: Option<&Self::Class>) -> Self::CatalogSettings;
+
+    fn builtin_catalog(settings: &Self::CatalogSettings, region: Option<&str>) -> Catalog;
+
+    /// The likely CSI driver of a StorageClass that the input names but does not have.
+    fn guess_csi_driver(storage_class: &str) -> &'static str;
+}

@@ -1,0 +1,154 @@
+//! Adds one object to a [`Cluster`], and fills in what an API server would have set on a handwritten one.
+
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment},
+    core::v1::{Namespace, Node, NodeCondition, PersistentVolumeClaim, Pod},
+    storage::v1::StorageClass,
+};
+use kube::ResourceExt;
+use serde_json::Value;
+use tenon_api::{
+    Condition, NodeClaim, NodeClaimSpec, NodeClassRef, NodePool, NodeSpec,
+    names::{condition, label},
+};
+use tenon_state::{Indexed, key_of};
+
+use super::{
+    Cluster,
+    kinds::{self, Kind, Role},
+    validation::{check_quantities, require_containers},
+};
+use crate::{
+    OfflineCloud,
+    input::{FieldError, parse},
+};
+
+impl<C: OfflineCloud> Cluster<C> {
+    pub(super) fn add(
+        &mut self,
+        kind: &Kind,
+        object: Value,
+        unknown: &mut Vec<FieldError>,
+    ) -> Result<(), FieldError> {
+        if !kind.is_class() && kind.name != "NodePool" {
+            check_quantities(&object)?;
+        }
+        match kind.name.as_str() {
+            "NodePool" => self.add_pool(parse(object, unknown)?),
+            "Node" => self.add_node(parse(object, unknown)?),
+            "Pod" => {
+                let mut pod: Pod = parse(object, unknown)?;
+                require_containers(pod.spec.as_ref(), "spec")?;
+                if pod.metadata.uid.is_none() {
+                    pod.metadata.uid = Some(key_of(&pod.metadata));
+                    self.volumes.add_ephemeral_claims(&pod.metadata, &pod.name_any(), pod.spec.as_ref());
+                }
+                self.apply(pod)
+            }
+            "DaemonSet" => {
+                let set: DaemonSet = parse(object, unknown)?;
+                let template = set.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+                require_containers(template, "spec.template.spec")?;
+                self.apply(set)
+            }
+            "PersistentVolumeClaim" => {
+                let claim: PersistentVolumeClaim = parse(object, unknown)?;
+                self.volumes.add_claim(&claim);
+                self.apply(claim)
+            }
+            "StorageClass" => {
+                let class: StorageClass = parse(object, unknown)?;
+                self.volumes.add_class(&class);
+                self.apply(class)
+            }
+            "Namespace" => self.apply(with_name_label(parse(object, unknown)?)),
+            "NodeOverlay" => {
+                self.note(
+                    "NodeOverlays count here; the controller needs the NodeOverlay feature gate for them.",
+                );
+                self.apply::<tenon_api::NodeOverlay>(parse(object, unknown)?)
+            }
+            "Deployment" => {
+                let deployment: Deployment = parse(object, unknown)?;
+                self.apply(deployment.clone())?;
+                self.workloads.add_deployment(deployment)
+            }
+            "StatefulSet" => self.workloads.add_stateful_set(parse(object, unknown)?),
+            "ReplicaSet" => self.workloads.add_replica_set(parse(object, unknown)?),
+            "Job" => self.workloads.add_job(parse(object, unknown)?),
+            "CronJob" => {
+                self.note("CronJobs are not in the plan, since their pods come and go.");
+                Ok(())
+            }
+            _ => match kind.role {
+                Role::Indexed(store) => store(&mut self.index, object, unknown),
+                Role::OwnClass | Role::OtherClass => self.add_class(kind, object, unknown),
+                Role::Workload => Err(FieldError::new("kind", "cannot be planned")),
+            },
+        }
+    }
+
+    fn apply<K: Indexed>(&mut self, object: K) -> Result<(), FieldError> {
+        kinds::apply(&mut self.index, object)
+    }
+
+    /// An invalid handwritten pool is an error. One from a cluster is kept and launches nothing, as in the controller.
+    fn add_pool(&mut self, pool: NodePool) -> Result<(), FieldError> {
+        match pool.problems().into_iter().chain(C::pool_problems(&pool)).next() {
+            Some(problem) if pool.metadata.uid.is_none() => Err(problem.into()),
+            _ => self.apply(pool),
+        }
+    }
+
+    fn add_class(
+        &mut self,
+        kind: &Kind,
+        object: Value,
+        unknown: &mut Vec<FieldError>,
+    ) -> Result<(), FieldError> {
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let class = NodeClassRef::new(kinds::group(&kind.api_version), &kind.name, name);
+        self.classes.insert(class, C::read_class(&kind.name, object, unknown)?);
+        Ok(())
+    }
+
+    /// A handwritten Node counts as Ready, and needs only one of `capacity` and `allocatable`.
+    fn add_node(&mut self, mut node: Node) -> Result<(), FieldError> {
+        let status = node.status.get_or_insert_default();
+        status.allocatable = status.allocatable.take().or_else(|| status.capacity.clone());
+        status.capacity = status.capacity.take().or_else(|| status.allocatable.clone());
+        if node.metadata.uid.is_none() && status.conditions.is_none() {
+            let ready = NodeCondition { type_: "Ready".into(), status: "True".into(), ..Default::default() };
+            status.conditions = Some(vec![ready]);
+        }
+        if node.labels().contains_key(label::NODE_POOL) {
+            let name = node.name_any();
+            node.spec.get_or_insert_default().provider_id.get_or_insert(name);
+            self.inferred_claims.push(inferred_claim(&node));
+        }
+        self.apply(node)
+    }
+}
+
+/// Rebuilds a claim from its Node, which has the claim's labels and annotations. The spec is copied from the pool
+/// once all files are read.
+fn inferred_claim(node: &Node) -> NodeClaim {
+    let spec =
+        NodeClaimSpec { node: NodeSpec::new(NodeClassRef::new("", "", ""), Vec::new()), resources: None };
+    let mut claim = NodeClaim { metadata: node.metadata.clone(), spec, status: None };
+    let created_at = claim.created_at().unwrap_or_default();
+    let status = claim.status.insert(Default::default());
+    status.node_name = node.metadata.name.clone();
+    status.provider_id = node.spec.as_ref().and_then(|spec| spec.provider_id.clone());
+    for step in [condition::LAUNCHED, condition::REGISTERED, condition::INITIALIZED, condition::READY] {
+        status.conditions.set(Condition::met(step, ""), None, created_at);
+    }
+    claim
+}
+
+/// Adds the label that the API server gives every Namespace.
+pub(super) fn with_name_label(mut namespace: Namespace) -> Namespace {
+    let name = namespace.name_any();
+    namespace.labels_mut().insert("kubernetes.io/metadata.name".to_owned(), name);
+    namespace
+}

@@ -1,0 +1,201 @@
+//! A cluster as files or an API server describe it. It is kept in the controller's own index, so that a command
+//! plans from the same snapshot as the controller would.
+
+mod add;
+mod catalogs;
+mod kinds;
+mod sources;
+mod validation;
+mod volumes;
+mod workloads;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Client, api::ObjectMeta};
+use tenon_api::{NodeClaim, NodeClassRef, names::label, text};
+use tenon_planner::{Pod, Snapshot};
+use tenon_state::{Assignments, Index};
+
+use crate::OfflineCloud;
+pub use catalogs::CatalogSource;
+pub(crate) use catalogs::Catalogs;
+pub use kinds::{Kind, Kinds};
+pub use sources::{Reader, Warn, read_cluster, read_files};
+
+pub struct Cluster<C: OfflineCloud> {
+    pub index: Index,
+    pub(crate) classes: BTreeMap<NodeClassRef, C::Class>,
+    /// What was assumed or left out, as sentences.
+    pub notes: Vec<String>,
+    workloads: workloads::Workloads,
+    volumes: volumes::Volumes,
+    /// A claim for each Node that has a pool's label. They are used only if the files have no NodeClaim.
+    inferred_claims: Vec<NodeClaim>,
+}
+
+impl<C: OfflineCloud> Default for Cluster<C> {
+    fn default() -> Self {
+        let (index, classes, notes, workloads, volumes, inferred_claims) = Default::default();
+        Self { index, classes, notes, workloads, volumes, inferred_claims }
+    }
+}
+
+impl<C: OfflineCloud> Cluster<C> {
+    pub async fn live(client: &Client, warn: Warn) -> anyhow::Result<Self> {
+        let mut cluster = Self::default();
+        let reader: &mut Reader = &mut |kind, object, unknown| cluster.add(kind, object, unknown);
+        for kind in Kinds::of::<C>().watched() {
+            read_cluster(client, kind, reader, warn).await?;
+        }
+        cluster.inferred_claims.clear();
+        Ok(cluster)
+    }
+
+    /// Objects without a namespace go in `namespace`.
+    pub fn from_files(paths: &[PathBuf], namespace: &str, warn: Warn) -> anyhow::Result<Self> {
+        let mut cluster = Self::default();
+        cluster.apply_files(paths, namespace, warn)?;
+        if cluster.index.nodes().next().is_some() && cluster.index.pods().next().is_none() {
+            cluster.note("The input has no Pods, so its nodes count as empty.");
+        }
+        Ok(cluster)
+    }
+
+    /// An object replaces an earlier one of the same name, as with `kubectl apply`.
+    pub(crate) fn apply_files(
+        &mut self,
+        paths: &[PathBuf],
+        namespace: &str,
+        warn: Warn,
+    ) -> anyhow::Result<()> {
+        let reader: &mut Reader = &mut |kind, object, unknown| self.add(kind, object, unknown);
+        let skipped = read_files(&Kinds::of::<C>(), paths, namespace, reader, warn)?;
+        self.notes.extend(skipped);
+        self.apply_inferred_claims()
+    }
+
+    /// The class for a pool that the input lacks: the one named `default`, else the first.
+    pub(crate) fn default_class(&self) -> NodeClassRef {
+        let mut classes = self.classes.keys();
+        let named_default = classes.clone().find(|class| class.name == "default");
+        let found = named_default.or(classes.next()).cloned();
+        found.unwrap_or_else(|| {
+            NodeClassRef::new(kinds::group(C::OWN_CLASS.api_version), C::OWN_CLASS.kind, "default")
+        })
+    }
+
+    pub(crate) fn note(&mut self, note: impl Into<String>) {
+        let note = note.into();
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    fn apply_inferred_claims(&mut self) -> anyhow::Result<()> {
+        let inferred = std::mem::take(&mut self.inferred_claims);
+        if self.index.claims().next().is_some() {
+            return Ok(());
+        }
+        for mut claim in inferred {
+            if let Some(pool) = claim.pool().and_then(|pool| self.index.pool(pool)) {
+                claim.spec.node = pool.spec.template.spec.clone();
+                self.index.apply(claim)?;
+            }
+        }
+        if self.index.claims().next().is_some() {
+            self.note("The input has no NodeClaims, so a node's labels say which pool it is in.");
+        }
+        Ok(())
+    }
+
+    /// Includes every pool and claim, another provisioner's too. Adds notes on where the sizes came from.
+    pub fn snapshot(&mut self, source: &CatalogSource, now: Timestamp) -> anyhow::Result<Snapshot> {
+        self.note_absent_daemon_sets();
+        let region = self.index.nodes().find_map(|node| node.label(label::REGION));
+        let catalogs = Catalogs::<C>::new(source, &self.classes, region)?;
+        let snapshot = tenon_state::snapshot(&self.index, &catalogs, now);
+        catalogs.into_notes().into_iter().for_each(|note| self.note(note));
+        let unpriced = snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.price.is_none());
+        let names = text::list(unpriced.map(|node| &node.name), 3);
+        if !names.is_empty() {
+            self.note(format!("No price is known for {names}, so the costs leave them out."));
+        }
+        Ok(snapshot)
+    }
+
+    /// As [`Self::snapshot`], with more pods pending: those that the scheduler has not tried yet, and those that
+    /// the workloads will create.
+    pub(crate) fn snapshot_with_all_demand(
+        &mut self,
+        source: &CatalogSource,
+        now: Timestamp,
+    ) -> anyhow::Result<Snapshot> {
+        let mut demand = self.workloads.missing_pods(&self.index, &mut self.volumes);
+        if !demand.is_empty() {
+            self.note("Manifests lack what admission adds to pods, such as injected sidecars.");
+        }
+        let pinned = text::list(self.workloads.pinned(), 3);
+        if !pinned.is_empty() {
+            self.note(format!("Left out workloads that set nodeName, and so are never scheduled: {pinned}."));
+        }
+        self.notes.extend(self.volumes.apply_to(&mut self.index, C::guess_csi_driver)?);
+        let assigned = Assignments::of(&self.index, now).pods;
+        let not_yet_tried =
+            self.index.unbound_pods().filter(|pod| !pod.unschedulable && !assigned.contains(&pod.uid));
+        demand
+            .extend(not_yet_tried.filter(|pod| pod.is_reschedulable() && pod.deleted_at.is_none()).cloned());
+        demand.extend(self.pods_of_absent_nodes());
+        self.add_namespaces(&demand)?;
+
+        let mut snapshot = self.snapshot(source, now)?;
+        snapshot.pending.append(&mut demand);
+        Ok(snapshot)
+    }
+
+    /// Bound pods count as pending if the input has no Nodes at all: the question then is what they would need.
+    fn pods_of_absent_nodes(&mut self) -> Vec<Arc<Pod>> {
+        let lacks_node =
+            |pod: &&Arc<Pod>| pod.node.as_ref().is_some_and(|node| self.index.node(node).is_none());
+        let bound = self.index.pods().filter(lacks_node).filter(|pod| pod.is_reschedulable());
+        let mut pods: Vec<_> = bound.map(|pod| Arc::new(Pod { node: None, ..Pod::clone(pod) })).collect();
+        pods.sort_by_cached_key(|pod| pod.id());
+        if pods.is_empty() {
+            return pods;
+        }
+        let count = text::count(pods.len(), "bound pod");
+        if self.index.nodes().next().is_none() {
+            self.note(format!("The input has no Nodes, so the plan finds new ones for {count}."));
+            return pods;
+        }
+        self.note(format!("Left out {count} on Nodes that are not in the input."));
+        Vec::new()
+    }
+
+    /// Creates the Namespaces that pods use and the input lacks, since pod affinity can select them by label.
+    fn add_namespaces(&mut self, demand: &[Arc<Pod>]) -> anyhow::Result<()> {
+        let used: BTreeSet<_> =
+            demand.iter().chain(self.index.pods()).map(|pod| &pod.shape.namespace).collect();
+        let absent: Vec<_> =
+            used.into_iter().filter(|name| self.index.namespace_labels(name).is_none()).cloned().collect();
+        for name in absent {
+            let metadata = ObjectMeta { name: Some(name), ..ObjectMeta::default() };
+            self.index.apply(add::with_name_label(Namespace { metadata, ..Namespace::default() }))?;
+        }
+        Ok(())
+    }
+
+    fn note_absent_daemon_sets(&mut self) {
+        let mut absent: BTreeSet<_> = self.index.pods().filter_map(|pod| pod.shape.daemon_set()).collect();
+        self.index.daemon_sets().for_each(|known| _ = absent.remove(&known.id));
+        if !absent.is_empty() {
+            let names = text::list(absent, 3);
+            self.note(format!("New nodes keep no room for DaemonSets that are not in the input: {names}."));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Checks on manifests that an API server would make, and that the Rust types do not.
+
+use k8s_openapi::api::core::v1::PodSpec;
+use serde_json::Value;
+use tenon_api::Quantity;
+
+use crate::input::{FieldError, PathStep};
+
+/// A pod without containers is nearly always an indentation mistake, and would be planned at size zero.
+pub(super) fn require_containers(spec: Option<&PodSpec>, field: &str) -> Result<(), FieldError> {
+    match spec {
+        Some(spec) if !spec.containers.is_empty() => Ok(()),
+        _ => Err(FieldError::new(&format!("{field}.containers"), "needs at least one container")),
+    }
+}
+
+/// Kubernetes' own types keep quantities as text, so a bad one would otherwise fail later, with no file or line.
+pub(super) fn check_quantities(value: &Value) -> Result<(), FieldError> {
+    match value {
+        Value::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
+            check_quantities(item).map_err(|error| error.under(PathStep::Index(index)))
+        }),
+        Value::Object(fields) => fields.iter().try_for_each(|(key, field)| {
+            let checked = match (key.as_str(), field) {
+                ("requests" | "limits" | "overhead" | "capacity" | "allocatable", Value::Object(amounts)) => {
+                    amounts.iter().try_for_each(|(name, amount)| {
+                        check_quantity(amount).map_err(|f| f.under(name.as_str()))
+                    })
+                }
+                _ => check_quantities(field),
+            };
+            checked.map_err(|error| error.under(key.as_str()))
+        }),
+        _ => Ok(()),
+    }
+}
+
+fn check_quantity(amount: &Value) -> Result<(), FieldError> {
+    match <Option<Quantity> as serde::Deserialize>::deserialize(amount) {
+        Ok(Some(quantity)) if quantity.is_negative() => {
+            Err(FieldError::new("", format!("{quantity} is negative")))
+        }
+        Ok(_) => Ok(()),
+        Err(error) => Err(FieldError::new("", error.to_string())),
+    }
+}

@@ -1,0 +1,40 @@
+//! The kinds that the index keeps. The controller watches them, and the commands list them.
+
+use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
+use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+
+use crate::index::Indexed;
+
+/// When a kind is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requirement {
+    Always,
+    /// Without its CRD there is no such object.
+    IfInstalled,
+    /// If it is installed, and the feature gate of the kind's name is on.
+    IfFeatureGate,
+}
+
+pub trait KindVisitor {
+    fn visit<K: Indexed>(&mut self, requirement: Requirement);
+}
+
+pub fn for_each_kind(visitor: &mut impl KindVisitor) {
+    use Requirement::{Always, IfFeatureGate, IfInstalled};
+    visitor.visit::<core::Node>(Always);
+    visitor.visit::<NodePool>(Always);
+    visitor.visit::<NodeClaim>(Always);
+    visitor.visit::<DisruptionPolicy>(IfInstalled);
+    visitor.visit::<NodeOverlay>(IfFeatureGate);
+    visitor.visit::<CapacityBuffer>(IfFeatureGate);
+    visitor.visit::<core::Namespace>(Always);
+    visitor.visit::<core::Pod>(Always);
+    visitor.visit::<apps::DaemonSet>(Always);
+    visitor.visit::<policy::PodDisruptionBudget>(Always);
+    visitor.visit::<core::PersistentVolumeClaim>(Always);
+    visitor.visit::<core::PersistentVolume>(Always);
+    visitor.visit::<storage::StorageClass>(Always);
+    visitor.visit::<storage::CSINode>(Always);
+    visitor.visit::<storage::VolumeAttachment>(Always);
+    visitor.visit::<apps::Deployment>(Always);
+}

@@ -1,0 +1,86 @@
+//! Where real nodes differ from the catalog's predictions, so that a size that is too small is not bought twice.
+
+use std::collections::BTreeMap;
+
+use tenon_api::{
+    NodeClaim, Resources,
+    names::{condition, label},
+};
+use tenon_planner::{Catalog, DaemonSet, Observed, PodShape};
+
+use crate::node::NodeInfo;
+
+/// What one initialized node showed about its size.
+#[derive(Clone, Debug)]
+pub(crate) struct Observation {
+    size: String,
+    /// The observation counts only while the catalog still predicts this allocatable.
+    predicted: Resources,
+    observed: Observed,
+}
+
+impl Observation {
+    pub fn of<'a>(
+        claim: &NodeClaim,
+        node: &NodeInfo,
+        daemon_sets: impl Iterator<Item = &'a DaemonSet>,
+    ) -> Option<Self> {
+        let status =
+            claim.status.as_ref().filter(|status| status.conditions.is_true(condition::INITIALIZED))?;
+        let predicted_labels = claim.metadata.labels.as_ref()?;
+        // A DaemonSet that selects one host says nothing about the next node of the size.
+        let is_unexpected = |shape: &PodShape| {
+            let mut requirements = shape.node_selector.iter().chain(shape.required_terms.iter().flatten());
+            !shape.selects(predicted_labels)
+                && requirements.all(|requirement| requirement.key != label::HOSTNAME)
+        };
+        let unexpected =
+            daemon_sets.filter(|set| set.shape.selects(&node.labels) && is_unexpected(&set.shape));
+        let daemon_sets = unexpected.map(|set| set.id.clone()).collect();
+        Some(Self {
+            size: claim.label(label::INSTANCE_TYPE)?.to_owned(),
+            predicted: (&status.allocatable).into(),
+            observed: Observed { allocatable: node.allocatable.clone(), daemon_sets },
+        })
+    }
+}
+
+/// The observations of nodes that are gone, by pool and size.
+#[derive(Debug, Default)]
+pub(crate) struct ObservedNodes(BTreeMap<(String, String), Observation>);
+
+impl ObservedNodes {
+    pub fn remember(&mut self, pool: String, observation: Observation) {
+        self.0.insert((pool, observation.size.clone()), observation);
+    }
+
+    pub fn forget_pool(&mut self, pool: &str) {
+        self.0.retain(|(of, _), _| of != pool);
+    }
+
+    pub fn forget_daemon_set(&mut self, id: &str) {
+        for observation in self.0.values_mut() {
+            observation.observed.daemon_sets.remove(id);
+        }
+    }
+
+    /// The corrections for one pool, by size. The observation of a `live` node overrules that of one that is gone.
+    pub fn corrections(
+        &self,
+        pool: &str,
+        live: impl Iterator<Item = Observation>,
+        catalog: &Catalog,
+    ) -> BTreeMap<String, Observed> {
+        let past =
+            self.0.iter().filter(|((of, _), _)| of == pool).map(|(_, observation)| observation.clone());
+        let mut corrections = BTreeMap::<String, Observed>::new();
+        for Observation { size, predicted, observed } in past.chain(live) {
+            if catalog.get(&size).is_some_and(|size| size.allocatable == predicted) {
+                let entry = corrections.entry(size).or_default();
+                entry.allocatable = observed.allocatable;
+                entry.daemon_sets.extend(observed.daemon_sets);
+            }
+        }
+        corrections
+    }
+}

@@ -1,0 +1,186 @@
+//! From the index to the planner's snapshot.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use tenon_api::{Labels, NodePool, names::condition};
+use tenon_planner::{
+    Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage, disruption::CapReason, eviction, ledger,
+    overlay::Overlaid,
+};
+
+use crate::{
+    assignment::Assignments, index::Index, inputs::SnapshotInputs, observed::Observation, planner_node,
+    rollout_copy, surge,
+};
+
+/// The pending pods are those that the scheduler could not place and those that must move off leaving nodes,
+/// less any that are assigned to a claim.
+pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> Snapshot {
+    let mut assignments = Assignments::of(index, now);
+    let mut pending: Vec<_> = index.unbound_pods().filter(|pod| pod.is_provisionable()).cloned().collect();
+    let (mut nodes, mut claimed) = (Vec::new(), BTreeSet::new());
+    let mut catalogs = HashMap::new();
+    for entry in index.claims.values().filter(|entry| inputs.manages(entry.object.class())) {
+        let class = entry.object.class();
+        let catalog = catalogs.entry(class).or_insert_with(|| inputs.catalog(class).unwrap_or_default());
+        let info = index.node_of(&entry.object);
+        claimed.extend(info.map(|info| &info.name));
+        let node = planner_node::from_claim(index, entry, info, catalog, &mut assignments, now);
+        if node.stage == Stage::Leaving {
+            pending.extend(node.pods.iter().filter(|pod| will_move(index, pod, now)).map(Pod::as_successor));
+        }
+        nodes.push(Arc::new(node));
+    }
+    let foreign = index.nodes().filter(|info| !claimed.contains(&info.name));
+    nodes.extend(foreign.map(|info| Arc::new(planner_node::from_node(index, info))));
+    pending.retain(|pod| !assignments.pods.contains(&pod.uid));
+    add_preemptors(index, &mut nodes, &assignments);
+
+    let no_labels = Labels::new();
+    let is_in_scope = |pod: &Arc<Pod>| {
+        inputs.is_in_scope(pod, index.namespace_labels(&pod.shape.namespace).unwrap_or(&no_labels))
+    };
+    pending.retain(is_in_scope);
+    let pools = index.pools().filter(|pool| inputs.manages(pool.class()));
+    let mut snapshot = Snapshot {
+        pools: pools.map(|pool| planner_pool(index, pool, inputs, now)).collect(),
+        nodes,
+        pending,
+        spare: index
+            .buffers
+            .values()
+            .flat_map(|buffer| buffer.pods())
+            .filter(|pod| is_in_scope(pod))
+            .cloned()
+            .collect(),
+        daemon_sets: sized_daemon_sets(index),
+        storage: index.storage.clone(),
+        namespaces: index.namespaces.clone(),
+        pod_budgets: surge::budgets_after_surges(index),
+        policies: index.policies.values().cloned().collect(),
+        ..Snapshot::default()
+    };
+    apply_overlays(&overlaid(index, inputs), &mut snapshot);
+    set_quota_and_spend(&mut snapshot, inputs);
+    snapshot
+}
+
+/// Sets the quota and the spend that are left beside the snapshot's nodes.
+pub fn set_quota_and_spend(snapshot: &mut Snapshot, inputs: &dyn SnapshotInputs) {
+    let unlaunched = snapshot.nodes.iter().filter(|node| node.stage == Stage::Planned);
+    let choices: Vec<_> = unlaunched.filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
+    snapshot.quota = inputs.quota(&choices.iter().map(|(name, choice)| (*name, choice)).collect::<Vec<_>>());
+    snapshot.spend_left = ledger::spend_left(&snapshot.nodes, inputs.spend_cap());
+}
+
+/// The pools' catalogs with the NodeOverlays applied, and the overlays that were rejected.
+pub fn overlaid(index: &Index, inputs: &dyn SnapshotInputs) -> Arc<Overlaid> {
+    let pools = index.pools().filter(|pool| inputs.manages(pool.class()));
+    index
+        .overlays
+        .apply_to(pools.filter_map(|pool| Some(Pool::new(pool.clone(), inputs.catalog(pool.class())?))))
+}
+
+/// Gives pools their overlaid catalogs, and their nodes the prices and resources in those.
+fn apply_overlays(overlaid: &Overlaid, snapshot: &mut Snapshot) {
+    for pool in &mut snapshot.pools {
+        pool.catalog = overlaid.catalogs.get(pool.name()).unwrap_or(&pool.catalog).clone();
+    }
+    for node in &mut snapshot.nodes {
+        let catalog: Option<&Arc<Catalog>> = node.pool().and_then(|pool| overlaid.catalogs.get(pool));
+        let Some((size, offering)) = catalog.and_then(|catalog| catalog.find(&node.choice()?)) else {
+            continue;
+        };
+        let node = Arc::make_mut(node);
+        node.price = offering.price.or(node.price);
+        if node.claim.as_ref().is_some_and(|claim| !claim.conditions().is_true(condition::INITIALIZED)) {
+            for (name, amount) in size.allocatable.extended() {
+                node.capacity.set(name, node.capacity.get(name).max(amount));
+                node.allocatable.set(name, node.allocatable.get(name).max(amount));
+            }
+        }
+    }
+}
+
+fn planner_pool(index: &Index, object: &Arc<NodePool>, inputs: &dyn SnapshotInputs, now: Timestamp) -> Pool {
+    let (name, catalog) = (object.name(), inputs.catalog(object.class()));
+    let problem = object.launch_problems().first().map(ToString::to_string);
+    let backing_off = inputs.why_backing_off(object, now);
+    let blocked = if object.metadata.deletion_timestamp.is_some() {
+        Some("it is being deleted".to_owned())
+    } else if let Some(cause) = index.why_unreadable::<NodePool>(name).or(problem.as_deref()) {
+        Some(format!("it is not valid: {cause}"))
+    } else {
+        let no_sizes =
+            || catalog.is_none().then(|| format!("no sizes are known for its class {}", object.class().name));
+        inputs.why_not_ready(object).or(backing_off.clone()).or_else(no_sizes)
+    };
+    let catalog = catalog.unwrap_or_default();
+    let live = index
+        .claims_of(name)
+        .filter_map(|claim| Observation::of(claim, index.node_of(claim)?, index.daemon_sets()));
+    let observed = Arc::new(index.observed.corrections(name, live, &catalog));
+    let mut disruption_blocks = unreadable_objects(index, object);
+    disruption_blocks.extend(backing_off.map(|cause| CapReason::BackingOff { pool: name.to_owned(), cause }));
+    Pool { blocked, observed, disruption_blocks, ..Pool::new(rollout_copy::restored(index, object), catalog) }
+}
+
+/// A pool or a policy that cannot be read blocks disruption, since it may forbid it.
+fn unreadable_objects(index: &Index, pool: &NodePool) -> Vec<CapReason> {
+    let governs = |kind: &str, name: &str| match kind {
+        "NodePool" => name == pool.name(),
+        "DisruptionPolicy" => {
+            index.unreadable_policies.get(name).is_none_or(|selector| selector.selects(pool))
+        }
+        _ => false,
+    };
+    let unreadable = index.unreadable.iter().filter(|((kind, name), _)| governs(kind, name));
+    unreadable
+        .map(|((kind, name), problem)| CapReason::Unreadable {
+            object: format!("{kind} {name}"),
+            problem: problem.clone(),
+        })
+        .collect()
+}
+
+/// A pod that has preempted others counts on its nominated node, so that their room is not planned twice.
+fn add_preemptors(index: &Index, nodes: &mut [Arc<Node>], assignments: &Assignments) {
+    for pod in index.unbound_pods().filter(|pod| pod.nominated_node.is_some() && pod.deleted_at.is_none()) {
+        if let Some(node) = nodes.iter_mut().find(|node| pod.nominated_node.as_ref() == Some(&node.name)) {
+            let node = Arc::make_mut(node);
+            node.nominated = true;
+            node.pods.extend((!assignments.pods.contains(&pod.uid)).then(|| pod.clone()));
+        }
+    }
+}
+
+/// Capacity is not bought for a pod that no drain will move.
+fn will_move(index: &Index, pod: &Pod, now: Timestamp) -> bool {
+    pod.is_reschedulable()
+        && !pod.is_protected(now)
+        && !eviction::is_never_allowed(pod, index.pod_budgets().map(Arc::as_ref))
+}
+
+/// A live pod shows what admission added to the template, so a DaemonSet counts at the larger size.
+fn sized_daemon_sets(index: &Index) -> Vec<DaemonSet> {
+    let mut newest = HashMap::<(&str, &str), &Pod>::new();
+    for pod in index.pods().filter(|pod| pod.deleted_at.is_none()) {
+        if let Some(owner) = pod.shape.owner.as_ref().filter(|owner| owner.kind == "DaemonSet") {
+            let known = newest.entry((&pod.shape.namespace, &owner.name)).or_insert(pod);
+            if (pod.created_at, &pod.name) > (known.created_at, &known.name) {
+                *known = pod;
+            }
+        }
+    }
+    let sized = |set: &DaemonSet| {
+        let Some(pod) = set.id.split_once('/').and_then(|id| newest.get(&id)) else { return set.clone() };
+        let mut requests = set.shape.requests.clone();
+        requests.combine(&pod.shape.requests, i64::max);
+        DaemonSet { id: set.id.clone(), shape: Arc::new(PodShape { requests, ..(*set.shape).clone() }) }
+    };
+    index.daemon_sets().map(sized).collect()
+}
