@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tenon_api::NodeClaim;
-use tenon_cloud::{ClassState, CloudProvider, Drift};
+use tenon_cloud::{ClassState, Drift, MachineRef};
 use tenon_sandbox::{Chaos, Fault, LoggedRequest, Role};
 
 use crate::{
@@ -67,11 +67,11 @@ async fn conditions_name_what_is_wrong(rig: &Rig) {
             if says(kind) && says("Ready") { Ok(()) } else { Err(conditions) }
         })
         .await;
-        assert!(matches!(rig.cloud.class_state("broken"), ClassState::NotReady { .. }));
+        assert!(matches!(rig.class_state("broken"), ClassState::NotReady { .. }));
     }
     // The provider shares this thread, so kubectl must not wait for its finalizer.
     rig.run("delete azurenodeclass broken --wait=false");
-    wait_until("the class to go", async || rig.cloud.class_state("broken") == ClassState::NotFound).await;
+    wait_until("the class to go", async || rig.class_state("broken") == ClassState::NotFound).await;
 }
 
 async fn change(rig: &Rig, spec: Value) {
@@ -92,8 +92,8 @@ async fn tags_change_in_place(rig: &Rig, claim: &NodeClaim) {
         })
         .await;
     }
-    assert_eq!(rig.cloud.drift(claim), Drift::None);
-    assert!(rig.cloud.get("node").await.unwrap().is_some());
+    assert_eq!(rig.cloud.classes.drift(claim), Drift::None);
+    assert!(rig.cloud.machines.get(MachineRef::named("node")).await.unwrap().is_some());
 }
 
 async fn a_policy_that_undoes_a_tag_is_not_fought_for_ever(rig: &Rig) {
@@ -123,15 +123,15 @@ async fn a_policy_that_undoes_a_tag_is_not_fought_for_ever(rig: &Rig) {
 }
 
 async fn an_outage_changes_nothing(rig: &Rig, claim: &NodeClaim) {
-    let (state, earlier) = (rig.cloud.class_state("default"), rig.requests().await.unwrap().len());
+    let (state, earlier) = (rig.class_state("default"), rig.requests().await.unwrap().len());
     rig.fault(Fault::ArmChaos(Chaos { error: 1.0, ..Chaos::default() })).await;
     wait_until("a whole check to fail, and the next to start", async || {
         let requests = rig.requests().await.unwrap();
         requests[earlier..].iter().filter(|r| r.status >= 500 && r.path.contains("/subnets/")).count() > 4
     })
     .await;
-    assert_eq!((rig.cloud.class_state("default"), rig.cloud.drift(claim)), (state, Drift::None));
-    assert!(rig.cloud.get("node").await.is_err(), "no answer is not an absence");
+    assert_eq!((rig.class_state("default"), rig.cloud.classes.drift(claim)), (state, Drift::None));
+    assert!(rig.cloud.machines.get(MachineRef::named("node")).await.is_err(), "no answer is not an absence");
     rig.fault(Fault::ArmChaos(Chaos::default())).await;
 }
 
@@ -139,7 +139,7 @@ async fn drift_says_what_changed(rig: &Rig, claim: &NodeClaim) {
     let drifts = async |reason: &str, message: &str| {
         let expected = Drift::Drifted { reason: reason.into(), message: message.into() };
         wait_for(reason, async || {
-            Some(rig.cloud.drift(claim)).filter(|drift| *drift != expected).map_or(Ok(()), Err)
+            Some(rig.cloud.classes.drift(claim)).filter(|drift| *drift != expected).map_or(Ok(()), Err)
         })
         .await;
     };
@@ -148,7 +148,7 @@ async fn drift_says_what_changed(rig: &Rig, claim: &NodeClaim) {
 
     let version = rig.class("default")["status"]["kubernetesVersion"].as_str().unwrap().to_owned();
     change(rig, json!({"imageVersion": "1.1.0", "kubernetesVersion": version, "osDiskSizeGB": 128})).await;
-    assert_eq!(rig.cloud.drift(claim), Drift::None, "pinning what a node has is no change");
+    assert_eq!(rig.cloud.classes.drift(claim), Drift::None, "pinning what a node has is no change");
     change(rig, json!({"kubernetesVersion": "1.33.0"})).await;
     drifts("K8sVersionDrift", &format!("Kubernetes version: {version} → 1.33.0")).await;
     change(rig, json!({"osDiskSizeGB": 256})).await;
@@ -207,13 +207,10 @@ async fn doctor_says_how_to_fix_each_failure(rig: &Rig) {
 async fn a_class_outlives_its_claims(rig: &Rig, claim: NodeClaim) {
     rig.create(&[json!(NodeClaim::new("node", claim.spec))]);
     rig.run("delete azurenodeclass default lost --wait=false");
-    wait_until("the unused class to go", async || rig.cloud.class_state("lost") == ClassState::NotFound)
+    wait_until("the unused class to go", async || rig.class_state("lost") == ClassState::NotFound).await;
+    wait_until("the used class to stay", async || rig.class_state("default") == ClassState::Terminating)
         .await;
-    wait_until("the used class to stay", async || {
-        rig.cloud.class_state("default") == ClassState::Terminating
-    })
-    .await;
-    assert!(rig.cloud.catalog("default").is_some(), "its nodes still have sizes and prices");
+    assert!(rig.catalog("default").is_some(), "its nodes still have sizes and prices");
     rig.run("delete nodeclaim node");
-    wait_until("the class to go", async || rig.cloud.class_state("default") == ClassState::NotFound).await;
+    wait_until("the class to go", async || rig.class_state("default") == ClassState::NotFound).await;
 }

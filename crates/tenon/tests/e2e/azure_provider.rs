@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use tenon_api::{Effect, NodeClaim, Taint};
 use tenon_azure::vm_name;
 use tenon_cloud::{
-    Claimed, CloudError, CloudProvider, Deletion,
+    Claimed, Cloud, CloudError, Deletion, MachineRef,
     conformance::{self, Event, World},
 };
 use tenon_sandbox::{AllocationError, Chaos, Eviction, Fault, ResourceKind, Switch};
 
 use crate::{
-    azure_rig::{Rig, SMALL, choice, example},
+    azure_rig::{GROUP, Rig, SMALL, choice, example, provider},
     harness::{objects::With, wait_for, wait_until},
 };
 
@@ -39,12 +39,16 @@ impl World for Rig {
     async fn machines(&self) -> usize {
         self.resources().await.unwrap().vms.len()
     }
+
+    async fn new_provider(&self) -> Cloud {
+        provider(self, &self.gate, &[]).await
+    }
 }
 
 #[tokio::test]
 async fn the_azure_provider_conforms() {
     let rig = Rig::start().await;
-    conformance::check(&*rig.cloud, &rig.gate, &rig, [SMALL, "Standard_D2s_v5", "Standard_E2s_v5"]).await;
+    conformance::check(&rig.cloud, &rig.gate, &rig, [SMALL, "Standard_D2s_v5", "Standard_E2s_v5"]).await;
 }
 
 #[tokio::test]
@@ -68,7 +72,7 @@ async fn each_example_class_joins_a_node() {
     };
     assert_eq!(tokens(), claims.len());
     for claim in &claims {
-        rig.cloud.registered(claim).await.unwrap();
+        rig.cloud.machines.registered(claim).await.unwrap();
     }
     assert_eq!(tokens(), 0);
 
@@ -94,9 +98,9 @@ async fn joins(rig: &Rig, class: &str) -> NodeClaim {
     claim.metadata.labels =
         Some([("team".into(), "yes".into()), ("node-role.kubernetes.io/worker".into(), "".into())].into());
     claim.spec.node.taints = Some(vec![Taint::new("dedicated", "null", Effect::NoSchedule)]);
-    let instance = rig.cloud.create(&claim, &choice(SMALL)).await.unwrap();
-    let claim = conformance::launch(&*rig.cloud, claim, &choice(SMALL)).await.unwrap();
-    assert_eq!(rig.cloud.bootstrap(&claim).await, Ok(()), "{class}");
+    let instance = rig.cloud.machines.create(&claim, &choice(SMALL)).await.unwrap();
+    let claim = conformance::launch(&rig.cloud, claim, &choice(SMALL)).await.unwrap();
+    assert_eq!(rig.cloud.machines.bootstrap(&claim).await, Ok(()), "{class}");
 
     let node = wait_for("the node", async || {
         rig.nodes().await.into_iter().find(|node| node.metadata.name == Some(vm_name(class))).ok_or(class)
@@ -126,7 +130,7 @@ async fn the_real_kubeadm_accepts_the_join(rig: &Rig) {
     let dir = tempfile::tempdir().unwrap();
     let socket = json!(format!("unix://{}/cri.sock", dir.path().display()));
     rig.add_class(example("kubeadm", "real").with("spec.bootstrap.kubeadm.criSocket", socket)).await;
-    rig.cloud.bootstrap(&rig.launch("real", "real").await).await.unwrap();
+    rig.cloud.machines.bootstrap(&rig.launch("real", "real").await).await.unwrap();
     let vm = rig.vm(&vm_name("real")).await.unwrap().unwrap();
     assert_eq!(vm.custom_data, None, "the token travels in protected settings only");
 
@@ -159,10 +163,11 @@ async fn launches_survive_faults_and_leak_nothing() {
     a_deleted_load_balancer_pool_is_dropped(&mut rig).await;
     a_reserved_nic_is_removed_later(&rig).await;
     a_half_made_machine_is_adopted_or_removed(&mut rig).await;
-    a_mark_expires(&mut rig).await;
+    an_unavailable_offering_returns(&mut rig).await;
     a_price_outage_keeps_the_last_prices_or_the_built_in_ones(&mut rig).await;
     throttling_errors_and_expired_tokens_only_delay(&rig).await;
     rig.wait_until_empty().await;
+    a_recorded_id_wins_over_the_derived_name(&rig).await;
     a_sweep_spares_all_that_is_not_this_clusters(&rig).await;
 }
 
@@ -212,10 +217,14 @@ async fn a_reserved_nic_is_removed_later(rig: &Rig) {
         matches!(&refused, Err(CloudError::Unavailable { code, .. }) if code == "SkuNotAvailable"),
         "{refused:?}"
     );
-    assert_eq!(rig.cloud.delete("refused").await, Ok(Deletion::Gone), "the claim need not wait");
+    assert_eq!(
+        rig.cloud.machines.delete(MachineRef::named("refused")).await,
+        Ok(Deletion::Gone),
+        "the claim need not wait"
+    );
     assert_eq!(rig.resources().await.unwrap().nics.len(), 1);
     wait_until("the NIC to be swept", async || {
-        rig.cloud.sweep(&Claimed::default()).await.unwrap();
+        rig.cloud.machines.sweep(&Claimed::default()).await.unwrap();
         rig.resources().await.unwrap().is_empty()
     })
     .await;
@@ -223,10 +232,10 @@ async fn a_reserved_nic_is_removed_later(rig: &Rig) {
 }
 
 async fn a_half_made_machine_is_adopted_or_removed(rig: &mut Rig) {
-    let doomed = "Standard_E2as_v5";
-    rig.fault(Fault::fail_allocation(doomed)).await;
+    let unavailable = "Standard_E2as_v5";
+    rig.fault(Fault::fail_allocation(unavailable)).await;
     // The reply to the nth write is lost, and the provider dies waiting for it.
-    for (name, nth, size) in [("nic-only", 1, SMALL), ("unrecorded", 2, SMALL), ("failed", 2, doomed)] {
+    for (name, nth, size) in [("nic-only", 1, SMALL), ("unrecorded", 2, SMALL), ("failed", 2, unavailable)] {
         rig.fault(Fault::KillAtWrite { nth, after: true }).await;
         let mut launch = std::pin::pin!(rig.try_launch(name, "default", size));
         while rig.requests_for(name).await.iter().all(|request| request.status != 0) {
@@ -248,7 +257,7 @@ async fn a_half_made_machine_is_adopted_or_removed(rig: &mut Rig) {
     rig.fault(Fault::ResetAllocation).await;
 }
 
-async fn a_mark_expires(rig: &mut Rig) {
+async fn an_unavailable_offering_returns(rig: &mut Rig) {
     rig.restart(&["--unavailable-capacity-ttl=10s"]).await;
     rig.fault(Fault::FailAllocation {
         size: SMALL.into(),
@@ -258,19 +267,19 @@ async fn a_mark_expires(rig: &mut Rig) {
     .await;
     rig.try_launch("zonal", "default", SMALL).await.unwrap_err();
     let unavailable = || {
-        let catalog = rig.cloud.catalog("default").unwrap();
+        let catalog = rig.catalog("default").unwrap();
         let offerings = catalog.get(SMALL).unwrap().offerings.iter().filter(|offering| !offering.available);
         offerings.map(|offering| offering.zone().to_owned()).collect::<Vec<_>>()
     };
     assert_eq!(unavailable(), ["eastus-1"; 2]);
-    wait_until("the mark to expire", async || unavailable().is_empty()).await;
+    wait_until("the offering to be available again", async || unavailable().is_empty()).await;
     rig.fault(Fault::ResetAllocation).await;
 }
 
 async fn a_price_outage_keeps_the_last_prices_or_the_built_in_ones(rig: &mut Rig) {
     // Its OS disk is ephemeral, and so free.
     const SIZE: &str = "Standard_D4ds_v5";
-    let price = |rig: &Rig| rig.cloud.catalog("default").unwrap().find(&choice(SIZE)).unwrap().1.price;
+    let price = |rig: &Rig| rig.catalog("default").unwrap().find(&choice(SIZE)).unwrap().1.price;
     rig.fault(Fault::SetPrice { size: SIZE.into(), price: Some(9.0) }).await;
     rig.restart(&["--price-refresh=1s"]).await;
     rig.fault(Fault::Prices { state: Switch::Off }).await;
@@ -295,7 +304,7 @@ async fn throttling_errors_and_expired_tokens_only_delay(rig: &Rig) {
     rig.fault(Fault::ArmChaos(Chaos { seed: 1, throttle: 0.1, error: 0.2, ..Chaos::default() })).await;
     let cycle = async |name: &str| {
         let claim = wait_for("a launch", async || rig.try_launch(name, "default", SMALL).await).await;
-        assert_eq!(rig.cloud.drift(&claim), tenon_cloud::Drift::None);
+        assert_eq!(rig.cloud.classes.drift(&claim), tenon_cloud::Drift::None);
         rig.remove(name).await;
     };
     futures::future::join_all(["a", "b", "c", "d"].map(cycle)).await;
@@ -304,6 +313,62 @@ async fn throttling_errors_and_expired_tokens_only_delay(rig: &Rig) {
     let statuses: Vec<_> =
         rig.requests().await.unwrap()[earlier..].iter().map(|request| request.status).collect();
     assert!([401, 429].iter().all(|status| statuses.contains(status)), "{statuses:?}");
+}
+
+async fn a_recorded_id_wins_over_the_derived_name(rig: &Rig) {
+    let (machines, cluster) =
+        (&rig.cloud.machines, rig.run("get namespace kube-system -o jsonpath={.metadata.uid}"));
+    let add = async |kind, name: &str, claim: &str| {
+        let tags =
+            vec![("tenon.dev_cluster".into(), cluster.clone()), ("tenon.dev_nodeclaim".into(), claim.into())];
+        rig.fault(Fault::CreateResource { kind, name: name.into(), tags, age: Duration::ZERO }).await;
+    };
+    let id = |vm: &str| format!("azure://{GROUP}/providers/Microsoft.Compute/virtualMachines/{vm}");
+    fn recorded<'a>(claim: &'a str, id: &'a str) -> MachineRef<'a> {
+        MachineRef { claim, provider_id: Some(id) }
+    }
+    let remove = async |machine: MachineRef<'_>| {
+        wait_until("the machine to be gone", async || machines.delete(machine).await == Ok(Deletion::Gone))
+            .await;
+    };
+    let vms = async || Vec::from_iter(rig.resources().await.unwrap().vms.into_iter().map(|vm| vm.name));
+    add(ResourceKind::Vm, "aks-a", "a").await;
+    add(ResourceKind::Vm, "tenon-a", "a").await;
+    let renamed = id("aks-a").to_uppercase();
+    assert!(
+        machines
+            .get(recorded("a", &renamed))
+            .await
+            .unwrap()
+            .unwrap()
+            .provider_id
+            .eq_ignore_ascii_case(&renamed)
+    );
+    assert_eq!(machines.node_name(recorded("a", &renamed)).as_deref(), Some("aks-a"));
+
+    let elsewhere = id("tenon-a").replace("tenon-sandbox", "elsewhere");
+    for (id, cause) in [(elsewhere, "ResourceGroupNotFound"), (id("sets/0"), "is not of the form")] {
+        let machine = recorded("a", &id);
+        for error in [
+            machines.get(machine).await.err(),
+            machines.delete(machine).await.err(),
+            machines.release(machine).await.err(),
+        ] {
+            assert!(error.as_ref().is_some_and(|error| error.to_string().contains(cause)), "{error:?}");
+        }
+    }
+    // Another claim that records the ID does not get to delete the VM.
+    remove(recorded("b", &renamed)).await;
+    assert_eq!(vms().await, ["aks-a", "tenon-a"]);
+    remove(recorded("a", &renamed)).await;
+    assert_eq!(vms().await, ["tenon-a"]);
+    rig.remove("a").await;
+
+    // A NIC and a disk that have outlived their VM.
+    add(ResourceKind::Nic, "aks-c", "c").await;
+    add(ResourceKind::OsDisk, "aks-c", "c").await;
+    remove(recorded("c", &id("aks-c"))).await;
+    assert!(rig.resources().await.unwrap().is_empty());
 }
 
 async fn a_sweep_spares_all_that_is_not_this_clusters(rig: &Rig) {
@@ -339,10 +404,10 @@ async fn a_sweep_spares_all_that_is_not_this_clusters(rig: &Rig) {
     add(ResourceKind::Nic, "tenon-nic", ours("nic")).await;
     add(ResourceKind::OsDisk, "tenon-disk", ours("disk")).await;
     for claim in ["elsewhere", "untagged", "data", "namesake"] {
-        assert_eq!(rig.cloud.delete(claim).await, Ok(Deletion::Gone));
+        assert_eq!(rig.cloud.machines.delete(MachineRef::named(claim)).await, Ok(Deletion::Gone));
     }
     wait_for("only the orphans to go", async || {
-        rig.cloud.sweep(&Claimed::default()).await.unwrap();
+        rig.cloud.machines.sweep(&Claimed::default()).await.unwrap();
         Some(rig.resources().await.unwrap()).filter(|left| *left != spared).map_or(Ok(()), Err)
     })
     .await;

@@ -6,8 +6,10 @@ use kube::config::{Config, Kubeconfig};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use tenon_api::{Choice, NodeClaim, names::ON_DEMAND};
-use tenon_azure::{AzureProvider, Options};
-use tenon_cloud::{ClassState, CloudError, CloudProvider, Deletion, WriteGate, conformance};
+use tenon_azure::{CLASS_KIND, Options};
+use tenon_cloud::{ClassState, Cloud, CloudError, Deletion, MachineRef, conformance};
+use tenon_planner::Catalog;
+use tenon_runtime::{Client, ClientLimits, ReconcileErrors, WriteGate};
 use tenon_sandbox::LoggedRequest;
 use tokio::task::JoinHandle;
 
@@ -27,7 +29,7 @@ const QUICK: [&str; 6] = [
 pub struct Rig {
     cluster: Cluster,
     pub gate: WriteGate,
-    pub cloud: Arc<AzureProvider>,
+    pub cloud: Cloud,
     running: JoinHandle<()>,
 }
 
@@ -60,15 +62,23 @@ impl Rig {
     /// Waits until the provider is ready to launch the class as it now is.
     pub async fn ready(&self, class: &str) {
         let current: i64 = self.class(class)["metadata"]["generation"].as_i64().unwrap();
-        wait_for("the class to be ready", async || match self.cloud.class_state(class) {
+        wait_for("the class to be ready", async || match self.class_state(class) {
             ClassState::Ready { generation, .. }
-                if generation == current && self.cloud.catalog(class).is_some() =>
+                if generation == current && self.catalog(class).is_some() =>
             {
                 Ok(())
             }
             other => Err(other),
         })
         .await;
+    }
+
+    pub fn class_state(&self, class: &str) -> ClassState {
+        self.cloud.classes.state(&CLASS_KIND.named(class))
+    }
+
+    pub fn catalog(&self, class: &str) -> Option<Arc<Catalog>> {
+        self.cloud.market.catalog(&CLASS_KIND.named(class))
     }
 
     pub fn class(&self, name: &str) -> Value {
@@ -81,13 +91,13 @@ impl Rig {
     }
 
     pub fn claim(&self, name: &str, class: &str) -> NodeClaim {
-        let mut claim = conformance::claim(&*self.cloud, name);
+        let mut claim = conformance::claim(&self.cloud, name);
         claim.spec.node.node_class_ref.name = class.into();
         claim
     }
 
     pub async fn try_launch(&self, name: &str, class: &str, size: &str) -> Result<NodeClaim, CloudError> {
-        conformance::launch(&*self.cloud, self.claim(name, class), &choice(size)).await
+        conformance::launch(&self.cloud, self.claim(name, class), &choice(size)).await
     }
 
     pub async fn launch(&self, name: &str, class: &str) -> NodeClaim {
@@ -95,8 +105,9 @@ impl Rig {
     }
 
     pub async fn remove(&self, name: &str) {
-        wait_until("the machine to be gone", async || self.cloud.delete(name).await == Ok(Deletion::Gone))
-            .await;
+        let is_gone =
+            async || self.cloud.machines.delete(MachineRef::named(name)).await == Ok(Deletion::Gone);
+        wait_until("the machine to be gone", is_gone).await;
     }
 
     /// Azure's requests about one claim's resources.
@@ -113,16 +124,19 @@ impl Rig {
     }
 }
 
-async fn provider(cluster: &Cluster, gate: &WriteGate, flags: &[&str]) -> Arc<AzureProvider> {
+pub async fn provider(cluster: &Cluster, gate: &WriteGate, flags: &[&str]) -> Cloud {
     let environment = &cluster.info().environment;
     let azure = environment.iter().filter(|(name, _)| name.starts_with("AZURE_"));
     let azure = azure.map(|(name, value)| format!("--{}={value}", name.to_lowercase().replace('_', "-")));
     let options =
         Options::from_flags(azure.chain(QUICK.iter().chain(flags).map(|flag| flag.to_string()))).unwrap();
     let kubeconfig = Kubeconfig::read_from(&environment["KUBECONFIG"]).unwrap();
-    let client =
+    let kube =
         Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap().try_into().unwrap();
-    Arc::new(AzureProvider::new(client, options, &mut Registry::default(), gate.clone()).await.unwrap())
+    let client = Client::new(kube, gate.clone(), ClientLimits::default());
+    tenon_azure::provider(client, options, &mut Registry::default(), ReconcileErrors::default())
+        .await
+        .unwrap()
 }
 
 pub fn choice(size: &str) -> Choice {

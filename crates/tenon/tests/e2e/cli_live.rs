@@ -5,10 +5,11 @@ use std::{pin::pin, process::Stdio};
 use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, ResourceExt,
+    Api,
     runtime::{reflector, watcher},
 };
 use serde_json::{Value, json};
+use tenon_sim::{Kind, normal, warning};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
@@ -103,8 +104,7 @@ async fn a_fleet_is_handed_over_within_its_budget_and_then_explained() {
 
     cluster.run("delete node old-1 old-2");
     cluster.create(&[deployment("huge", 1, "130", "1Gi")]);
-    cluster.wait_for_event("FailedScheduling", "needs 130 CPU").await;
-    let huge = cluster.pods("huge").await[0].name_any();
+    let huge = cluster.wait_for_match(warning("FailedScheduling").naming("130")).await.name;
     let writes = || cluster.writes_by("admin").unwrap().len();
     let writes_before = writes();
 
@@ -134,7 +134,8 @@ async fn a_fleet_is_handed_over_within_its_budget_and_then_explained() {
     assert_has(lines.next_line().await.unwrap().unwrap(), "NODEPOOL");
     cluster.run("annotate namespace kube-system tenon.dev/pause=all");
     cluster.patch("azurenodeclass/default", &json!({"spec": {"osDiskSizeGB": 256}}));
-    cluster.wait_for_event("Drifted", foreseen.as_str().unwrap()).await;
+    let drift = cluster.wait_for_match(normal("Drifted").on(Kind::NodeClaim, claim.name())).await;
+    assert_has(drift.message, foreseen.as_str().unwrap());
     let mut shown = String::new();
     wait_until("the watch to show the pause and the drift", async || {
         let line = tokio::time::timeout(std::time::Duration::from_secs(1), lines.next_line()).await;

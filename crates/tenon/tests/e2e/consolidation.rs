@@ -1,4 +1,4 @@
-//! A steady workload reaches a cheap and steady cluster.
+//! A steady workload reaches a cheap and steady cluster, with the real scheduler. The simulator has the same test.
 
 use std::process::Command;
 
@@ -8,24 +8,6 @@ use tenon_api::NodeClaim;
 use tenon_sandbox::CONTROLLER_USER;
 
 use crate::harness::{Cluster, TENON, is_ready, objects::*, wait_for, wait_until, witness::Witness};
-
-/// Twenty services of mixed shapes, with 200 pods in all or about 40% of them.
-fn manifests(is_thinned: bool) -> Vec<Value> {
-    let mut general = pool("default", &[]).with("spec.disruption.budgets", json!([{"nodes": "1"}]));
-    general["spec"]["template"]["spec"]["requirements"].as_array_mut().unwrap().extend([
-        requirement("karpenter.azure.com/sku-family", &["D", "E", "F"]),
-        requirement("karpenter.azure.com/sku-cpu", &["2", "4", "8", "16", "32"]),
-        requirement("kubernetes.io/arch", &["amd64"]),
-    ]);
-    let services = (0..20).map(|number: usize| {
-        let cpu = [100, 1000, 250, 500, 2000, 250, 1000][number % 7];
-        let memory = (cpu << (number * 3 % 5)) / 2;
-        let full = [2, 18, 6, 14][number % 4];
-        let replicas = if is_thinned { full * [1, 6, 4, 2, 7][number % 5] / 10 } else { full };
-        deployment(&format!("service-{number}"), replicas, &format!("{cpu}m"), &format!("{memory}Mi"))
-    });
-    [general, daemon_set("agent", "200m", "400Mi")].into_iter().chain(services).collect()
-}
 
 async fn has_pods_of(cluster: &Cluster, manifests: &[Value]) -> Result<(), String> {
     let wanted: u64 = manifests.iter().filter_map(|object| object["spec"]["replicas"].as_u64()).sum();
@@ -48,12 +30,13 @@ fn fresh_cost(cluster: &Cluster, manifests: &[Value]) -> f64 {
 }
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn a_thinned_out_workload_settles_near_the_cost_of_a_fresh_plan_and_stays_there() {
     // Nominations last twice the longest batch, and hold up each round.
     // kube-scheduler may miss a tight fit, and the back-off after that must not pass for the end.
     let cluster =
         Cluster::with(&["--audit-log"], &["--batch-max-duration=5s", "--disruption-backoff=2s"]).await;
-    let (full, thinned) = (manifests(false), manifests(true));
+    let (full, thinned) = (mixed_services(false), mixed_services(true));
     cluster.create(&full[1..]);
     // Pods that trickle in get many small nodes, which take long to remove one at a time.
     wait_until("every pod to exist", async || cluster.run("get pods -o name").lines().count() == 200).await;

@@ -1,4 +1,4 @@
-//! End-to-end tests of the `tenon` binary.
+//! End-to-end tests of the `tenon` binary. Those that are ignored take long, and `hack/soak` runs them.
 #![cfg(test)]
 
 mod availability;
@@ -6,8 +6,6 @@ mod azure_capacity;
 mod azure_class;
 mod azure_provider;
 mod azure_rig;
-mod capacity;
-mod capacity_shaping;
 mod cli;
 mod cli_catalog;
 mod cli_demo;
@@ -17,16 +15,13 @@ mod cli_migrate;
 mod cli_plan;
 mod consolidation;
 mod differential;
-mod disruption;
-mod drift;
 mod harness;
 mod install;
+mod lifecycle;
 mod metrics;
 mod pools;
 mod promises;
-mod provisioning;
 mod reservation;
 mod safety;
 mod safety_beside;
 mod safety_uninstall;
-mod termination;

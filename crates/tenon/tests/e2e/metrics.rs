@@ -51,7 +51,7 @@ const KARPENTER: &[&str] = &[
 
 #[tokio::test]
 async fn prometheus_finds_all_that_the_rules_and_the_dashboard_name() {
-    let flags = ["--max-hourly-spend=50", "--disruption-interval=1s", "--consolidation-validation=0"];
+    let flags = ["--max-hourly-spend=50", "--batch-max-duration=2s", "--consolidation-validation=0"];
     let cluster = Cluster::with(&[], &flags).await;
     let claim = live_through_everything(&cluster).await;
     let price = claim.plan().price.unwrap();
@@ -148,7 +148,7 @@ async fn live_through_everything(cluster: &Cluster) -> NodeClaim {
     cluster.run("annotate namespace kube-system tenon.dev/pause=disruption");
     let is_paused = |page: String| page.contains(r#"tenon_paused{scope="disruption"} 1"#);
     wait_until("the pause", async || get(&cluster.info().metrics_url, &[]).await.is_ok_and(is_paused)).await;
-    cluster.patch("nodepool/default", &json!({}).with("spec.template.metadata.labels.team", json!("a")));
+    cluster.relabel("default", "a");
     claims.remove(0)
 }
 

@@ -13,6 +13,7 @@ fn requiring(requirement: Value) -> Value {
 async fn a_bad_pool_is_refused_or_not_ready_by_field_and_others_keep_working() {
     let cluster = Cluster::start().await;
     let bad = || pool("bad", &[]);
+    let bad_overlay = |spec| overlay("bad", LARGE, spec);
     let refused = [
         (bad().with("spec.weight", json!(101)), "spec.weight"),
         (bad().with("spec.limits", json!({"cpu": "lots"})), "spec.limits.cpu"),
@@ -34,9 +35,16 @@ async fn a_bad_pool_is_refused_or_not_ready_by_field_and_others_keep_working() {
         (requiring(json!({"key": "a", "operator": "In", "values": ["b"], "minValues": 2})), "minValues"),
         (requiring(requirement("kubernetes.io/hostname", &["a"])), "requirements[0].key"),
         (requiring(requirement("karpenter.sh/nodepool", &["a"])), "requirements"),
+        (bad_overlay(json!({"price": "1", "priceAdjustment": "+1"})), "cannot set both"),
+        (bad_overlay(json!({"priceAdjustment": "-101%"})), "spec.priceAdjustment"),
+        (bad_overlay(json!({"priceAdjustment": "10%"})), "spec.priceAdjustment"),
+        (bad_overlay(json!({"capacity": {"cpu": "1"}})), "cannot set cpu"),
+        (bad_overlay(json!({"weight": 10001})), "spec.weight"),
+        (buffer_with("bad", json!({"podTemplateRef": {"name": "shape"}})), "needs 'replicas'"),
+        (buffer("web", 1).with("spec.podTemplateRef.name", json!("shape")), "cannot set both"),
     ];
-    for (pool, field) in refused {
-        let output = cluster.try_create(&[pool]);
+    for (object, field) in refused {
+        let output = cluster.try_create(&[object]);
         let error = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && error.contains(field), "{field}: {error}");
     }

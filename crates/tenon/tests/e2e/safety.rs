@@ -7,21 +7,19 @@ use std::{
     process::{Command, Stdio},
 };
 
-use jiff::Timestamp;
 use kube::ResourceExt;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
 use serde_json::{Value, json};
-use tenon_api::names::{annotation, taint};
+use tenon_api::names::taint;
 use tenon_sandbox::{CONTROLLER_USER, Fault, ResourceKind};
+use tenon_sim::{Kind, normal, warning};
 
 use crate::{
-    capacity::{lone_claim, report, wait_until_gone},
     cli::Run,
-    drift::set_team,
-    harness::{Cluster, TENON, objects::*, wait_until, witness::Witness},
+    harness::{Cluster, TENON, objects::*, wait_until},
 };
 use webhook::{Answer, Webhook};
 
@@ -58,69 +56,6 @@ pub async fn create_orphan(cluster: &Cluster) {
     let tags = vec![("tenon.dev_cluster".into(), uid), ("tenon.dev_nodeclaim".into(), "orphan".into())];
     let (name, age) = (tenon_azure::vm_name("orphan"), std::time::Duration::from_secs(3600));
     cluster.fault(Fault::CreateResource { kind: ResourceKind::Vm, name, tags, age }).await;
-}
-
-/// The evictions and deletions that the controller has sent to Kubernetes and to Azure.
-async fn removals(cluster: &Cluster) -> Vec<String> {
-    let writes = cluster.writes_by(CONTROLLER_USER).unwrap().into_iter();
-    // A bootstrap token is deleted as soon as its node has joined.
-    let writes =
-        writes.filter(|w| w.subresource == "eviction" || (w.verb == "delete" && w.resource != "secrets"));
-    let requests = cluster.requests().await.unwrap().into_iter().filter(|request| request.method == "DELETE");
-    writes.map(|w| format!("{}/{}", w.resource, w.name)).chain(requests.map(|request| request.path)).collect()
-}
-
-#[tokio::test]
-async fn a_pause_stops_a_rollout_and_all_other_removals_across_a_kill() {
-    let flags = ["--feature-gates=NodeRepair=true", "--orphan-grace=1s", "--garbage-collection-interval=1s"];
-    let cluster = Cluster::with(&["--audit-log"], &flags).await;
-    let slow = pool("default", &[SMALL])
-        .with("spec.disruption.budgets", json!([{"nodes": "1"}]))
-        .with("spec.template.spec.terminationGracePeriod", json!("1h"));
-    cluster.create(&[slow, deployment("web", 2, "1200m", "1Gi"), disruption_budget("web", 1)]);
-    cluster.wait_for_pods("web", 2).await;
-    let old = cluster.wait_for_claims(2).await;
-    let witness = Witness::of(&cluster, "web").await;
-
-    // The annotation holds the first drain open until the pause is in force.
-    cluster.run(&format!("annotate pods --all {}=true", annotation::DO_NOT_DISRUPT));
-    set_team(&cluster, "default", "a");
-    cluster.wait_for_event("FailedDraining", annotation::DO_NOT_DISRUPT).await;
-    succeed(&cluster, "pause").await;
-    cluster.wait_for_event("Paused", "NodePool/default: Tenon is paused").await;
-    let before = removals(&cluster).await;
-    cluster.run(&format!("annotate pods --all {}-", annotation::DO_NOT_DISRUPT));
-    create_orphan(&cluster).await;
-    let taints = json!([{"key": "lone", "effect": "NoSchedule"}]);
-    let lone = |name| lone_claim(name).with("spec.taints", taints.clone());
-    cluster.create(&[lone("expired").with("spec.expireAfter", json!("10s")), lone("sick")]);
-    let is_up =
-        async |name| cluster.claims().await.iter().any(|c| c.name() == name && c.node_name().is_some());
-    wait_until("a launch while paused", async || is_up("sick").await).await;
-    report(&cluster, &tenon_azure::vm_name("sick"), "PreemptionScheduled", "True");
-
-    succeed(&cluster, "pause --all").await;
-    assert!(succeed(&cluster, "pause").await.contains("launches nothing"), "a second pause loosens nothing");
-    cluster.wait_for_event("Paused", "launches nothing").await;
-    let bought = cluster.vms_bought().await;
-    cluster.create(&[lone("late")]);
-    cluster.fault(Fault::KillController).await;
-    wait_until("the new controller to lead", async || cluster.events("Paused").await.len() == 3).await;
-    let expiry = cluster.claims().await.iter().find(|c| c.name() == "expired").unwrap().expires_at().unwrap();
-    let overdue = expiry.max(Timestamp::now()) + std::time::Duration::from_secs(3);
-    wait_until("every removal to be overdue", async || Timestamp::now() > overdue).await;
-    assert_eq!((removals(&cluster).await, cluster.vms_bought().await), (before, bought));
-    assert!(succeed(&cluster, "status").await.to_lowercase().contains("paused"));
-
-    succeed(&cluster, "resume").await;
-    cluster.wait_for_event("Resumed", "NodePool/default").await;
-    for claim in old.iter().map(|claim| claim.name()).chain(["expired", "sick"]) {
-        wait_until_gone(&cluster, claim).await;
-    }
-    cluster.wait_for_pods("web", 2).await;
-    cluster.wait_for_claims(3).await;
-    wait_until("the sweep", async || cluster.resources().await.unwrap().vms.len() == 3).await;
-    assert_eq!(witness.seen().fewest_ready, Some(1));
 }
 
 #[tokio::test]
@@ -187,7 +122,7 @@ async fn a_pod_webhook_that_denies_or_hangs_does_not_stop_provisioning() {
 }
 
 #[tokio::test]
-async fn a_failing_watch_shows_in_a_metric_and_a_pause_that_the_leader_cannot_see_fails() {
+async fn a_pause_fails_while_the_leader_cannot_see_it_and_is_otherwise_obeyed() {
     let cluster = Cluster::with(&["--api-proxy"], &["--leader-election-lease-duration=30s"]).await;
     let rules = || {
         serde_json::from_str::<Value>(&cluster.run("get clusterrole tenon -o json")).unwrap()["rules"].clone()
@@ -197,6 +132,7 @@ async fn a_failing_watch_shows_in_a_metric_and_a_pause_that_the_leader_cannot_se
         let page = crate::harness::tools::get(&cluster.info().metrics_url, &[]).await.unwrap();
         page.contains(&format!("tenon_watch_healthy{{kind=\"Namespace\"}} {value}"))
     };
+    cluster.create(&[pool("default", &[SMALL])]);
     let (whole, mut blind) = (rules(), rules());
     blind[0]["resources"].as_array_mut().unwrap().retain(|resource| resource != "namespaces");
     set_rules(&blind);
@@ -205,9 +141,16 @@ async fn a_failing_watch_shows_in_a_metric_and_a_pause_that_the_leader_cannot_se
         cluster.log().contains("cannot watch") && is_healthy(0).await
     })
     .await;
-    fail(&cluster, "pause --wait 10s", "no leader has acknowledged it").await;
+    fail(&cluster, "pause --wait 5s", "no leader has acknowledged it").await;
 
     set_rules(&whole);
     wait_until("the watch to recover", async || is_healthy(1).await).await;
     assert!(succeed(&cluster, "pause").await.contains("Tenon is paused"));
+    cluster.wait_for_match(warning("Paused").on(Kind::NodePool, "default")).await;
+
+    succeed(&cluster, "pause --all").await;
+    assert!(succeed(&cluster, "pause").await.contains("launches nothing"), "a second pause loosens nothing");
+    assert!(succeed(&cluster, "status").await.to_lowercase().contains("paused"));
+    succeed(&cluster, "resume").await;
+    cluster.wait_for_match(normal("Resumed").on(Kind::NodePool, "default")).await;
 }

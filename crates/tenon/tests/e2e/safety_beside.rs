@@ -7,7 +7,6 @@ use tenon_api::names::{self, label};
 use tenon_sandbox::{CONTROLLER_USER, Fault, ResourceKind, Role};
 
 use crate::{
-    drift::set_team,
     harness::{Cluster, node_name, objects::*, tools::get, wait_for, wait_until},
     safety::{create_orphan, succeed},
 };
@@ -127,11 +126,20 @@ async fn an_observer_publishes_its_decisions_and_writes_nothing() {
 #[tokio::test]
 async fn a_full_cycle_changes_nothing_of_karpenters_and_buys_only_for_pods_in_scope() {
     let scope = "--pod-namespace-selector=provisioner=tenon";
-    let flags =
-        [scope, "--feature-gates=NodeRepair=true", "--orphan-grace=1s", "--garbage-collection-interval=1s"];
+    let flags = [
+        scope,
+        "--batch-max-duration=2s",
+        "--feature-gates=NodeRepair=true",
+        "--orphan-grace=1s",
+        "--garbage-collection-interval=1s",
+    ];
     let cluster = Cluster::with(&["--audit-log"], &flags).await;
     add_karpenter(&cluster).await;
-    crate::capacity::report(&cluster, THEIRS, "PreemptionScheduled", "True");
+    let sick = json!({"type": "PreemptionScheduled", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    cluster.run(&format!(
+        "patch node/{THEIRS} --subresource=status -p {}",
+        json!({"status": {"conditions": [sick]}})
+    ));
     let theirs = cluster.resources().await.unwrap();
     create_orphan(&cluster).await;
 
@@ -144,7 +152,7 @@ async fn a_full_cycle_changes_nothing_of_karpenters_and_buys_only_for_pods_in_sc
     let web = web.with_pod("nodeSelector", json!({label::NODE_POOL: "ours"}));
     cluster.create(&[pool("ours", &[LARGE]), pool("idle", &[SMALL]), unscoped, namespace, web]);
     let first = cluster.wait_for_pods("web", 1).await.remove(0);
-    set_team(&cluster, "ours", "a");
+    cluster.relabel("ours", "a");
     wait_until("the rollout", async || {
         node_name(&cluster.wait_for_pods("web", 1).await[0]) != node_name(&first)
     })

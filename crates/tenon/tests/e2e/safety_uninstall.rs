@@ -6,7 +6,6 @@ use tenon_api::names::annotation;
 use tenon_sandbox::Fault;
 
 use crate::{
-    capacity::lone_claim,
     harness::{Cluster, objects::*, wait_until},
     safety::{create_orphan, fail, succeed},
 };

@@ -136,17 +136,34 @@ impl Cluster {
         self.run(&format!("scale deployment/{deployment} --replicas={replicas}"));
     }
 
+    /// Drifts every node of a pool.
+    pub fn relabel(&self, pool: &str, team: &str) {
+        self.patch(&format!("nodepool/{pool}"), &objects::relabel(team));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.info().controller_log).unwrap()
     }
 
     #[track_caller]
     pub fn assert_no_errors_logged(&self) {
+        self.assert_no_errors_logged_with(|_| true);
+    }
+
+    /// An error has the field `fault` when the checker has rejected a plan. The log outlives a restart, which
+    /// the metric does not.
+    #[track_caller]
+    pub fn assert_no_bug_logged(&self) {
+        self.assert_no_errors_logged_with(|line| line.get("fault").is_some());
+    }
+
+    /// A panic always fails. Rust prints it as plain text.
+    #[track_caller]
+    fn assert_no_errors_logged_with(&self, counts: fn(&Value) -> bool) {
         let log = self.log();
-        let errors: Vec<_> = log
-            .lines()
-            .filter(|line| line.contains(r#""level":"ERROR""#) || line.contains("panicked"))
-            .collect();
+        let is_error =
+            |line| serde_json::from_str::<Value>(line).is_ok_and(|it| it["level"] == "ERROR" && counts(&it));
+        let errors: Vec<_> = log.lines().filter(|line| is_error(line) || line.contains("panicked")).collect();
         assert!(errors.is_empty(), "the controller logged errors:\n{}", errors.join("\n"));
     }
 }

@@ -5,7 +5,9 @@ use std::fmt::Debug;
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
 use kube::{Api, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tenon_api::{NodeClaim, NodePool, names::condition};
+use tenon_sim::{EventFilter, event};
 
 use super::{Cluster, wait_for};
 
@@ -44,22 +46,30 @@ impl Cluster {
         self.list(&ListParams::default().labels(&format!("app={app}"))).await
     }
 
-    /// `Kind/name: message` of each event with this reason.
-    pub async fn events(&self, reason: &str) -> Vec<String> {
-        let events: Vec<Event> = self.list(&ListParams::default().fields(&format!("reason={reason}"))).await;
-        let describe = |Event { involved_object: about, message, .. }| {
-            format!("{}/{}: {}", about.kind.unwrap(), about.name.unwrap(), message.unwrap_or_default())
-        };
-        events.into_iter().map(describe).collect()
+    /// Tenon's events with this reason. kube-scheduler shares one with it.
+    async fn read_events(&self, reason: &str) -> Vec<tenon_sim::Event> {
+        let own = ListParams::default().fields(&format!("reason={reason},source=karpenter"));
+        self.list::<Event>(&own).await.iter().map(|event| (&json!(event)).into()).collect()
     }
 
-    /// Returns the first event with this reason that holds `text`.
-    pub async fn wait_for_event(&self, reason: &str, text: &str) -> String {
-        wait_for(&format!("a {reason} event with {text:?}"), async || {
-            let events = self.events(reason).await;
-            events.iter().find(|event| event.contains(text)).cloned().ok_or(events)
+    /// `Kind/name: message` of each event with this reason.
+    pub async fn events(&self, reason: &str) -> Vec<String> {
+        let events = self.read_events(reason).await.into_iter();
+        events.map(|event| format!("{}/{}: {}", event.kind, event.name, event.message)).collect()
+    }
+
+    /// Returns the first such event.
+    pub async fn wait_for_match(&self, filter: EventFilter) -> tenon_sim::Event {
+        wait_for(&format!("{filter:?}"), async || {
+            let events = self.read_events(filter.reason()).await;
+            events.iter().find(|event| filter.matches(event)).cloned().ok_or(events)
         })
         .await
+    }
+
+    /// Waits for an event on any object, whose message has the whole of a name or a code.
+    pub async fn wait_for_event(&self, reason: &str, name: &str) {
+        self.wait_for_match(event(reason).naming(name)).await;
     }
 
     /// Waits until an app has exactly `count` pods, all Ready.

@@ -22,8 +22,6 @@ use super::{Cluster, is_ready, wait_until};
 pub struct Seen {
     /// The most nodes that were tainted or being deleted at once.
     pub most_disrupted: usize,
-    /// The nodes that were, in order.
-    pub disrupted: Vec<String>,
     /// The fewest Ready pods that the app had.
     pub fewest_ready: Option<usize>,
     has_nodes: bool,
@@ -45,14 +43,8 @@ impl Witness {
         let (seen, mut watches) = (Arc::<Mutex<Seen>>::default(), JoinSet::new());
         watches.spawn(follow(Api::all(cluster.client()), String::new(), seen.clone(), |seen, nodes| {
             seen.has_nodes = true;
-            let disrupted: Vec<_> =
-                nodes.values().filter(|node| is_disrupted(node)).map(Node::name_any).collect();
-            seen.most_disrupted = seen.most_disrupted.max(disrupted.len());
-            for name in disrupted {
-                if !seen.disrupted.contains(&name) {
-                    seen.disrupted.push(name);
-                }
-            }
+            let disrupted = nodes.values().filter(|node| is_disrupted(node)).count();
+            seen.most_disrupted = seen.most_disrupted.max(disrupted);
         }));
         watches.spawn(follow::<Pod, _>(
             Api::all(cluster.client()),

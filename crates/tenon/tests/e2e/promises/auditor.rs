@@ -139,8 +139,7 @@ impl<'a> Auditor<'a> {
             is_wanted(&claims).then_some(()).ok_or("other claims than are wanted".to_owned())
         })
         .await;
-        let log = self.cluster.log();
-        assert_eq!(log.lines().find(|line| line.contains("panicked") || line.contains("checker")), None);
+        self.cluster.assert_no_bug_logged();
     }
 }
 

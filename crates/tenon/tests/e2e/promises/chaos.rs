@@ -16,12 +16,9 @@ use super::{
     setting,
     sightings::{BUDGETED, PROTECTED},
 };
-use crate::{
-    drift::set_team,
-    harness::{Cluster, objects::*, wait_until},
-};
+use crate::harness::{Cluster, objects::*, wait_until};
 
-/// The seed of the short run. `hack/soak` draws its own.
+/// `hack/soak` draws its own.
 const SEED: u64 = 1;
 /// Longer than the ten seconds by which a claim's last pod event may be written late.
 const QUIET: Duration = Duration::from_secs(12);
@@ -93,6 +90,7 @@ fn storm(dice: &mut Rng) -> Vec<(Step, u64)> {
 }
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn seeded_chaos_breaks_no_promise() {
     let seed = setting("TENON_CHAOS_SEED").unwrap_or(SEED);
     let length = Duration::from_mins(setting("TENON_CHAOS_MINUTES").unwrap_or(0));
@@ -155,7 +153,7 @@ fn workloads() -> Vec<Value> {
 async fn take(step: Step, cluster: &Cluster, auditor: &Auditor<'_>, unready: &mut Vec<String>) {
     match step {
         Step::Scale(app, replicas) => cluster.scale(app, replicas),
-        Step::Relabel(pool, team) => set_team(cluster, pool, &format!("team-{team}")),
+        Step::Relabel(pool, team) => cluster.relabel(pool, &format!("team-{team}")),
         Step::AddPool => {
             cluster.create(&[pool("extra", &[SMALL]), in_pool(deployment("guest", 2, "1", "1Gi"), "extra")]);
         }

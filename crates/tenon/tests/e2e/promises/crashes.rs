@@ -11,13 +11,10 @@ use super::{
     setting,
     sightings::BUDGETED,
 };
-use crate::{
-    drift::set_team,
-    harness::{Cluster, objects::*, wait_until},
-};
+use crate::harness::{Cluster, objects::*, wait_until};
 
-/// The first is near the request for a VM, and the second near the drain. `hack/soak` tries every N.
-const SAMPLE: [u32; 2] = [6, 23];
+/// Near the request for a VM. The simulator and `hack/soak` try every N.
+const SAMPLE: u32 = 6;
 /// Longer than a round of the disruption loop.
 const QUIET: Duration = Duration::from_millis(1500);
 
@@ -36,6 +33,7 @@ const REPLACING: &[Job] = &[Job::Launch, Job::Drift, Job::Consolidation, Job::Em
 const FAILING: &[Job] = &[Job::FailedScript, Job::Termination, Job::Emptiness];
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn a_crash_before_a_write_of_launch_drift_or_consolidation_breaks_no_promise() {
     crash_throughout(REPLACING, false).await;
 }
@@ -46,11 +44,13 @@ async fn a_crash_after_a_write_of_launch_drift_or_consolidation_breaks_no_promis
 }
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn a_crash_before_a_write_of_a_failed_script_or_termination_breaks_no_promise() {
     crash_throughout(FAILING, false).await;
 }
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn a_crash_after_a_write_of_a_failed_script_or_termination_breaks_no_promise() {
     crash_throughout(FAILING, true).await;
 }
@@ -67,7 +67,7 @@ async fn crash_throughout(jobs: &[Job], after: bool) {
     auditor.settle(QUIET, <[_]>::is_empty).await;
 
     let every = |first: u64| (first.try_into().unwrap()..1000).collect();
-    for nth in setting("TENON_CRASH_FROM").map_or(SAMPLE.to_vec(), every) {
+    for nth in setting("TENON_CRASH_FROM").map_or(vec![SAMPLE], every) {
         let kills_before = auditor.kills.len();
         for job in jobs {
             let (kills, requests) = (auditor.kills.len(), auditor.vm_requests);
@@ -101,7 +101,7 @@ impl Job {
                 wait_until("the large pod", async || !cluster.pods("bulk").await.is_empty()).await;
                 cluster.scale(BUDGETED, 2);
             }
-            Self::Drift => set_team(cluster, "default", &format!("team-{round}")),
+            Self::Drift => cluster.relabel("default", &format!("team-{round}")),
             Self::Consolidation => cluster.scale("bulk", 0),
             Self::Termination => _ = cluster.run("delete node -l tenon.dev/azurenodeclass --wait=false"),
             Self::Emptiness => {

@@ -1,4 +1,4 @@
-//! Tenon's four promises, checked from outside while things go wrong. `hack/soak` runs these at length.
+//! The first four promises, checked from outside while things go wrong. `hack/soak` runs these at length.
 
 mod auditor;
 mod chaos;

@@ -82,7 +82,7 @@ fn unfinished_work(claim: &NodeClaim, pods: &[Pod]) -> Option<&'static str> {
     let found = [
         (claim.deleted_at().is_some(), "keeps its finalizer"),
         (!conditions.is_true(condition::READY), "is not Ready"),
-        (claim.plan().is_holding(), "is still kept for pods"),
+        (claim.plan().has_assigned_pods(), "is still kept for pods"),
         (claim.annotation(annotation::DISRUPTION).is_some(), "is marked"),
         (conditions.is_true(condition::DISRUPTION_REASON), "says that it is being disrupted"),
         (conditions.is_true(condition::DRIFTED) && !apps.contains(&PROTECTED), "is drifted"),

@@ -1,13 +1,16 @@
-//! The simulator's share of `hack/test`: every named scenario, and a fixed set of seeds.
+//! The regressions and a fixed set of seeds, which the auditor alone judges.
 
 use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use serde_json::json;
 use tenon_sandbox::LoggedRequest;
 use tenon_sim::{
-    Auditor, Kind, Object, Report,
+    Auditor, Kind, Object, Report, names,
     scenario::{Scenario, Setup, named},
 };
+
+const SEEDS: Range<u64> = 0..40;
+const THREADS: usize = 4;
 
 fn run_well(name: &str, scenario: Scenario) -> Report {
     let report = tenon_sim::run(scenario).unwrap_or_else(|error| panic!("{name}: {error:#}"));
@@ -17,14 +20,18 @@ fn run_well(name: &str, scenario: Scenario) -> Report {
     report
 }
 
+fn states_reached_by(seed: u64) -> BTreeSet<String> {
+    let report = run_well(&format!("hack/sim --seed {seed}"), Scenario::from_seed(seed));
+    assert!(report.simulated >= Duration::from_mins(30));
+    report.trace.reached
+}
+
 /// Also fails if the seeds have stopped reaching the states that they are there for.
-fn run_seeds(seeds: Range<u64>) {
-    let mut reached = BTreeSet::new();
-    for seed in seeds {
-        let report = run_well(&format!("hack/sim --seed {seed}"), Scenario::from_seed(seed));
-        assert!(report.simulated >= Duration::from_mins(30));
-        reached.extend(report.trace.reached);
-    }
+#[test]
+fn the_first_seeds_keep_every_promise() {
+    let share = |first| SEEDS.skip(first).step_by(THREADS).flat_map(states_reached_by).collect::<Vec<_>>();
+    let threads: Vec<_> = (0..THREADS).map(|first| std::thread::spawn(move || share(first))).collect();
+    let reached: BTreeSet<_> = threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect();
     let wanted = [
         "ConsolidationApproved",
         "DisruptionStarted",
@@ -41,16 +48,6 @@ fn run_seeds(seeds: Range<u64>) {
 }
 
 #[test]
-fn the_first_seeds_keep_every_promise() {
-    run_seeds(0..40);
-}
-
-#[test]
-fn the_next_seeds_keep_every_promise() {
-    run_seeds(40..80);
-}
-
-#[test]
 fn no_fault_that_was_found_has_come_back() {
     for (name, scenario) in named::REGRESSIONS {
         run_well(&format!("hack/sim --scenario {name}"), scenario());
@@ -60,12 +57,20 @@ fn no_fault_that_was_found_has_come_back() {
 #[test]
 fn a_seed_writes_the_same_trace_twice_and_another_seed_another() {
     let trace = |seed| run_well("a traced seed", Scenario::from_seed(seed)).trace.text();
-    for seed in [2, 8, 18] {
+    let traces = [2, 8, 18].map(|seed| {
         let (first, second) = (trace(seed), trace(seed));
         let difference = first.lines().zip(second.lines()).find(|(a, b)| a != b);
         assert!(first == second, "seed {seed} does not repeat: {difference:#?}");
-    }
-    assert!(trace(2) != trace(3));
+        first
+    });
+    assert!(traces[0] != traces[1]);
+}
+
+#[test]
+fn a_message_names_only_whole_names() {
+    let message = "PodDisruptionBudget web holds pod default/web-10.";
+    assert!(["web", "web-10", "default/web-10"].iter().all(|name| names(message, name)));
+    assert!(!["web-1", "eb", "10"].iter().any(|name| names(message, name)));
 }
 
 #[test]

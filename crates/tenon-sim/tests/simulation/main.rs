@@ -1,0 +1,16 @@
+//! The simulator's share of `hack/test`: scripts, the regressions, and a fixed set of seeds.
+#![cfg(test)]
+
+mod capacity;
+mod capacity_shaping;
+mod consolidation;
+mod crashes;
+mod disruption;
+mod drift;
+mod pause;
+mod provisioning;
+mod reservation;
+mod seeds;
+mod support;
+mod termination;
+mod upgrade;
