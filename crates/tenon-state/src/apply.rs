@@ -211,8 +211,8 @@ impl Indexed for PodDisruptionBudget {
                 is_satisfied: object
                     .status
                     .as_ref()
-                    .is_some_and(|it| it.current_healthy >= it.desired_healthy),
-                allowed: object.status.and_then(|status| status.disruptions_allowed.into()).unwrap_or(0),
+                    .is_some_and(|it| it.current_healthy.unwrap_or(0) >= it.desired_healthy.unwrap_or(0)),
+                allowed: object.status.and_then(|status| status.disruptions_allowed).unwrap_or(0),
                 never_allows: is(&spec.max_unavailable, "0")
                     || is(&spec.max_unavailable, "0%")
                     || is(&spec.min_available, "100%"),
@@ -311,7 +311,7 @@ impl Indexed for VolumeAttachment {
 
 impl Indexed for Deployment {
     fn store(index: &mut Index, key: &str, deployment: Option<Self>) -> Applied {
-        let spec = deployment.filter(|it| it.metadata.deletion_timestamp.is_none()).and_then(|it| it.spec);
+        let spec = deployment.filter(|it| it.metadata.deletion_timestamp.is_none()).map(|it| it.spec);
         let info = spec.map(|spec| DeploymentInfo {
             replicas: spec.replicas.unwrap_or(1),
             has_recreate_strategy: spec.strategy.and_then(|strategy| strategy.type_).as_deref()

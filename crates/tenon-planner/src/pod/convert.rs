@@ -64,7 +64,7 @@ impl Shapes {
     }
 
     pub fn daemon_set(&mut self, daemon_set: &apps::DaemonSet) -> Result<DaemonSet, QuantityError> {
-        let template = daemon_set.spec.as_ref().map(|spec| spec.template.clone()).unwrap_or_default();
+        let template = daemon_set.spec.template.clone();
         let namespace = daemon_set.metadata.namespace.clone();
         let spec = template.spec.unwrap_or_default();
         let mut shape =

@@ -47,8 +47,7 @@ impl<C: OfflineCloud> Cluster<C> {
             }
             "DaemonSet" => {
                 let set: DaemonSet = parse(object, unknown)?;
-                let template = set.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
-                require_containers(template, "spec.template.spec")?;
+                require_containers(set.spec.template.spec.as_ref(), "spec.template.spec")?;
                 self.apply(set)
             }
             "PersistentVolumeClaim" => {

@@ -48,13 +48,13 @@ struct Workload {
 
 impl Workloads {
     pub fn add_deployment(&mut self, deployment: Deployment) -> Result<(), FieldError> {
-        let spec = deployment.spec.unwrap_or_default();
+        let spec = deployment.spec;
         let replicas = count(spec.replicas, "spec.replicas")?;
         self.add(DEPLOYMENT, &deployment.metadata, spec.template, replicas).map(drop)
     }
 
     pub fn add_replica_set(&mut self, set: ReplicaSet) -> Result<(), FieldError> {
-        let spec = set.spec.unwrap_or_default();
+        let spec = set.spec;
         let replicas = count(spec.replicas, "spec.replicas")?;
         let workload = self.add(REPLICA_SET, &set.metadata, spec.template.unwrap_or_default(), replicas)?;
         let owner = set.metadata.owner_references.iter().flatten().find(|owner| owner.kind == DEPLOYMENT);
@@ -63,7 +63,7 @@ impl Workloads {
     }
 
     pub fn add_stateful_set(&mut self, set: StatefulSet) -> Result<(), FieldError> {
-        let spec = set.spec.unwrap_or_default();
+        let spec = set.spec;
         let replicas = count(spec.replicas, "spec.replicas")?;
         let start = spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0);
         let workload = self.add(STATEFUL_SET, &set.metadata, spec.template, replicas)?;

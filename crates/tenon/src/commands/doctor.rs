@@ -188,7 +188,7 @@ async fn permissions(client: &Client, args: &Args) -> anyhow::Result<Finding> {
 
 async fn daemon_sets(client: &Client) -> anyhow::Result<Finding> {
     let tolerates = |set: &DaemonSet| {
-        let pod = set.spec.iter().filter_map(|spec| spec.template.spec.as_ref());
+        let pod = set.spec.template.spec.iter();
         let mut tolerations = pod.flat_map(|pod| pod.tolerations.iter().flatten());
         tolerations.any(|toleration| Toleration::from(toleration).tolerates(&Taint::reserved("any-claim")))
     };

@@ -68,8 +68,7 @@ async fn is_settled(sandbox: &Handle, retired: Option<&str>) -> anyhow::Result<b
         claim.conditions().is_true(condition::INITIALIZED) && claim.label(label::INSTANCE_TYPE) != retired
     };
     let is_ready = |deployment: &Deployment| {
-        deployment.spec.as_ref().map(|spec| spec.replicas)
-            == deployment.status.as_ref().map(|status| status.ready_replicas)
+        Some(deployment.spec.replicas) == deployment.status.as_ref().map(|status| status.ready_replicas)
     };
     let deployments = Api::<Deployment>::default_namespaced(sandbox.client());
     Ok(claims(sandbox).await?.iter().all(is_fine)

@@ -66,7 +66,7 @@ fn every_pod_runs(pods: &[Pod], deployments: &[Deployment]) -> Result<(), String
         return Err(format!("{} is not Ready", pod.name_any()));
     }
     for deployment in deployments {
-        let (name, replicas) = (deployment.name_any(), deployment.spec.as_ref().and_then(|it| it.replicas));
+        let (name, replicas) = (deployment.name_any(), deployment.spec.replicas);
         let count = pods.iter().filter(|pod| app(pod) == name).count();
         if i32::try_from(count).ok() != replicas {
             return Err(format!("{name} has {count} pods"));
