@@ -42,6 +42,7 @@ async fn clear(cluster: &Cluster, name: &str) {
 }
 
 #[tokio::test]
+#[ignore = "hack/soak runs it"]
 async fn a_burst_twice_the_size_of_a_familys_quota_is_never_refused() {
     let cluster = Cluster::with(&[], &["--quota-refresh=2s"]).await;
     cluster.fault(Fault::SetQuota { name: "standardDASv5Family".into(), limit: 200 }).await;
