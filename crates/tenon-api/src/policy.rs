@@ -43,7 +43,7 @@ pub struct DisruptionPolicySpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 50))]
     pub windows: Vec<Window>,
-    /// The least saving that is worth moving pods for.
+    /// The minimum saving that is worth moving pods for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_savings: Option<MinSavings>,
     /// Whether consolidation may count on room on nodes that Tenon does not manage. Unset is true.

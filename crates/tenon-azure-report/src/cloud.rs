@@ -8,7 +8,7 @@ use tenon_api::{
 };
 use tenon_azure::{
     AzureNodeClassSpec, CLASS_KIND,
-    class::{aks, foreseen_drift},
+    class::{aks, predicted_drift},
     labels,
     offline::{self, Settings},
 };
@@ -41,7 +41,7 @@ impl OfflineCloud for OfflineAzure {
     }
 
     fn class_drift(claim: &NodeClaim, old: &Class, new: &Class) -> Option<Drift> {
-        let (reason, message) = foreseen_drift(claim, &old.spec, &new.spec)
+        let (reason, message) = predicted_drift(claim, &old.spec, &new.spec)
             .or_else(|| Some(("NodeClassDrift", old.aks_only_change(new)?)))?;
         Some(Drift::Provider { reason: reason.to_owned(), message })
     }

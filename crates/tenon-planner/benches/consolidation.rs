@@ -162,7 +162,7 @@ fn day() {
             }
         }
         println!(
-            "day, budget {budget}, least saving {percent}%: ${spent:.2} against ${ideal:.2} for fresh plans ({:.3} ×); {} pods, {:.2} evictions a pod",
+            "day, budget {budget}, minimum saving {percent}%: ${spent:.2} against ${ideal:.2} for fresh plans ({:.3} ×); {} pods, {:.2} evictions a pod",
             spent / ideal,
             cluster.created,
             cluster.evicted as f64 / cluster.created as f64

@@ -216,7 +216,9 @@ impl Simulation {
 
     /// The pods with the label `app=<app>`.
     pub fn pods(&self, app: &str) -> Vec<Arc<Object>> {
-        self.all(Kind::Pod).into_iter().filter(|pod| pod.label("app") == Some(app)).collect()
+        let is_for_their_node = |pod: &Object| pod.annotation("node") == Some(THEIRS);
+        let pods = self.all(Kind::Pod).into_iter();
+        pods.filter(|pod| pod.label("app") == Some(app) && !is_for_their_node(pod)).collect()
     }
 
     /// Oldest first.

@@ -1,11 +1,11 @@
 //! One simulated world with Tenon in it, and the passing of its time.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io::Write,
     rc::Rc,
     sync::mpsc::{self, RecvTimeoutError, Sender},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
@@ -33,7 +33,7 @@ pub(crate) const AUDIT_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) const QUIET: Duration = Duration::from_mins(5);
 /// Longer than the longest back-off, and than the hour for which a failed offering is avoided.
 const LONGEST_SETTLING: Duration = Duration::from_mins(150);
-/// The real time after which five virtual minutes are taken never to end.
+/// The real time without an audit after which virtual time is taken to stand still.
 const STANDSTILL: Duration = Duration::from_mins(3);
 
 /// Nothing in it moves but during a wait.
@@ -47,6 +47,7 @@ pub struct Simulation {
     models: RefCell<JoinSet<()>>,
     secret: NamedTempFile,
     progress: Sender<()>,
+    last_progress: Cell<Instant>,
     pub(crate) runtime: Rc<Runtime>,
 }
 
@@ -88,9 +89,19 @@ impl Simulation {
         let azure = Azure::start(&world, setup);
         let user = User::install(&world, &azure, setup)?;
         let (models, replicas) = (RefCell::new(model::start(&world)), RefCell::default());
-        let replica_count = setup.replicas;
-        let simulation =
-            Self { world, azure, user, replicas, replica_count, models, secret, progress, runtime };
+        let (replica_count, last_progress) = (setup.replicas, Cell::new(Instant::now()));
+        let simulation = Self {
+            world,
+            azure,
+            user,
+            replicas,
+            replica_count,
+            models,
+            secret,
+            progress,
+            last_progress,
+            runtime,
+        };
         simulation.start_replicas(&setup.flags)?;
         Ok(simulation)
     }
@@ -132,7 +143,9 @@ impl Simulation {
         while now() < end {
             tokio::time::sleep(AUDIT_INTERVAL.min(end.duration_since(now()).unsigned_abs())).await;
             self.user.end_faults(now());
-            if now().as_second() % 300 < 5 {
+            // Waking the watchdog costs more than an audit does.
+            if self.last_progress.get().elapsed() > STANDSTILL / 10 {
+                self.last_progress.set(Instant::now());
                 let _ = self.progress.send(());
             }
             self.world.with(|world| {

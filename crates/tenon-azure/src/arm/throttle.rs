@@ -6,6 +6,8 @@ use parking_lot::Mutex;
 use reqwest::Method;
 use tokio::time::Instant;
 
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+
 pub(super) struct Throttle {
     reads: Bucket,
     writes: Bucket,
@@ -94,7 +96,8 @@ impl Bucket {
         state.tokens = (state.tokens + refill).min(self.size);
         state.counted_at = now;
         if state.tokens < 1.0 {
-            return Some(Duration::from_secs_f64((1.0 - state.tokens) / self.per_second));
+            // A rounding error must not leave a wait of zero, in which no token would come.
+            return Some(Duration::from_secs_f64((1.0 - state.tokens) / self.per_second).max(SHORTEST_WAIT));
         }
         state.tokens -= 1.0;
         None
@@ -119,6 +122,14 @@ mod tests {
         assert_eq!(bucket.try_take(start), Some(Duration::from_millis(500)));
         assert_eq!(admitted(start + Duration::from_secs(3)), 6);
         assert_eq!(admitted(start + Duration::from_secs(3600)), 10);
+    }
+
+    #[test]
+    fn a_bucket_that_is_a_rounding_error_short_of_a_token_still_waits() {
+        let bucket = Bucket::new(1.0, 2.0);
+        bucket.state.lock().tokens = 1.0 - f64::EPSILON;
+        let now = bucket.state.lock().counted_at;
+        assert_eq!(bucket.try_take(now), Some(SHORTEST_WAIT));
     }
 
     #[test]

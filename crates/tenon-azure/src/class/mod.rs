@@ -20,12 +20,7 @@ mod version;
 mod writes;
 
 pub use self::{
-    bootstrap::*,
-    drift_prediction::{predicted_drift, predicted_drift as foreseen_drift},
-    hash::HASH_VERSION,
-    kubelet::Kubelet,
-    spec::*,
-    status::*,
+    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*,
 };
 pub(crate) use self::{
     cache::ClassCache,

@@ -32,7 +32,7 @@ struct Ranked<'a> {
     waste: f64,
 }
 
-/// Plans for the pods of a set of nodes. The number is how far the saving exceeds the least saving, in USD an
+/// Plans for the pods of a set of nodes. The number is how far the saving exceeds the minimum saving, in USD an
 /// hour.
 pub(super) fn evaluate(projection: &Projection, set: &[usize]) -> Result<(f64, Trial), KeepReason> {
     let mut trial = projection.attempt(set, Underutilized).placing_all()?;

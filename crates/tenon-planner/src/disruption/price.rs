@@ -32,7 +32,7 @@ pub(super) fn is_spot(node: &Node) -> bool {
     node.label(label::CAPACITY_TYPE) == Some(names::SPOT)
 }
 
-/// The least saving, in USD an hour, that is worth moving the pods of these nodes for.
+/// The minimum saving, in USD an hour, that is worth moving the pods of these nodes for.
 pub(super) fn least_saving(snapshot: &Snapshot, nodes: &[Arc<Node>]) -> f64 {
     let price = price_of(nodes);
     let names: BTreeSet<_> = nodes.iter().filter_map(|node| node.pool()).collect();
@@ -65,7 +65,7 @@ pub(super) fn judge(projection: &Projection, command: &mut Command) -> Result<f6
     check_balance(&projection.snapshot, command)?;
 
     let from_spot = command.nodes.iter().any(|node| is_spot(node));
-    // Each replacement may fall back on a size up to this many times its planned price. The least saving is
+    // Each replacement may fall back on a size up to this many times its planned price. The minimum saving is
     // then still made if all of them do.
     let max_price_ratio = ((price - least.max(2.0 * PRICE_EPSILON)) / cost.max(PRICE_EPSILON)).max(1.0);
     for new in &mut command.replacements {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{ClaimPhase, NodeClaim};
-use tenon_cloud::CloudError;
+use tenon_cloud::{ClassState, CloudError};
 use tenon_runtime::{Requeue, Result};
 
 use crate::{brake_writer::BrakeWriter, cluster::Cluster, machines::MeteredMachines};
@@ -19,6 +19,10 @@ pub struct Bootstraps<'a> {
 impl Bootstraps<'_> {
     pub async fn reconcile(&self, name: String) -> Result<Requeue> {
         let Some(claim) = self.without_node(&name) else { return Ok(None) };
+        // Just after a start this is no failure.
+        if self.cluster.classes.state(claim.class()) == ClassState::Unknown {
+            return Ok(Some(INDEX_POLL));
+        }
         let outcome = tokio::select! {
             outcome = self.machines.bootstrap(&claim) => outcome,
             () = self.until_joined_or_abandoned(&name) => return Ok(None),
