@@ -59,7 +59,7 @@ spec:
                 nullable: true
                 type: integer
               minSavings:
-                description: The least saving that is worth moving pods for.
+                description: The minimum saving that is worth moving pods for.
                 nullable: true
                 properties:
                   perHour:
