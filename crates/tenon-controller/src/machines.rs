@@ -1,18 +1,18 @@
 //! The provider's machines, with each call timed and counted, and with a lock for each claim's VM.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tenon_api::{Choice, NodeClaim};
-use tenon_cloud::{Claimed, CloudError, Deletion, Instance, MachineRef, Machines};
+use tenon_cloud::{Claimed, CloudError, Deletion, Instance, MachineRef, Machines, RepairPolicy};
 use tenon_state::Index;
 use tokio::time::Instant;
 
 use crate::metrics::Metrics;
 
 pub struct MeteredMachines {
-    /// For the questions that it answers from memory, and for calls that no metric counts.
-    pub provider: Arc<dyn Machines>,
+    /// Private, so that a VM is created or deleted only through a [`MachineLock`].
+    provider: Arc<dyn Machines>,
     provider_name: &'static str,
     metrics: Arc<Metrics>,
     /// By claim.
@@ -51,6 +51,34 @@ impl MeteredMachines {
 
     pub async fn sweep(&self, claimed: &Claimed) -> Result<Vec<String>, CloudError> {
         self.metered("garbage", "Sweep", self.provider.sweep(claimed)).await
+    }
+
+    pub async fn registered(&self, claim: &NodeClaim) -> Result<(), CloudError> {
+        self.provider.registered(claim).await
+    }
+
+    pub async fn list(&self) -> Result<Vec<Instance>, CloudError> {
+        self.provider.list().await
+    }
+
+    pub async fn release(&self, machine: MachineRef<'_>) -> Result<(), CloudError> {
+        self.provider.release(machine).await
+    }
+
+    pub fn claim_name(&self, provider_id: &str) -> Option<String> {
+        self.provider.claim_name(provider_id)
+    }
+
+    pub fn node_name(&self, machine: MachineRef<'_>) -> Option<String> {
+        self.provider.node_name(machine)
+    }
+
+    pub fn orphan_grace(&self) -> Duration {
+        self.provider.orphan_grace()
+    }
+
+    pub fn repair_policies(&self) -> Vec<RepairPolicy> {
+        self.provider.repair_policies()
     }
 
     async fn metered<T>(

@@ -84,7 +84,7 @@ async fn run_until(
         .then(|| Election::new(&handles.client, settings.lease(), identity, gate.clone()));
 
     let (mut background, mut controllers) = (JoinSet::new(), JoinSet::new());
-    let listed = watch::start(&handles.reader, settings.feature_gates, &mut background);
+    let listed = watch::start(&handles.client, &handles.reader, settings.feature_gates, &mut background);
     background.spawn(handles.cluster.classes.clone().run());
     background.spawn(handles.cluster.market.clone().run());
 

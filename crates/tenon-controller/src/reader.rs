@@ -19,7 +19,7 @@ use crate::{
 const READ_BACK_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Reader {
-    pub client: Client,
+    client: Client,
     pub store: Arc<Store>,
     pub events: Arc<Recorder>,
 }
@@ -33,6 +33,10 @@ pub enum LivePods {
 }
 
 impl Reader {
+    pub fn new(client: Client, store: Arc<Store>, events: Arc<Recorder>) -> Self {
+        Self { client, store, events }
+    }
+
     /// Puts an object in the index as it is now, and says whether it exists.
     pub async fn refresh<K: Indexed>(&self, name: &str) -> Result<bool> {
         let kind = Kind::of::<K>();

@@ -59,7 +59,7 @@ impl Uninstaller {
     /// Reads the cluster, and writes nothing.
     pub async fn new(dependencies: Dependencies) -> Self {
         let (handles, mut watches) = (Handles::new(dependencies), JoinSet::new());
-        watch::start(&handles.reader, handles.settings.feature_gates, &mut watches).await;
+        watch::start(&handles.client, &handles.reader, handles.settings.feature_gates, &mut watches).await;
         Self { handles, _watches: watches }
     }
 
@@ -120,10 +120,8 @@ impl Uninstaller {
         let ManagedObjects { working, orphaned_nodes, .. } = self.objects();
         // A machine that has lost its claim may still run pods.
         let claimed = self.handles.cluster.index().claim_names();
-        for instance in
-            self.handles.machines.provider.list().await?.iter().filter(|vm| !claimed.contains(&vm.claim))
-        {
-            self.handles.machines.provider.release(instance.into()).await?;
+        for instance in self.handles.machines.list().await?.iter().filter(|vm| !claimed.contains(&vm.claim)) {
+            self.handles.machines.release(instance.into()).await?;
             progress(format!("released the VM of {}, which has no claim", instance.claim));
         }
         for node in orphaned_nodes.iter().filter(|node| node.deleted_at.is_none()) {
@@ -145,7 +143,7 @@ impl Uninstaller {
     /// The claim goes last: until then it protects the machine from a sweep, and owns the Node.
     async fn release_claim(&self, claim: &NodeClaim) -> Result<()> {
         let handles = &self.handles;
-        handles.machines.provider.release(claim.into()).await?;
+        handles.machines.release(claim.into()).await?;
         self.release_node(claim.node_name().unwrap_or_default()).await?;
         handles
             .writer
@@ -222,8 +220,8 @@ impl Uninstaller {
     pub async fn sweep(&self, progress: &impl Fn(String)) -> Result<()> {
         loop {
             let claimed = claimed(&self.handles.cluster.index());
-            let machines = self.handles.machines.provider.list().await?;
-            let deleted = self.handles.machines.provider.sweep(&claimed).await?;
+            let machines = self.handles.machines.list().await?;
+            let deleted = self.handles.machines.sweep(&claimed).await?;
             if deleted.is_empty() && machines.iter().all(|vm| claimed.names.contains(&vm.claim)) {
                 return Ok(());
             }

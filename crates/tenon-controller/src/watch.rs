@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use kube::Resource;
 use rustc_hash::FxHashSet;
-use tenon_runtime::watch::{Event, Need, follow};
+use tenon_runtime::{
+    Client,
+    watch::{Event, Need, follow},
+};
 use tenon_state::{Index, Indexed, KindVisitor, Requirement, key_of};
 use tokio::{sync::oneshot, task::JoinSet};
 
@@ -32,6 +35,7 @@ impl KindVisitor for WatchedKinds {
 
 /// Starts every watch in `tasks`. The future resolves once the first listing of each is in the index.
 pub fn start(
+    client: &Client,
     reader: &Arc<Reader>,
     gates: FeatureGates,
     tasks: &mut JoinSet<()>,
@@ -40,7 +44,7 @@ pub fn start(
     tenon_state::for_each_kind(&mut watched);
     let start = |(kind, need)| {
         let (sender, listed) = oneshot::channel();
-        tasks.spawn(watch(reader.clone(), kind, need, sender));
+        tasks.spawn(watch(client.clone(), reader.clone(), kind, need, sender));
         listed
     };
     let (listings, store): (Vec<_>, _) =
@@ -51,8 +55,8 @@ pub fn start(
     }
 }
 
-async fn watch(reader: Arc<Reader>, kind: Kind, need: Need, listed: oneshot::Sender<()>) {
-    let (Reader { client, store, events }, mut listed) = (&*reader, Some(listed));
+async fn watch(client: Client, reader: Arc<Reader>, kind: Kind, need: Need, listed: oneshot::Sender<()>) {
+    let (client, Reader { store, events, .. }, mut listed) = (&client, &*reader, Some(listed));
     // What the watch has shown, and the part of it that a new listing has not shown again yet.
     let (mut known, mut unseen) = (FxHashSet::<Box<str>>::default(), FxHashSet::default());
     let handle = |event: Event<RawObject>| match event {

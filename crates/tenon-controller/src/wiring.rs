@@ -76,9 +76,8 @@ impl Handles {
             count_transitions(metrics.clone(), ownership.clone()),
         ));
         let cluster = Arc::new(Cluster::new(store.clone(), ownership, &cloud, settings.clone()));
-        let reader =
-            Arc::new(Reader { client: client.clone(), store: store.clone(), events: events.clone() });
-        let writer = Arc::new(Writer::new(reader.clone(), metrics.clone()));
+        let reader = Arc::new(Reader::new(client.clone(), store.clone(), events.clone()));
+        let writer = Arc::new(Writer::new(client.clone(), reader.clone(), metrics.clone()));
         let brakes = Arc::new(BrakeWriter {
             cluster: cluster.clone(),
             writer: writer.clone(),
@@ -162,7 +161,7 @@ impl Handles {
         }
         if gates.node_repair {
             let repair = hand!(self, repair::Controller {
-                cluster, reader, writer, brakes, events, errors; policies: self.machines.provider.repair_policies()
+                cluster, reader, writer, brakes, events, errors; policies: self.machines.repair_policies()
             });
             tasks.spawn(repair.run());
         }

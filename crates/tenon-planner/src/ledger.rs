@@ -46,6 +46,12 @@ pub fn spend_left(nodes: &[Arc<Node>], cap: Option<f64>) -> Option<f64> {
     cap.map(|cap| cap - nodes.iter().map(|node| billed_price(node)).sum::<f64>())
 }
 
+/// Takes the price of the nodes at `replaced` off the snapshot's spend, as recording their command will.
+pub(crate) fn credit_spend(snapshot: &mut Snapshot, replaced: &[usize]) {
+    let price: f64 = replaced.iter().map(|index| billed_price(&snapshot.nodes[*index])).sum();
+    snapshot.spend_left = snapshot.spend_left.map(|left| left + price);
+}
+
 /// A replacement may exceed the cap by the price of the node that it replaces, so such a node is left out. Any
 /// other node counts until its VM is being deleted, because a drain can last for ever.
 fn billed_price(node: &Node) -> f64 {

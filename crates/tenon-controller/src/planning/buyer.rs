@@ -104,7 +104,7 @@ impl PlanningGuard<'_> {
             Err(error) if error.is_unanswered() => read_back(&api, claim.name()).await.ok_or(error)?,
             reply => reply?,
         };
-        // Only a quantity can make this fail, and the claim's were all read before.
+        // `apply` fails only on a quantity that cannot be parsed, and Tenon wrote these itself.
         let _ = self.buyer.cluster.store.update(|index| index.apply(created.clone()));
         Ok(created)
     }

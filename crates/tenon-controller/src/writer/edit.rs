@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::Patch;
 use serde_json::{Map, Value, json};
 use tenon_api::{Labels, NodeClaim, NodePool};
-use tenon_runtime::{Api, Error, Result, Write, WriteIntent};
+use tenon_runtime::{Api, Client, Error, Result, Write, WriteIntent};
 use tenon_state::{Index, Indexed, NodeInfo};
 use tokio::sync::Semaphore;
 
@@ -96,6 +96,7 @@ pub enum Part<'a> {
 pub const MAIN: Part = Part::Main(&Labels::new());
 
 pub struct Editor {
+    client: Client,
     reader: Arc<Reader>,
     in_flight: Semaphore,
 }
@@ -108,8 +109,8 @@ enum Reply {
 }
 
 impl Editor {
-    pub fn new(reader: Arc<Reader>) -> Self {
-        Self { reader, in_flight: Semaphore::new(EDITS_IN_FLIGHT) }
+    pub fn new(client: Client, reader: Arc<Reader>) -> Self {
+        Self { client, reader, in_flight: Semaphore::new(EDITS_IN_FLIGHT) }
     }
 
     /// Returns the object before and after, or `None` if it is gone.
@@ -134,7 +135,7 @@ impl Editor {
                 permit = Some(self.in_flight.acquire().await);
                 continue;
             }
-            let api = kind.api(&self.reader.client);
+            let api = kind.api(&self.client);
             let reply = patch(&api, &kind, name, &part, old.fields(), new.fields()).await;
             if reply.as_ref().is_err_and(Error::is_unanswered) {
                 read_back(&api, name).await.iter().for_each(|latest| self.cache_reply::<K>(name, latest));

@@ -40,13 +40,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(reader: Arc<Reader>, metrics: Arc<Metrics>) -> Self {
-        Self {
-            client: reader.client.clone(),
-            events: reader.events.clone(),
-            editor: Editor::new(reader),
-            metrics,
-        }
+    pub fn new(client: Client, reader: Arc<Reader>, metrics: Arc<Metrics>) -> Self {
+        Self { events: reader.events.clone(), editor: Editor::new(client.clone(), reader), client, metrics }
     }
 
     pub fn gate(&self) -> &WriteGate {

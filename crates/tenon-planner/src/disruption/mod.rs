@@ -37,7 +37,7 @@ pub use command::{CheckedCommand, Command};
 pub use decide::Decision;
 pub use forecast::{Preview, Savings, preview, savings};
 pub use keep_reason::{CapReason, KeepReason};
-pub use progress::{AbortReason, RunningCommand, Step, drop_pods_of_failed_commands, progress};
+pub use progress::{AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, progress};
 pub use rollout::DisruptionTimeouts;
 
 use crate::Options;

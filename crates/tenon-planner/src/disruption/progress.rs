@@ -103,7 +103,7 @@ fn is_deleted(node: &Node) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum Progress {
     /// The text says for what.
     Wait(String),
     /// The first waiting node is queued no longer.
@@ -152,13 +152,13 @@ pub fn progress(
     running: &RunningCommand,
     timeout: Duration,
     now: Timestamp,
-) -> Step {
+) -> Progress {
     let is_late =
         now.duration_since(running.record.since).unsigned_abs() > timeout && now > running.record.since;
     match next(snapshot, options, running, is_late.then_some(timeout), now) {
-        Ok(Step::Wait(what)) if is_late => Step::Abort(AbortReason::Stuck { what, timeout }),
+        Ok(Progress::Wait(what)) if is_late => Progress::Abort(AbortReason::Stuck { what, timeout }),
         Ok(step) => step,
-        Err(abort) => Step::Abort(abort),
+        Err(abort) => Progress::Abort(abort),
     }
 }
 
@@ -168,7 +168,7 @@ fn next(
     running: &RunningCommand,
     overdue: Option<Duration>,
     now: Timestamp,
-) -> Result<Step, AbortReason> {
+) -> Result<Progress, AbortReason> {
     let reason = running.record.reason;
     let replacements = running.record.replacements.as_ref().ok_or(AbortReason::Interrupted)?;
     // With replacements, nodes drain one at a time, so that each evicted pod can be steered to the node that
@@ -210,11 +210,11 @@ fn next(
     }
     if running.record.queued {
         return Ok(admits_next(snapshot, options, running, now)
-            .map_or_else(|kept| Step::Wait(format!("its turn: {kept}")), |()| Step::Admit));
+            .map_or_else(|kept| Progress::Wait(format!("its turn: {kept}")), |()| Progress::Admit));
     }
     Ok(awaited
         .or_else(|| pod_without_room(snapshot, options, going, reason))
-        .map_or(Step::Drain(going.len()), Step::Wait))
+        .map_or(Progress::Drain(going.len()), Progress::Wait))
 }
 
 /// Whether the budgets now have room for the first of a command's queued nodes.

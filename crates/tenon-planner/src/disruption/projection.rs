@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     CheckedPlan, Effort, Ledger, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check::approve,
-    plan::plan_or_unplaced,
+    ledger::credit_spend, plan::plan_or_unplaced,
 };
 
 pub(super) struct Projection<'a> {
@@ -141,6 +141,7 @@ impl<'a> Projection<'a> {
         for index in removed {
             Arc::make_mut(&mut what_if.nodes[*index]).stage = Stage::Leaving;
         }
+        credit_spend(&mut what_if, removed);
         what_if
     }
 
@@ -191,6 +192,9 @@ impl<'a> Projection<'a> {
         };
         // The what-if snapshot shares every node, so editing one while it exists would copy that node.
         drop(what_if);
+        if !plan.new_nodes.is_empty() {
+            credit_spend(&mut self.snapshot, &removed);
+        }
         self.apply_plan(&plan);
         removed.iter().for_each(|index| self.edit(*index).stage = Stage::Leaving);
 

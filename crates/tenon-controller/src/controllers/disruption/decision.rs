@@ -8,7 +8,7 @@ use tenon_api::{
     names::{condition, taint},
     time,
 };
-use tenon_planner::disruption::{AbortReason, Step as Progress};
+use tenon_planner::disruption::{AbortReason, Progress};
 use tenon_runtime::Blocked;
 use tenon_state::{Index, rollout_copy};
 

@@ -16,7 +16,7 @@ use tenon_api::{
 };
 use tenon_planner::{
     Node, Snapshot,
-    disruption::{AbortReason, DisruptionOptions, RunningCommand, Step as Progress, progress, rollout},
+    disruption::{AbortReason, DisruptionOptions, Progress, RunningCommand, progress, rollout},
 };
 use tenon_runtime::{ReconcileErrors, Result, Write, compute, now};
 use tenon_state::NodeInfo;
@@ -40,7 +40,7 @@ use crate::{
 
 /// How often deadlines are looked at.
 const TICK: Duration = Duration::from_secs(1);
-/// Short, since provisioning buys nothing for the pods of a command that has lost a replacement until it is aborted.
+/// Short, so that a command which has lost a replacement is aborted quickly. Until then nothing is bought for its pods.
 const SHORTEST_REST: Duration = Duration::from_millis(100);
 const AT_ONCE: usize = 16;
 

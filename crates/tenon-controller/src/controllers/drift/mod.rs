@@ -82,8 +82,9 @@ impl Controller {
     }
 
     async fn reconcile(&self, name: String) -> Result<Requeue> {
-        let is_live =
-            |claim: &Arc<NodeClaim>| claim.deleted_at().is_none() && claim.conditions().is_true(LAUNCHED);
+        let is_live = |claim: &Arc<NodeClaim>| {
+            !self.cluster.index().phase(claim).is_deleted() && claim.conditions().is_true(LAUNCHED)
+        };
         let Some(claim) = self.cluster.claim(&name).filter(is_live) else { return Ok(None) };
         // Only a pool can replace a node, so a claim without one has nothing to drift from.
         let Some(pool) = self.cluster.pool_of(&claim) else { return Ok(None) };

@@ -99,7 +99,6 @@ impl Controller {
     }
 
     async fn sweep(&self) {
-        let provider = &self.machines.provider;
         // By the Node's UID.
         let mut orphaned_since = HashMap::<String, Instant>::new();
         loop {
@@ -110,8 +109,8 @@ impl Controller {
             let orphans = decision::orphaned_nodes(
                 &self.cluster.index(),
                 &self.cluster.ownership,
-                |provider_id| provider.claim_name(provider_id),
-                |claim| provider.node_name(MachineRef { claim, provider_id: None }),
+                |provider_id| self.machines.claim_name(provider_id),
+                |claim| self.machines.node_name(MachineRef { claim, provider_id: None }),
             );
             let since = |node: &NodeInfo| orphaned_since.get(&node.uid).copied().unwrap_or_else(Instant::now);
             orphaned_since = orphans.iter().map(|(node, _)| (node.uid.clone(), since(node))).collect();
@@ -120,7 +119,7 @@ impl Controller {
                 claimed
                     .provider_ids
                     .extend(node.provider_id.iter().filter(|_| node.is_ready()).map(|id| id.to_lowercase()));
-                if orphaned_since[&node.uid].elapsed() >= provider.orphan_grace()
+                if orphaned_since[&node.uid].elapsed() >= self.machines.orphan_grace()
                     && let Err(error) = self.delete_orphaned_node(node, claim).await
                 {
                     self.errors.report(NAME, Some(&node.name), &error);

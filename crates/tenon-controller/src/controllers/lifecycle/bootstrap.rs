@@ -3,9 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{ClaimPhase, NodeClaim};
-use tenon_cloud::{ClassState, CloudError};
+use tenon_cloud::ClassState;
 use tenon_runtime::{Requeue, Result};
 
+use super::decision;
 use crate::{brake_writer::BrakeWriter, cluster::Cluster, machines::MeteredMachines};
 
 const INDEX_POLL: Duration = Duration::from_millis(500);
@@ -19,7 +20,7 @@ pub struct Bootstraps<'a> {
 impl Bootstraps<'_> {
     pub async fn reconcile(&self, name: String) -> Result<Requeue> {
         let Some(claim) = self.without_node(&name) else { return Ok(None) };
-        // Just after a start this is no failure.
+        // After a restart the class has not been checked yet, and the bootstrap needs it.
         if self.cluster.classes.state(claim.class()) == ClassState::Unknown {
             return Ok(Some(INDEX_POLL));
         }
@@ -31,17 +32,10 @@ impl Bootstraps<'_> {
             Ok(()) => self.until_joined_or_abandoned(&name).await,
             // Once a Node has joined, no failure of the VM's provisioning is a reason to delete it.
             Err(_) if self.without_node(&name).is_none() => {}
-            Err(error @ (CloudError::BootstrapFailed { .. } | CloudError::Invalid(_))) => {
-                self.brakes
-                    .fail_claim(&claim, "BootstrapFailed", &format!("Deleting the VM: {error}"))
-                    .await?;
-            }
-            Err(CloudError::Gone) => {
-                self.brakes
-                    .fail_claim(&claim, "InstanceGone", "The VM vanished before its node joined")
-                    .await?;
-            }
-            Err(error) => return Err(error.into()),
+            Err(error) => match decision::bootstrap_failure(&error) {
+                Some((reason, message)) => self.brakes.fail_claim(&claim, reason, &message).await?,
+                None => return Err(error.into()),
+            },
         }
         Ok(None)
     }

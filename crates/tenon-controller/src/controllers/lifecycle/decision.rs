@@ -11,6 +11,7 @@ use tenon_api::{
     },
     text, time,
 };
+use tenon_cloud::CloudError;
 use tenon_runtime::Requeue;
 use tenon_state::{Index, NodeInfo};
 
@@ -95,7 +96,7 @@ pub fn next(view: &View, now: Timestamp) -> Decision {
     decision
 }
 
-/// The launch controller does the work. Its deadline is kept here, so that it holds whatever that is waiting for.
+/// The launch controller does the work. Its deadline is kept here, so that it fires even if the launch hangs.
 fn await_launch(view: &View, now: Timestamp) -> Decision {
     let Some(launched) = view.claim.conditions().get(LAUNCHED) else { return Decision::default() };
     if !view.may_launch {
@@ -125,6 +126,17 @@ fn await_node(view: &View, now: Timestamp) -> Decision {
     let since = view.claim.conditions().get(LAUNCHED).map(|launched| launched.last_transition_time);
     Deadline { since, allowed: view.settings.registration_timeout, reason: "RegistrationFailed" }
         .wait(view, waiting, now)
+}
+
+/// The reason and message with which an error of the bootstrap fails its claim. Any other error is retried.
+pub fn bootstrap_failure(error: &CloudError) -> Option<(&'static str, String)> {
+    match error {
+        CloudError::BootstrapFailed { .. } | CloudError::Invalid(_) => {
+            Some(("BootstrapFailed", format!("Deleting the VM: {error}")))
+        }
+        CloudError::Gone => Some(("InstanceGone", "The VM vanished before its node joined".to_owned())),
+        _ => None,
+    }
 }
 
 fn await_initialization(view: &View, now: Timestamp) -> Decision {
@@ -243,5 +255,21 @@ mod tests {
             assert_eq!(decide(&launching(), may_launch, stable_for, now), (String::new(), Some(wait)));
         }
         assert_eq!(decide(&World::running(), true, 0, EXPIRY - 7).1, Some(7));
+    }
+
+    #[test]
+    fn only_a_lasting_error_of_the_bootstrap_fails_the_claim() {
+        let cases = [
+            (
+                CloudError::BootstrapFailed { exit_code: Some(1), message: String::new() },
+                Some("BootstrapFailed"),
+            ),
+            (CloudError::Invalid(String::new()), Some("BootstrapFailed")),
+            (CloudError::Gone, Some("InstanceGone")),
+            (CloudError::retry("busy"), None),
+        ];
+        for (error, reason) in cases {
+            assert_eq!(bootstrap_failure(&error).map(|(reason, _)| reason), reason, "{error}");
+        }
     }
 }

@@ -136,7 +136,7 @@ impl Controller {
             }
             self.metrics.node_created(claim);
         }
-        if let Err(error) = self.machines.provider.registered(claim).await {
+        if let Err(error) = self.machines.registered(claim).await {
             // A bootstrap token expires by itself, so this is no reason to keep pods waiting.
             tracing::warn!(claim = claim.name(), %error, "cannot clean up after the join");
         }

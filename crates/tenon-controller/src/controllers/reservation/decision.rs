@@ -126,7 +126,7 @@ impl Reservation<'_> {
         if plan.reserved && !unpatched.is_empty() {
             return Some(Step::Tolerate(unpatched));
         }
-        // A successor may not exist yet: its predecessor's node is not leaving yet, or has only just been evicted.
+        // A successor may not exist yet: its predecessor is still to be evicted, or has only just been.
         let awaits_successor = self.assignments.incomplete.contains(claim.name())
             && self.replaced().any(|old| initialized.is_none() || self.index.phase(old).is_leaving());
         if !awaited.is_empty() || awaits_successor {

@@ -122,6 +122,15 @@ fn awaits_planning(view: &View, now: Timestamp) -> bool {
         && view.index.has_pods_to_move(view.claim)
 }
 
+/// How long a deleted Node without a claim must still be kept. Only a Ready one's drain is waited for: no other's
+/// kubelet would ever report that its pods have stopped.
+pub fn orphan_wait(is_ready: bool, drain: &Drain) -> Requeue {
+    match drain {
+        Drain::Waiting { recheck, .. } if is_ready => Some(*recheck),
+        _ => None,
+    }
+}
+
 fn report(view: &View, node: Arc<NodeInfo>, drain: &Drain, now: Timestamp) -> Step {
     let conditions = view.claim.conditions();
     let began = conditions.get(DRAINED).map_or(now, |drained| drained.last_transition_time);
@@ -257,6 +266,16 @@ mod tests {
         ];
         for (world, drain, now, expected) in cases {
             assert_eq!(steps(&world, true, drain, now), format!("TaintNode Drain {expected}"));
+        }
+    }
+
+    #[test]
+    fn an_orphaned_node_is_kept_only_while_it_is_ready_and_draining() {
+        let recheck = Duration::from_secs(3);
+        let waiting = || Drain::Waiting { cause: String::new(), recheck };
+        let cases = [(true, waiting(), Some(recheck)), (false, waiting(), None), (true, Drain::Over, None)];
+        for (is_ready, drain, wait) in cases {
+            assert_eq!(orphan_wait(is_ready, &drain), wait, "{is_ready} {drain:?}");
         }
     }
 }

@@ -149,7 +149,7 @@ impl Controller {
 
     async fn read_node(&self, claim: &NodeClaim) -> Result<()> {
         let known = self.cluster.index().node_of(claim).map(|node| node.name.clone());
-        match known.or_else(|| claim.provider_id().and(self.machines.provider.node_name(claim.into()))) {
+        match known.or_else(|| claim.provider_id().and(self.machines.node_name(claim.into()))) {
             Some(name) => self.reader.refresh::<Node>(&name).await.map(drop),
             None => Ok(()),
         }
@@ -232,9 +232,10 @@ impl Controller {
             Drain::Over => drainer.evict_late_pods(&node, None).await?,
             waiting => waiting,
         };
-        match drain {
-            Drain::Waiting { recheck, .. } if node.is_ready() => Ok(Some(recheck)),
-            _ => self.delete_node_and_finalize(&node).await.map(|()| None),
+        let wait = decision::orphan_wait(node.is_ready(), &drain);
+        if wait.is_none() {
+            self.delete_node_and_finalize(&node).await?;
         }
+        Ok(wait)
     }
 }

@@ -6,7 +6,7 @@ use tenon_api::{HaltReason, Stored};
 use super::{rollouts::TIMEOUTS, *};
 use crate::{
     Stage,
-    disruption::{CapReason, RunningCommand, Step, progress, rollout},
+    disruption::{CapReason, Progress, RunningCommand, progress, rollout},
 };
 
 const COUNT: &str = "([0-3]|[0-3]|[1-9][0-9]{0,20}|18446744073709551615)";
@@ -63,7 +63,7 @@ proptest! {
         let (snapshot, now) = (cluster.snapshot.clone(), cluster.now);
         for started in RunningCommand::all(&snapshot) {
             let step = progress(&snapshot, &cluster.options, &started, TIMEOUTS.timeout, now);
-            prop_assert!(!is_damaged || matches!(step, Step::Abort(_)));
+            prop_assert!(!is_damaged || matches!(step, Progress::Abort(_)));
             cluster.annotate("a", annotation::DISRUPTION, started.record.to_json());
             prop_assert_eq!(cluster.node("a").disruption(), Some(started.record));
         }

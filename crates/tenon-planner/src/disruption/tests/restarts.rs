@@ -5,7 +5,7 @@ use tenon_api::PlanRecord;
 use super::{rollouts::drifted, *};
 use crate::{
     Stage,
-    disruption::{AbortReason, Step, drop_pods_of_failed_commands},
+    disruption::{AbortReason, Progress, drop_pods_of_failed_commands},
 };
 
 const UNFINISHED_RECORD: &str =
@@ -22,14 +22,14 @@ fn a_command_that_was_cut_short_goes_on_only_if_it_has_bought_something() {
     let mut cluster = drifted(1);
     cluster.start_command(Drifted, &["n1"], &[]);
     cluster.annotate("n1", annotation::DISRUPTION, UNFINISHED_RECORD.into());
-    assert_eq!(cluster.step(), Step::Abort(AbortReason::Interrupted));
+    assert_eq!(cluster.step(), Progress::Abort(AbortReason::Interrupted));
     let mut seen_by_provisioning = cluster.snapshot.clone();
     seen_by_provisioning.pending = cluster.node("n1").pods.clone();
     drop_pods_of_failed_commands(&mut seen_by_provisioning);
     assert!(seen_by_provisioning.pending.is_empty());
 
     add_replacement(&mut cluster);
-    assert_eq!(cluster.step(), Step::Drain(1));
+    assert_eq!(cluster.step(), Progress::Drain(1));
 }
 
 #[test]

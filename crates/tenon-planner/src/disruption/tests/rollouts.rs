@@ -7,8 +7,8 @@ use super::*;
 use crate::{
     Stage,
     disruption::{
-        AbortReason, CapReason, CheckedCommand, Command, DisruptionTimeouts, RunningCommand, Step, progress,
-        rollout,
+        AbortReason, CapReason, CheckedCommand, Command, DisruptionTimeouts, Progress, RunningCommand,
+        progress, rollout,
     },
     pod::Protection,
 };
@@ -60,7 +60,7 @@ impl Cluster {
         self.advance("1");
     }
 
-    pub(super) fn step(&self) -> Step {
+    pub(super) fn step(&self) -> Progress {
         progress(
             &self.snapshot,
             &self.options,
@@ -88,6 +88,22 @@ fn a_drifted_node_is_replaced_rather_than_emptied_onto_another() {
             && kept.contains("class is not ready"),
         "{kept}"
     );
+}
+
+#[test]
+fn at_the_spending_cap_a_replacement_may_cost_what_its_node_does() {
+    let commands = |spend_left: f64| {
+        let mut cluster = Cluster::new();
+        cluster.disruption(json!({"budgets": [{"nodes": "2"}]}));
+        for name in ["a", "b"] {
+            cluster.add(name, "d2", [pod("web", 2)]);
+            cluster.drift(name, "ImageDrift");
+        }
+        cluster.snapshot.spend_left = Some(spend_left);
+        cluster.commands()
+    };
+    assert_eq!(commands(0.0), ["Drifted: a → d2", "Drifted: b → d2"]);
+    assert!(commands(-0.01).is_empty());
 }
 
 #[test]
@@ -294,22 +310,22 @@ fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     cluster.add("new", "d2", []);
     cluster.start_command(Underutilized, &["a", "b"], &["new"]);
     cluster.node("new").stage = Stage::Booting;
-    assert_eq!(cluster.step(), Step::Wait("replacement new to be ready".into()));
+    assert_eq!(cluster.step(), Progress::Wait("replacement new to be ready".into()));
     cluster.node("new").stage = Stage::Running;
-    assert_eq!(cluster.step(), Step::Drain(1));
+    assert_eq!(cluster.step(), Progress::Drain(1));
 
     cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
-    assert_eq!(cluster.step(), Step::Wait("a to be drained".into()));
+    assert_eq!(cluster.step(), Progress::Wait("a to be drained".into()));
     cluster.node("a").pods.clear();
     cluster.snapshot.pod_budgets = vec![guards::pod_budget("web", "web", 0)];
-    assert_eq!(cluster.step(), Step::Wait("PodDisruptionBudget default/web to allow an eviction".into()));
+    assert_eq!(cluster.step(), Progress::Wait("PodDisruptionBudget default/web to allow an eviction".into()));
     cluster.snapshot.pod_budgets.clear();
     cluster.snapshot.pending = cluster.node("b").pods.clone();
-    assert_eq!(cluster.step(), Step::Drain(1));
+    assert_eq!(cluster.step(), Progress::Drain(1));
     cluster.node("new").pods.push(Arc::new(pod("intruder", 2)));
-    assert_eq!(cluster.step(), Step::Wait("room for pod default/web-b-0".into()));
+    assert_eq!(cluster.step(), Progress::Wait("room for pod default/web-b-0".into()));
     cluster.wait(601);
-    assert!(matches!(cluster.step(), Step::Abort(AbortReason::Stuck { .. })));
+    assert!(matches!(cluster.step(), Progress::Abort(AbortReason::Stuck { .. })));
 }
 
 #[test]
@@ -323,11 +339,11 @@ fn a_queued_node_waits_until_the_budget_has_room_for_it() {
     assert_eq!(RunningCommand::all(&cluster.snapshot)[0].admitted().len(), 1);
 
     cluster.claim("a").metadata.deletion_timestamp = Some(Time(at(0)));
-    assert!(matches!(cluster.step(), Step::Wait(what) if what.contains("(nodes: 1) is used up")));
+    assert!(matches!(cluster.step(), Progress::Wait(what) if what.contains("(nodes: 1) is used up")));
     cluster.remove("a");
-    assert_eq!(cluster.step(), Step::Admit);
+    assert_eq!(cluster.step(), Progress::Admit);
     cluster.disruption(json!({"budgets": [{"nodes": "0"}]}));
-    assert!(matches!(cluster.step(), Step::Wait(_)));
+    assert!(matches!(cluster.step(), Progress::Wait(_)));
 }
 
 #[test]
@@ -336,9 +352,9 @@ fn a_command_is_aborted_when_its_grounds_are_gone() {
         let mut cluster = drifted(1);
         cluster.add("new", "d2", []);
         cluster.start_command(Drifted, &["n1"], &["new"]);
-        assert_eq!(cluster.step(), Step::Drain(1));
+        assert_eq!(cluster.step(), Progress::Drain(1));
         change(&mut cluster);
-        let Step::Abort(abort) = cluster.step() else { panic!("it goes on") };
+        let Progress::Abort(abort) = cluster.step() else { panic!("it goes on") };
         (abort.halt_reason(), abort.to_string())
     };
     assert_eq!(abort(|c| c.remove("new")).0, Some(HaltReason::ReplacementFailed));
