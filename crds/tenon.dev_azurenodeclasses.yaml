@@ -41,7 +41,7 @@ spec:
                 description: How a VM becomes a node.
                 properties:
                   aks:
-                    description: CatalogInputs for mode AKS.
+                    description: Settings for mode AKS.
                     nullable: true
                     properties:
                       clusterDNS:
@@ -92,7 +92,7 @@ spec:
                     pattern: ^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$
                     type: string
                   custom:
-                    description: CatalogInputs for mode Custom.
+                    description: Settings for mode Custom.
                     nullable: true
                     properties:
                       delivery:
@@ -128,7 +128,7 @@ spec:
                     - template
                     type: object
                   kubeadm:
-                    description: CatalogInputs for mode Kubeadm.
+                    description: Settings for mode Kubeadm.
                     nullable: true
                     properties:
                       criSocket:
@@ -402,8 +402,8 @@ spec:
                 - message: a tag's value has at most 256 characters
                   rule: self.all(k, size(self[k]) <= 256)
                 - message: >-
-                    tags starting tenon.dev_, karpenter.sh_ or karpenter.azure.com_ offerings
-                    ownership and are reserved
+                    tags starting tenon.dev_, karpenter.sh_ or karpenter.azure.com_ mark ownership
+                    and are reserved
                   rule: >-
                     self.all(k,
                     !k.matches('(?i)^(tenon[.]dev|karpenter[.]sh|karpenter[.]azure[.]com)_'))

@@ -22,15 +22,15 @@ pub struct Bootstrap {
     #[schemars(regex(pattern = r"^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$"))]
     pub api_server_endpoint: Option<String>,
 
-    /// CatalogInputs for mode Kubeadm.
+    /// Settings for mode Kubeadm.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubeadm: Option<KubeadmBootstrap>,
 
-    /// CatalogInputs for mode AKS.
+    /// Settings for mode AKS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub aks: Option<AksBootstrap>,
 
-    /// CatalogInputs for mode Custom.
+    /// Settings for mode Custom.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub custom: Option<CustomBootstrap>,
 }

@@ -111,7 +111,7 @@ pub struct AzureNodeClassSpec {
         validation = Rule::new("self.all(k, size(self[k]) <= 256)")
             .message("a tag's value has at most 256 characters"),
         validation = Rule::new("self.all(k, !k.matches('(?i)^(tenon[.]dev|karpenter[.]sh|karpenter[.]azure[.]com)_'))")
-            .message("tags starting tenon.dev_, karpenter.sh_ or karpenter.azure.com_ offerings ownership and are reserved")
+            .message("tags starting tenon.dev_, karpenter.sh_ or karpenter.azure.com_ mark ownership and are reserved")
     )]
     pub tags: BTreeMap<String, String>,
 

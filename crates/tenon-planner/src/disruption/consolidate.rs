@@ -214,7 +214,7 @@ impl<'a> Search<'a> {
         best
     }
 
-    /// DisruptionOptions out, without planning, a node whose pods cannot run for less.
+    /// Rules out, without planning, a node whose pods cannot run for less.
     fn could_save(
         &self,
         candidate: &Candidate,

@@ -22,7 +22,9 @@ fn daemon_set_gets_its_room_back(agent: Value) {
         let planned = sim.wait_for_pods("planned", 1).remove(0);
         sim.wait_until("the reservation to end", || !sim.all(Node)[0].has_taint(RESERVED));
         let late = sim.wait_for("the DaemonSet's pod", || sim.pods("agent").pop());
-        sim.apply([deployment("intruder", 1, "600m", "64Mi")]);
+        // A pod that stopped at once would leave the room to its successor, while the DaemonSet's is in back-off.
+        let intruder = deployment("intruder", 1, "600m", "64Mi");
+        sim.apply([annotated(intruder, "pod-delete.stage.kwok.x-k8s.io/delay", "5s")]);
         let intruder = sim.wait_for_pods("intruder", 1).remove(0);
         assert_eq!(intruder.node_name(), planned.node_name());
 
