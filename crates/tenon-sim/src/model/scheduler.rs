@@ -1,8 +1,15 @@
 //! kube-scheduler's queue: priority, back-off, binding, and preemption with nomination.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
+use rustc_hash::FxHasher;
 use serde_json::{Value, json};
 use tenon_runtime::now;
 
@@ -27,21 +34,42 @@ pub(super) struct Scheduler {
 struct Failure {
     count: u32,
     retry_at: Timestamp,
-    /// The versions of the pods and the nodes then. The pod is tried again only once one has changed.
-    versions: [u64; 2],
+    /// The pod is tried again only once it or the [`placement_inputs`] have changed, as with kube-scheduler's
+    /// queueing hints. Other attempts would only lengthen its back-off.
+    pod: Arc<Object>,
+    inputs: u64,
+}
+
+/// A hash of what can make room for a pod: the nodes, the volumes, and the pods that are bound or nominated.
+fn placement_inputs(world: &mut World) -> u64 {
+    let mut hasher = FxHasher::default();
+    for kind in [Kind::Node, Kind::PersistentVolume, Kind::PersistentVolumeClaim] {
+        world.store.log(kind).latest.borrow().hash(&mut hasher);
+    }
+    for object in world.store.all(Kind::Pod) {
+        let pod = object.pod();
+        if let Some(node) = pod.node().or(pod.nominated_node.as_deref()) {
+            (&object.name, node, pod.requests, pod.is_finished(), object.deleted_at.is_some())
+                .hash(&mut hasher);
+        }
+    }
+    hasher.finish()
 }
 
 impl Scheduler {
     pub fn step(&mut self, world: &mut World, alarm: &mut Alarm) {
-        let versions =
-            |world: &mut World| [Kind::Pod, Kind::Node].map(|kind| *world.store.log(kind).latest.borrow());
-        let current = versions(world);
         let mut queue: Vec<_> =
             world.store.all(Kind::Pod).filter(|it| it.pod().is_queued()).cloned().collect();
         let mut earlier = std::mem::take(&mut self.failures);
         self.failures = queue.iter().filter_map(|pod| earlier.remove_entry(pod.uid())).collect();
+        if queue.is_empty() {
+            return;
+        }
+        let inputs = placement_inputs(world);
         queue.retain(|pod| {
-            self.failures.get(pod.uid()).is_none_or(|it| it.versions != current && alarm.is_due(it.retry_at))
+            self.failures.get(pod.uid()).is_none_or(|it| {
+                (it.inputs != inputs || !Arc::ptr_eq(&it.pod, pod)) && alarm.is_due(it.retry_at)
+            })
         });
         if queue.is_empty() {
             return;
@@ -49,11 +77,12 @@ impl Scheduler {
         queue.sort_by_cached_key(|pod| (Reverse(pod.pod().priority), pod.created_at()));
         let mut hosts = hosts(&world.store);
         let failed: Vec<_> = queue.iter().filter(|pod| !schedule(world, &mut hosts, pod)).collect();
-        let versions = if failed.len() == queue.len() { versions(world) } else { current };
         for pod in failed {
             let count = self.failures.get(pod.uid()).map_or(0, |it| it.count) + 1;
             let retry_at = now() + Duration::from_secs(LONGEST_BACKOFF.min(1 << (count - 1).min(8)));
-            self.failures.insert(pod.uid().to_owned(), Failure { count, retry_at, versions });
+            // The attempt has written the pod's status.
+            let pod = world.store.get(Kind::Pod, &pod.name).unwrap_or(pod).clone();
+            self.failures.insert(pod.uid().to_owned(), Failure { count, retry_at, pod, inputs });
         }
     }
 }

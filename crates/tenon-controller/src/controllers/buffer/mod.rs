@@ -65,13 +65,13 @@ impl Controller {
             None => return false,
         };
         let shortfall = decision::shortfall(&snapshot, &plan);
-        backoff.retain(shortfall.keys().copied());
+        backoff.update(&self.cluster.index(), shortfall.keys().copied());
         for node in planning.within_brakes(&snapshot, &plan.new_nodes) {
             let is_waiting = |pod: &Arc<Pod>| backoff.launches_if_waiting(pod, now()).is_some();
             if let Some(pool) = snapshot.pool(&node.pool).filter(|_| !node.pods.iter().all(is_waiting)) {
                 let why = &format!("room for {} (CapacityBuffer)", describe_pods(&node.pods));
                 match planning.create_claim(&pool.object, node, Purpose { why, disruption: None }).await {
-                    Ok(_) => backoff.count_launch(&node.pods, now()),
+                    Ok(claim) => backoff.count_launch(claim.name(), &node.pods, now()),
                     Err(error) => self.errors.report(NAME, Some(pool.name()), &error),
                 }
             }

@@ -77,7 +77,10 @@ impl Controller {
     }
 
     fn drop_pods_in_backoff(&self, backoff: &mut PodBackoff, pending: &mut Vec<Arc<Pod>>) {
-        backoff.retain(self.cluster.index().unbound_pods().chain(pending.iter()).map(|pod| pod.uid.as_str()));
+        {
+            let index = self.cluster.index();
+            backoff.update(&index, index.unbound_pods().chain(pending.iter()).map(|pod| pod.uid.as_str()));
+        }
         let now = now();
         pending.retain(|pod| {
             let Some(launches) = backoff.launches_if_waiting(pod, now) else { return true };
@@ -99,7 +102,9 @@ impl Controller {
         let purchases = stream::iter(planning.within_brakes(snapshot, &plan.new_nodes));
         let purchases = purchases.map(|node| self.buy(planning, snapshot, node));
         let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
-        bought.iter().flatten().for_each(|pods| backoff.count_launch(pods, now()));
+        for (claim, pods) in bought.iter().flatten().flatten() {
+            backoff.count_launch(claim, pods, now());
+        }
 
         let steps = stream::iter(decision::next(snapshot, plan)).map(|step| self.take(step));
         let taken: Vec<_> = steps.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
@@ -110,18 +115,18 @@ impl Controller {
         }
     }
 
-    /// Returns the pods that now have a claim.
+    /// Returns the new claim's name, and its pods.
     async fn buy<'a>(
         &self,
         planning: &PlanningGuard<'_>,
         snapshot: &Snapshot,
         node: &'a Purchase,
-    ) -> Result<&'a [Arc<Pod>]> {
-        let Some(pool) = snapshot.pool(&node.pool) else { return Ok(&[]) };
+    ) -> Result<Option<(String, &'a [Arc<Pod>])>> {
+        let Some(pool) = snapshot.pool(&node.pool) else { return Ok(None) };
         let purpose = Purpose { why: &describe_pods(&node.pods), disruption: None };
         let claim = planning.create_claim(&pool.object, node, purpose).await?;
         self.announce(&node.pods, &format!("nodeclaim/{}", claim.name()));
-        Ok(&node.pods)
+        Ok(Some((claim.name().to_owned(), &node.pods)))
     }
 
     async fn take(&self, step: Step<'_>) -> Result<()> {

@@ -148,6 +148,10 @@ pub const ALL: &[Named] = &[
         from_rest([pool("general", &[])], [lasting(Fault::DeadZone(2)), apply(workload), minutes(20)])
     }),
     ("hung-launch", || from_rest([general()], [lasting(Fault::HungOperations), apply(web(1)), minutes(15)])),
+    ("long-outage-ends", || {
+        let steps = [lasting(Fault::ReaderRole), apply(web(1)), minutes(62), Step::Heal, minutes(20)];
+        from_rest([general()], steps)
+    }),
     ("budget-typo", || {
         let typo = json!({"spec": {"disruption": {"budgets": [{"nodes": "0", "schedule": "0 24 * * *", "duration": "8h"}]}}});
         from_rest(
