@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tenon_azure::{AzureNodeClass, AzureNodeClassSpec, class::aks, offline::Settings};
+use tenon_azure::{AzureNodeClass, AzureNodeClassSpec, class::{AzureNodeClassStatus, aks}, offline::Settings};
 use tenon_report::input::{FieldError, normalize, parse};
 
 #[derive(Clone)]
@@ -12,11 +12,14 @@ pub struct Class {
     /// What an AKSNodeClass sets that `spec` has no place for, by field.
     pub(crate) aks_only: BTreeMap<String, Value>,
     pub(crate) settings: Settings,
+    /// `None` for an AKSNodeClass.
+    pub(crate) status: Option<AzureNodeClassStatus>,
 }
 
 impl Class {
     pub(crate) fn read_own(object: Value, unknown: &mut Vec<FieldError>) -> Result<Self, FieldError> {
-        Self::validated(parse::<AzureNodeClass>(object, unknown)?.spec, BTreeMap::new())
+        let AzureNodeClass { spec, status, .. } = parse(object, unknown)?;
+        Ok(Self { status: Some(status.unwrap_or_default()), ..Self::validated(spec, BTreeMap::new())? })
     }
 
     pub(crate) fn read_aks(mut object: Value) -> Result<Self, FieldError> {
@@ -46,7 +49,7 @@ impl Class {
         }
         let settings =
             Settings::from_class(&spec).map_err(|error| FieldError::new("spec", error.to_string()))?;
-        Ok(Self { spec, aks_only, settings })
+        Ok(Self { spec, aks_only, settings, status: None })
     }
 
     /// Describes the first of the `aks_only` fields that differs in `new`.

@@ -8,7 +8,7 @@ use tenon_api::{
 };
 use tenon_azure::{
     AzureNodeClassSpec, CLASS_KIND,
-    class::{aks, predicted_drift},
+    class::{aks, predicted_drift, predicted_problem},
     labels,
     offline::{self, Settings},
 };
@@ -44,6 +44,15 @@ impl OfflineCloud for OfflineAzure {
         let (reason, message) = predicted_drift(claim, &old.spec, &new.spec)
             .or_else(|| Some(("NodeClassDrift", old.aks_only_change(new)?)))?;
         Some(Drift::Provider { reason: reason.to_owned(), message })
+    }
+
+    fn class_problem(class: &Class, control_plane: Option<&str>) -> Option<String> {
+        // Karpenter takes from its own settings what Tenon's checks would miss in an AKSNodeClass.
+        class.status.as_ref().and_then(|_| predicted_problem(&class.spec, control_plane))
+    }
+
+    fn control_plane_version(class: &Class) -> Option<&str> {
+        class.status.as_ref()?.kubernetes_version.as_deref().filter(|_| class.spec.kubernetes_version.is_none())
     }
 
     fn pool_problems(pool: &NodePool) -> Vec<Problem> {

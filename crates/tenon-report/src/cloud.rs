@@ -40,6 +40,13 @@ pub trait OfflineCloud {
     /// The drift that the controller would report for `claim` once its class has changed from `old` to `new`.
     fn class_drift(claim: &NodeClaim, old: &Self::Class, new: &Self::Class) -> Option<Drift>;
 
+    /// Why the controller would find the class not Ready, as far as the class itself and the control plane's version
+    /// show it.
+    fn class_problem(class: &Self::Class, control_plane: Option<&str>) -> Option<String>;
+
+    /// The control plane's version, if the class's status shows it.
+    fn control_plane_version(class: &Self::Class) -> Option<&str>;
+
     /// What is wrong with a pool on this cloud, beyond [`NodePool::problems`].
     fn pool_problems(pool: &NodePool) -> Vec<Problem>;
 

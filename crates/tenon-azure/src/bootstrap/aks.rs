@@ -19,7 +19,7 @@ use crate::{
 pub(super) const WAIT_COMMAND: &str = "/opt/azure/containers/aks-node-controller provision-wait";
 
 /// What aks-node-controller must know of the cluster's Azure resources.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct AksCluster {
     pub tenant_id: String,
     pub subscription_id: String,

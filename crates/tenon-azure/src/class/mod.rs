@@ -11,6 +11,7 @@ mod drift_prediction;
 mod hash;
 mod images;
 mod kubelet;
+mod readiness_prediction;
 mod reconcile;
 mod resolve;
 mod spec;
@@ -20,7 +21,8 @@ mod version;
 mod writes;
 
 pub use self::{
-    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet, spec::*, status::*,
+    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet,
+    readiness_prediction::predicted_problem, spec::*, status::*,
 };
 pub(crate) use self::{
     cache::ClassCache,

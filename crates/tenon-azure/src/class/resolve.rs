@@ -146,7 +146,7 @@ impl Resolver {
         let mut spec = class.spec.clone();
         spec.vnet_subnet_id = spec.vnet_subnet_id.or_else(|| self.options.subnet_id.clone());
 
-        let valid = self.validate(&spec);
+        let valid = Self::validate(&spec, self.options.tenant_id.is_some());
         let software = async {
             let version = self.version(&spec).await;
             let images = match &version {
@@ -196,7 +196,7 @@ impl Resolver {
     }
 
     /// What the CRD's schema cannot check.
-    fn validate(&self, spec: &AzureNodeClassSpec) -> Result<CatalogInputs, CheckFailure> {
+    pub fn validate(spec: &AzureNodeClassSpec, has_tenant: bool) -> Result<CatalogInputs, CheckFailure> {
         let wrong = |message: String| CheckFailure::wrong("AzureNodeClassValidationFailed", message);
         if spec.bootstrap.mode == BootstrapMode::Aks {
             if spec.bootstrap.aks.as_ref().is_none_or(|aks| aks.kubelet_identity.is_none()) {
@@ -204,7 +204,7 @@ impl Resolver {
                     "set bootstrap.aks.kubeletIdentity to the cluster's kubelet identity".into(),
                 ));
             }
-            if self.options.tenant_id.is_none() {
+            if !has_tenant {
                 return Err(wrong("bootstrap.mode AKS needs the controller's --azure-tenant-id".into()));
             }
         }

@@ -14,13 +14,13 @@ use tenon_api::{
 use tenon_state::{Indexed, key_of};
 
 use super::{
-    Cluster,
+    ClassObject, Cluster,
     kinds::{self, Kind, Role},
     validation::{check_quantities, require_containers},
 };
 use crate::{
     OfflineCloud,
-    input::{FieldError, parse},
+    input::{FieldError, normalize, parse},
 };
 
 impl<C: OfflineCloud> Cluster<C> {
@@ -107,7 +107,16 @@ impl<C: OfflineCloud> Cluster<C> {
     ) -> Result<(), FieldError> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let class = NodeClassRef::new(kinds::group(&kind.api_version), &kind.name, name);
-        self.classes.insert(class, C::read_class(&kind.name, object, unknown)?);
+        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+        let not_ready = conditions.find(|it| it["type"] == condition::READY && it["status"] == "False");
+        let mut common = ClassObject {
+            spec: object["spec"].clone(),
+            is_deleted: !object["metadata"]["deletionTimestamp"].is_null(),
+            why_not_ready: not_ready.map(|it| it["message"].as_str().unwrap_or_default().to_owned()),
+        };
+        normalize(&mut common.spec);
+        self.classes.insert(class.clone(), C::read_class(&kind.name, object, unknown)?);
+        self.class_objects.insert(class, common);
         Ok(())
     }
 

@@ -18,6 +18,7 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, api::ObjectMeta};
+use serde_json::Value;
 use tenon_api::{NodeClaim, NodeClassRef, names::label, text};
 use tenon_planner::{Pod, Snapshot};
 use tenon_state::{Assignments, Index};
@@ -31,6 +32,9 @@ pub use sources::{Reader, Warn, read_cluster, read_files};
 pub struct Cluster<C: OfflineCloud> {
     pub index: Index,
     pub(crate) classes: BTreeMap<NodeClassRef, C::Class>,
+    pub(crate) class_objects: BTreeMap<NodeClassRef, ClassObject>,
+    /// Only a live cluster tells.
+    pub(crate) control_plane_version: Option<String>,
     /// What was assumed or left out, as sentences.
     pub notes: Vec<String>,
     workloads: workloads::Workloads,
@@ -39,10 +43,20 @@ pub struct Cluster<C: OfflineCloud> {
     inferred_claims: Vec<NodeClaim>,
 }
 
+/// What a class of any kind has.
+#[derive(Clone)]
+pub(crate) struct ClassObject {
+    pub spec: Value,
+    pub is_deleted: bool,
+    /// The message of its Ready condition, if that is false.
+    pub why_not_ready: Option<String>,
+}
+
 impl<C: OfflineCloud> Default for Cluster<C> {
     fn default() -> Self {
         let (index, classes, notes, workloads, volumes, inferred_claims) = Default::default();
-        Self { index, classes, notes, workloads, volumes, inferred_claims }
+        let (class_objects, control_plane_version) = Default::default();
+        Self { index, classes, class_objects, control_plane_version, notes, workloads, volumes, inferred_claims }
     }
 }
 
@@ -54,6 +68,7 @@ impl<C: OfflineCloud> Cluster<C> {
             read_cluster(client, kind, reader, warn).await?;
         }
         cluster.inferred_claims.clear();
+        cluster.control_plane_version = client.apiserver_version().await.ok().map(|info| info.git_version);
         Ok(cluster)
     }
 
@@ -67,17 +82,26 @@ impl<C: OfflineCloud> Cluster<C> {
         Ok(cluster)
     }
 
-    /// An object replaces an earlier one of the same name, as with `kubectl apply`.
+    /// An object replaces an earlier one of the same name, as with `kubectl apply`. Returns the kind and name of each
+    /// pool and class in the files.
     pub(crate) fn apply_files(
         &mut self,
         paths: &[PathBuf],
         namespace: &str,
         warn: Warn,
-    ) -> anyhow::Result<()> {
-        let reader: &mut Reader = &mut |kind, object, unknown| self.add(kind, object, unknown);
+    ) -> anyhow::Result<BTreeSet<(String, String)>> {
+        let mut applied = BTreeSet::new();
+        let reader: &mut Reader = &mut |kind, object, unknown| {
+            if kind.is_class() || kind.name == "NodePool" {
+                let name = object["metadata"]["name"].as_str().unwrap_or_default();
+                applied.insert((kind.name.clone(), name.to_owned()));
+            }
+            self.add(kind, object, unknown)
+        };
         let skipped = read_files(&Kinds::of::<C>(), paths, namespace, reader, warn)?;
         self.notes.extend(skipped);
-        self.apply_inferred_claims()
+        self.apply_inferred_claims()?;
+        Ok(applied)
     }
 
     /// The class for a pool that the input lacks: the one named `default`, else the first.

@@ -15,10 +15,10 @@ use serde_json::Value;
 
 use documents::Document;
 pub use field::{FieldError, PathStep, normalize, parse};
-pub(crate) use files::display_name;
+pub use files::display_name;
 
 /// Where an object came from.
-pub(crate) struct Origin<'a> {
+pub struct Origin<'a> {
     file: &'a str,
     document: &'a Document<'a>,
     /// From the document's root to the object.
@@ -34,10 +34,10 @@ impl Origin<'_> {
 }
 
 /// Takes each object. Its first error ends the reading.
-pub(crate) type Sink<'a> = dyn FnMut(Value, &Origin) -> anyhow::Result<()> + 'a;
+pub type Sink<'a> = dyn FnMut(Value, &Origin) -> anyhow::Result<()> + 'a;
 
 /// Reads files, folders and `-`. The items of a List come one by one, so a large dump is never in memory as one tree.
-pub(crate) fn read(paths: &[PathBuf], sink: &mut Sink) -> anyhow::Result<()> {
+pub fn read(paths: &[PathBuf], sink: &mut Sink) -> anyhow::Result<()> {
     files::expand(paths)?.iter().try_for_each(|path| read_file(path, sink))
 }
 

@@ -98,17 +98,68 @@ fn diff_says_which_nodes_drift_why_and_at_what_cost() {
     assert_has(diff(&folder, &other_kind).error(), "cannot change");
 }
 
+fn own_class() -> Value {
+    let spec = json!({"bootstrap": {"mode": "Kubeadm"}, "images": [{"id": IMAGE}]});
+    class(spec).with("apiVersion", json!("tenon.dev/v1alpha1")).with("kind", json!("AzureNodeClass"))
+}
+
+fn own_pool(class: &str) -> Value {
+    let reference = json!({"group": "tenon.dev", "kind": "AzureNodeClass", "name": class});
+    pool().with("spec.template.spec.nodeClassRef", reference)
+}
+
+#[test]
+fn diff_fails_on_a_change_that_leaves_a_class_or_a_pool_not_ready() {
+    let named = |object: Value, name: &str| object.with("metadata.name", json!(name));
+    let not_ready = json!([{"type": "Ready", "status": "False", "message": "no-such-image"}]);
+    let failed = named(own_class(), "failed").with("status.conditions", not_ready);
+    let more = vec![
+        own_class().with("status.kubernetesVersion", json!("1.35.2")),
+        named(own_class(), "deleted").with("metadata.deletionTimestamp", json!("2026-01-01T00:00:00Z")),
+        failed.clone(),
+        named(own_pool("failed"), "stuck"),
+    ];
+    let folder = dump([objects(&own_pool("aks")), more].concat());
+    let changed = |field: &str, value| own_class().with(&format!("spec.{field}"), value);
+    // As `kubectl get -o yaml` prints it.
+    let exported = own_pool("aks").with("metadata.uid", json!("u"));
+    let template = json!({"mode": "Custom", "custom": {"template": "{{ tokn }}"}});
+    let both = ["AzureNodeClass aks", "NodePool main"].as_slice();
+    for (change, objects, cause) in [
+        (changed("bootstrap.mode", json!("AKS")), both, "kubeletIdentity"),
+        (changed("bootstrap", template), both, "bootstrap.custom.template"),
+        (changed("tags", json!({"team": "a", "Team": "b"})), both, "tags"),
+        (changed("kubernetesVersion", json!("1.36.0")), both, "1.35.2"),
+        (named(own_class(), "failed"), &["AzureNodeClass failed", "NodePool stuck"], "no-such-image"),
+        (own_pool("typo"), &["NodePool main"], "AzureNodeClass typo"),
+        (named(own_pool("typo"), "new"), &["NodePool new"], "AzureNodeClass typo"),
+        (own_pool("failed"), &["NodePool main"], "no-such-image"),
+        (own_pool("deleted"), &["NodePool main"], "being deleted"),
+        (exported.with("spec.limits.cpu", json!(-1)), &["NodePool main"], "spec.limits.cpu"),
+    ] {
+        let run = diff(&folder, &change);
+        assert_eq!(run.text(1), "");
+        let listed = run.stderr.lines().skip(1).map(|line| line.trim().split_once(':').unwrap().0);
+        assert_eq!(listed.collect::<Vec<_>>(), objects, "{}", run.stderr);
+        assert_has(&run.stderr, cause);
+    }
+
+    // What is broken already fails no other change, nor the one that may repair it.
+    for change in [
+        changed("kubernetesVersion", json!("1.34.0")),
+        failed.with("spec.imageVersion", json!("2.0.0")),
+        json!([named(own_class(), "new"), own_pool("new")]),
+    ] {
+        diff(&folder, &change).json(0);
+    }
+    let without_classes = dump(objects(&own_pool("aks")));
+    diff(&without_classes, &named(own_pool("aks"), "new")).json(0);
+}
+
 #[test]
 fn diff_foresees_the_images_of_tenons_own_class() {
-    let own = |version: &str| {
-        let spec =
-            json!({"bootstrap": {"mode": "Kubeadm"}, "images": [{"id": IMAGE}], "imageVersion": version});
-        class(spec).with("apiVersion", json!("tenon.dev/v1alpha1")).with("kind", json!("AzureNodeClass"))
-    };
-    let reference = json!({"group": "tenon.dev", "kind": "AzureNodeClass", "name": "aks"});
-    let folder = dump(
-        [objects(&pool().with("spec.template.spec.nodeClassRef", reference)), vec![own("1.0.0")]].concat(),
-    );
+    let own = |version: &str| own_class().with("spec.imageVersion", json!(version));
+    let folder = dump([objects(&own_pool("aks")), vec![own("1.0.0")]].concat());
     assert_eq!(diff(&folder, &own("1.0.0")).json(0)["drifted"], json!([]));
     assert_eq!(
         diff(&folder, &own("1.1.0")).json(0)["drifted"][0]["message"],

@@ -125,6 +125,11 @@ async fn a_fleet_is_handed_over_within_its_budget_and_then_explained() {
     let class = cluster
         .run("get azurenodeclass default -o yaml")
         .replace("\nspec:\n", "\nspec:\n  osDiskSizeGB: 256\n");
+    let ahead = class.replace("\nspec:\n", "\nspec:\n  kubernetesVersion: 1.99.0\n");
+    std::fs::write(cluster.dir().join("ahead.yaml"), ahead).unwrap();
+    let refused = ask(&cluster, "diff -f ahead.yaml").await;
+    assert_eq!(refused.text(1), "");
+    assert_has(refused.stderr, "AzureNodeClass default: kubernetesVersion 1.99.0");
     std::fs::write(cluster.dir().join("class.yaml"), class).unwrap();
     let foreseen = ask(&cluster, "diff -f class.yaml -o json").await.json(0)["drifted"][0]["message"].clone();
     assert!(writes_before > 0 && writes() == writes_before);

@@ -1,5 +1,7 @@
 //! `tenon diff`: what applying a change to pools or classes would do to the nodes.
 
+mod readiness;
+
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::ensure;
@@ -51,7 +53,8 @@ struct DriftedNode {
 }
 
 impl DiffReport {
-    /// Applies the files `changes` to the cluster in memory, and compares its nodes with the result.
+    /// Applies the files `changes` to the cluster in memory, and compares its nodes with the result. A change
+    /// that would leave a class or a pool not Ready is an error.
     pub fn of<C: OfflineCloud>(
         mut cluster: Cluster<C>,
         changes: &[PathBuf],
@@ -60,7 +63,8 @@ impl DiffReport {
         warn: Warn,
     ) -> anyhow::Result<Self> {
         let (before, old_classes) = (cluster.snapshot(source, now)?, cluster.classes.clone());
-        cluster.apply_files(changes, "default", warn)?;
+        let baseline = readiness::Baseline::of(&cluster);
+        let applied = cluster.apply_files(changes, "default", warn)?;
         let after = cluster.snapshot(source, now)?;
         for pool in &after.pools {
             match before.pool(pool.name()) {
@@ -68,6 +72,7 @@ impl DiffReport {
                 None => cluster.note(format!("NodePool {} is new, and so has no nodes.", pool.name())),
             }
         }
+        baseline.check(&mut cluster, &applied)?;
 
         let (mut drifted, mut cleared) = (Vec::new(), Vec::new());
         for node in after.nodes.iter().filter(|node| !matches!(node.stage, Stage::Planned | Stage::Leaving)) {
