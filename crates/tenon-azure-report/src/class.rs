@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tenon_azure::{AzureNodeClass, AzureNodeClassSpec, class::{AzureNodeClassStatus, aks}, offline::Settings};
+use tenon_azure::{
+    AzureNodeClass, AzureNodeClassSpec,
+    class::{AzureNodeClassStatus, aks},
+    offline::Settings,
+};
 use tenon_report::input::{FieldError, normalize, parse};
 
 #[derive(Clone)]
@@ -59,4 +63,11 @@ impl Class {
         let shown = |side: &Self| side.aks_only.get(changed).map_or("default".to_owned(), Value::to_string);
         Some(format!("{changed}: {} → {}", shown(self), shown(new)))
     }
+}
+
+/// Whether a tag with this key marks who owns a VM. A class may not set one.
+pub(crate) fn is_ownership_tag(key: &str) -> bool {
+    ["tenon.dev_", "karpenter.sh_", "karpenter.azure.com_"]
+        .iter()
+        .any(|prefix| key.to_lowercase().starts_with(prefix))
 }

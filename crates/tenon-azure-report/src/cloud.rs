@@ -52,7 +52,12 @@ impl OfflineCloud for OfflineAzure {
     }
 
     fn control_plane_version(class: &Class) -> Option<&str> {
-        class.status.as_ref()?.kubernetes_version.as_deref().filter(|_| class.spec.kubernetes_version.is_none())
+        class
+            .status
+            .as_ref()?
+            .kubernetes_version
+            .as_deref()
+            .filter(|_| class.spec.kubernetes_version.is_none())
     }
 
     fn pool_problems(pool: &NodePool) -> Vec<Problem> {

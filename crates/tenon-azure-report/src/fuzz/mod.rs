@@ -16,7 +16,7 @@ use tenon_report::{
     status::StatusReport,
 };
 
-use crate::{OfflineAzure, migration::Migration};
+use crate::{OfflineAzure, aks, migration::Migration, setup::Setup};
 
 const CLUSTER_TEXT: &str = include_str!("cluster.yaml");
 const CATALOG_TEXT: &str = include_str!("catalog.yaml");
@@ -123,7 +123,7 @@ impl Files {
     }
 
     fn migrate(&self) -> anyhow::Result<usize> {
-        let mut migration = Migration::new("-tenon".into());
+        let mut migration = Migration::new("-tenon".into(), None);
         let reader: &mut Reader = &mut |kind, object, unknown| migration.add(kind, object, unknown);
         read_files(&Kinds::of::<OfflineAzure>(), &self.cluster, "default", reader, drop)?;
         Ok(migration.finish().manifests.len())
@@ -163,6 +163,14 @@ proptest! {
         text.splice(start..start + length, bytes.into_bytes());
         let files = Files::new(text, CATALOG.to_string());
         files.assert_ok_or_names_file(files.report(false));
+    }
+
+    #[test]
+    fn fuzz_odd_values_in_an_aks_cluster(changes in changes()) {
+        match aks::tests::read_bytes(changed(&aks::tests::changed(json!({})), &changes), None) {
+            Ok(cluster) => drop(Setup::new(&cluster, "tenon-system")),
+            Err(error) => prop_assert!(error.starts_with("FILE:"), "{error}"),
+        }
     }
 
     #[test]

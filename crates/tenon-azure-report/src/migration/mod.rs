@@ -1,6 +1,7 @@
 //! Turns Karpenter's NodePools and AKSNodeClasses into Tenon's, and lists what does not carry over.
 
 mod class;
+mod cluster;
 mod pool;
 mod selectors;
 
@@ -9,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tenon_report::{cluster::Kind, input::FieldError};
+
+use crate::aks::ManagedCluster;
 
 /// Labels and annotations that say who manages the old object, or what state it is in.
 const TOOL_OWNED_PREFIXES: [&str; 7] = [
@@ -38,6 +41,7 @@ struct Converted {
 
 pub struct Migration {
     suffix: String,
+    cluster: Option<ManagedCluster>,
     /// By the old object's kind and name, which puts classes before pools.
     converted: BTreeMap<(String, String), Converted>,
     /// Pools that are Tenon's already.
@@ -52,9 +56,10 @@ pub struct Outcome {
 }
 
 impl Migration {
-    pub fn new(suffix: String) -> Self {
+    pub fn new(suffix: String, cluster: Option<ManagedCluster>) -> Self {
         Self {
             suffix,
+            cluster,
             converted: BTreeMap::new(),
             tenon_pools: BTreeSet::new(),
             selections: Default::default(),
@@ -74,7 +79,7 @@ impl Migration {
     ) -> Result<(), FieldError> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         let converted = match kind.name.as_str() {
-            "AKSNodeClass" => class::convert(&object)?,
+            "AKSNodeClass" => class::convert(&object, self.cluster.as_ref())?,
             "NodePool" if pool::is_tenons(&object) => {
                 self.tenon_pools.insert(name);
                 return Ok(());
@@ -95,6 +100,7 @@ impl Migration {
                     Some(conflict) => found.push(("metadata.name".to_owned(), conflict)),
                     None => manifests.push(manifest.clone()),
                 }
+                found.extend(self.cluster.as_ref().and_then(|it| cluster::check_pool(manifest, it)));
                 let class = manifest["spec"]["template"]["spec"]["nodeClassRef"]["name"].as_str();
                 if let Some(class) = class.filter(|class| !self.has("AKSNodeClass", class)) {
                     let message = format!(
@@ -114,6 +120,13 @@ impl Migration {
             self.selections
                 .findings(|pool| self.has("NodePool", pool).then(|| format!("{pool}{}", self.suffix))),
         );
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| !manifests.is_empty()) {
+            findings.extend(cluster.warnings.iter().map(|warning| Finding {
+                object: format!("ManagedCluster {}", cluster.name),
+                field: warning.field_name(),
+                message: warning.cause.clone(),
+            }));
+        }
         Outcome { manifests, findings }
     }
 

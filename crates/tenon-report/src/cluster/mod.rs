@@ -56,7 +56,16 @@ impl<C: OfflineCloud> Default for Cluster<C> {
     fn default() -> Self {
         let (index, classes, notes, workloads, volumes, inferred_claims) = Default::default();
         let (class_objects, control_plane_version) = Default::default();
-        Self { index, classes, class_objects, control_plane_version, notes, workloads, volumes, inferred_claims }
+        Self {
+            index,
+            classes,
+            class_objects,
+            control_plane_version,
+            notes,
+            workloads,
+            volumes,
+            inferred_claims,
+        }
     }
 }
 

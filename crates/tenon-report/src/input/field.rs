@@ -20,7 +20,7 @@ impl From<&str> for PathStep {
 }
 
 /// What is wrong with one field of an object.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct FieldError {
     pub field: Vec<PathStep>,
     pub cause: String,

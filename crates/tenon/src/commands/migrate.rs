@@ -6,6 +6,7 @@ use anyhow::ensure;
 use tenon_api::text::printable;
 use tenon_azure_report::{
     OfflineAzure,
+    aks::{AutoProvisioning, ManagedCluster},
     migration::{Finding, Migration},
 };
 use tenon_report::{
@@ -20,6 +21,12 @@ pub struct Args {
     /// Read these files, folders or - in place of the cluster
     #[arg(short, long = "filename", value_name = "PATH", num_args = 1.., conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
+    /// What `az aks show` prints, or - for standard input. The classes get its subnet, network and kubelet identity
+    #[arg(long, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// The agent pool whose subnet a class gets if it names none [default: the first system pool]
+    #[arg(long, value_name = "NAME", requires = "cluster")]
+    agent_pool: Option<String>,
     /// What to add to each pool's name, since the old and the new pool live side by side
     #[arg(long, default_value = "-tenon", allow_hyphen_values = true, value_parser = suffix)]
     suffix: String,
@@ -47,7 +54,13 @@ fn suffix(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut migration, kinds) = (Migration::new(args.suffix), Kinds::of::<OfflineAzure>());
+    ensure!(
+        args.cluster.as_ref().is_none_or(|path| !args.files.contains(path)),
+        "--cluster and --filename cannot read the same input"
+    );
+    let read = |path| ManagedCluster::read(path, args.agent_pool.as_deref(), AutoProvisioning::Warn);
+    let cluster = args.cluster.as_deref().map(read).transpose()?;
+    let (mut migration, kinds) = (Migration::new(args.suffix, cluster), Kinds::of::<OfflineAzure>());
     let reader: &mut Reader = &mut |kind, object, unknown| migration.add(kind, object, unknown);
     if args.files.is_empty() {
         block_on(async {

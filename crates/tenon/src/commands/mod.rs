@@ -14,6 +14,7 @@ mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod setup;
 mod smoke;
 mod status;
 mod uninstall;
@@ -51,6 +52,9 @@ pub enum Command {
     Explain(explain::Args),
     /// Show which nodes a change to pools or classes would replace, before applying it
     Diff(diff::Args),
+    /// Write the files that install Tenon on a cluster. Runs nothing and contacts nothing
+    #[command(subcommand)]
+    Setup(setup::Platform),
     /// Check CRDs, roles, credentials, classes and quota, and change nothing
     Doctor(Box<doctor::Args>),
     /// Convert Karpenter's NodePools and AKSNodeClasses, and list what does not carry over
@@ -85,6 +89,7 @@ impl Command {
             Self::Diff(args) => diff::run(args),
             #[cfg(feature = "sandbox")]
             Self::Demo(args) => demo::run(args),
+            Self::Setup(platform) => setup::run(platform),
             Self::Doctor(args) => doctor::run(*args),
             Self::Migrate(args) => migrate::run(args),
             Self::Pause(args) => pause::pause(args),

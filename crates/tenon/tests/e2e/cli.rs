@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    path::Path,
     process::{Command, Output, Stdio},
 };
 
@@ -34,6 +35,15 @@ impl Folder {
         );
         files.iter().for_each(|(name, text)| folder.write(name, text));
         folder
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path().join(name)).unwrap()
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {

@@ -1,8 +1,12 @@
 //! `tenon migrate` on files.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::cli::{Folder, assert_has, each, workload};
+use crate::{
+    cli::{Folder, assert_has, each, workload},
+    cli_setup::aks_show,
+    harness::objects::With,
+};
 
 const KARPENTER: &str = "
 apiVersion: karpenter.azure.com/v1beta1
@@ -80,6 +84,45 @@ fn pools_and_classes_convert_and_each_loss_is_listed() {
     assert_eq!(each(&again["manifests"], "kind"), json!(["AzureNodeClass"]));
     assert_has(&again["findings"], "NodePool main-tenon exists already");
     assert_has(folder.tenon("migrate -f new.yaml").error(), "found no NodePool or AKSNodeClass");
+}
+
+#[test]
+fn classes_get_the_subnet_and_network_of_the_cluster() {
+    let subnet = |name: &str| {
+        let group = "/subscriptions/00000000-0000-0000-0000-000000000000/resourceGroups/network";
+        format!("{group}/providers/Microsoft.Network/virtualNetworks/v/subnets/{name}")
+    };
+    let class = |name: &str, spec: Value| json!({"apiVersion": "karpenter.azure.com/v1beta1", "kind": "AKSNodeClass", "metadata": {"name": name}, "spec": spec});
+    let classes = json!([class("aks", json!({})), class("own", json!({"vnetSubnetID": subnet("own")}))]);
+    let folder = Folder::with(&[("classes.json", &classes.to_string()), ("old.yaml", KARPENTER)]);
+    let migrate = |cluster: &Value, files: &str| {
+        folder.write("stdin", cluster.to_string());
+        folder.tenon(&format!("migrate --cluster - -o json -f {files}"))
+    };
+
+    let mut custom = aks_show();
+    custom["agentPoolProfiles"][0]["vnetSubnetId"] = json!(subnet("nodes"));
+    let found = migrate(&custom, "classes.json").json(0);
+    let specs = each(&found["manifests"], "spec");
+    assert_eq!(each(&specs, "vnetSubnetID"), json!([subnet("nodes"), subnet("own")]));
+    let identity = &custom["identityProfile"]["kubeletidentity"];
+    let aks = json!({
+        "kubeletIdentity": {"resourceID": identity["resourceId"], "clientID": identity["clientId"]},
+        "networkPlugin": "Overlay", "networkDataplane": "Cilium", "clusterDNS": "10.96.0.10",
+    });
+    let bootstrap = json!({"mode": "AKS", "apiServerEndpoint": "shop.example.com:443", "aks": aks});
+    assert_eq!(each(&specs, "bootstrap"), json!([bootstrap, bootstrap]));
+    assert_eq!(each(&found["findings"], "object"), json!(["AKSNodeClass own"]));
+
+    // A migration starts from node auto-provisioning, so that is no refusal here.
+    let managed = aks_show().with("nodeProvisioningProfile.mode", json!("Auto"));
+    let fields = each(&migrate(&managed, "old.yaml").json(0)["findings"], "field");
+    for field in ["spec.vnetSubnetID", "spec.template.spec.startupTaints", "nodeProvisioningProfile.mode"] {
+        assert!(fields.as_array().unwrap().contains(&json!(field)), "{field} is not in {fields}");
+    }
+    let kubenet = managed.with("networkProfile.networkPlugin", json!("kubenet"));
+    assert_eq!(migrate(&kubenet, "old.yaml").text(1), "");
+    assert_has(migrate(&custom, "-").error(), "the same input");
 }
 
 #[test]

@@ -101,11 +101,7 @@ async fn both_installs_run_restricted_and_their_removal_leaves_the_fleet() {
 
     cluster.run("create namespace charted");
     cluster.run("label namespace charted pod-security.kubernetes.io/enforce=restricted");
-    let helm = |arguments: &str| {
-        let mut helm = cluster.command("helm");
-        helm.env("KUBECONFIG", &cluster.info().kubeconfig).env("KUBECACHEDIR", cluster.dir().join("helm"));
-        outcome(helm.arg("--namespace=charted").args(arguments.split(' '))).unwrap()
-    };
+    let helm = |arguments: &str| cluster.helm("charted", arguments);
     let account = "--as=system:serviceaccount:charted:tenon";
     let may = |what: &str| kubectl(&cluster, &format!("auth can-i {what} {account}")).is_ok();
     helm(&format!("install tenon config/chart {REQUIRED} --set=monitoring.dashboard=true"));

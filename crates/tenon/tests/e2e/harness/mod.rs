@@ -118,6 +118,14 @@ impl Cluster {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Runs helm in the checkout, with arguments separated by spaces.
+    #[track_caller]
+    pub fn helm(&self, namespace: &str, arguments: &str) {
+        let mut helm = self.command("helm");
+        helm.env("KUBECONFIG", &self.info().kubeconfig).env("KUBECACHEDIR", self.dir().join("helm"));
+        tools::outcome(helm.args(["--namespace", namespace]).args(arguments.split(' '))).unwrap();
+    }
+
     /// Merge-patches an object, named as `kind/name`.
     pub fn patch(&self, object: &str, patch: &Value) {
         let output = self
