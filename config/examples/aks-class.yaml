@@ -19,7 +19,8 @@ spec:
         clientID: 00000000-0000-0000-0000-000000000000
       # networkProfile.networkPlugin and networkPluginMode
       networkPlugin: Overlay
-      # networkProfile.networkDataplane
+      # networkProfile.networkDataplane. With Cilium, give each pool the startup taint
+      # {key: node.cilium.io/agent-not-ready, value: "true", effect: NoExecute}.
       networkDataplane: Cilium
       # networkProfile.dnsServiceIp
       clusterDNS: 10.0.0.10

@@ -8,6 +8,8 @@ spec:
   images:
     - id: /subscriptions/SUBSCRIPTION/resourceGroups/GROUP/providers/Microsoft.Compute/galleries/GALLERY/images/IMAGE
   vnetSubnetID: /subscriptions/SUBSCRIPTION/resourceGroups/GROUP/providers/Microsoft.Network/virtualNetworks/VNET/subnets/SUBNET
+  # The script downloads k3s. Outbound traffic needs a NAT gateway on the subnet, or a load balancer with
+  # an outbound rule, named in loadBalancers.
   bootstrap:
     mode: Custom
     apiServerEndpoint: api.example.com:6443
@@ -18,7 +20,7 @@ spec:
         set -eu
         {% set config = {
           "server": "https://" ~ apiServerEndpoint,
-          "token": "K10" ~ (caCert | sha256) ~ "::" ~ token,
+          "token": "K10" ~ k3sCAHash ~ "::" ~ token,
           "node-name": nodeName,
           "node-label": labels,
           "node-taint": taints,

@@ -82,6 +82,8 @@ impl Taint {
             "node.kubernetes.io/not-ready" => self.effect != Effect::PreferNoSchedule,
             "node.kubernetes.io/unreachable" => self.effect == Effect::NoSchedule,
             "node.cloudprovider.kubernetes.io/uninitialized" | taint::UNREGISTERED => true,
+            // Cilium's operator puts this on a new node until its agent runs, whether or not the pool declares it.
+            "node.cilium.io/agent-not-ready" => true,
             key => key.starts_with("readiness.k8s.io/"),
         }
     }

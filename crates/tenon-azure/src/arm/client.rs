@@ -37,7 +37,7 @@ const MOST_PAGES: usize = 1000;
 
 pub(crate) struct Arm {
     pub scope: Scope,
-    pub(super) options: Arc<Options>,
+    pub options: Arc<Options>,
     endpoint: Url,
     transport: Arc<dyn Transport>,
     credential: Credential,
@@ -310,9 +310,10 @@ fn api_version(path: &str) -> &'static str {
     match resource_type(path).to_ascii_lowercase().as_str() {
         _ if is_network(path) => "2024-03-01",
         "skus" => "2021-07-01",
-        "images" | "versions" => "2023-07-03",
+        // Galleries have API versions of their own, which the marketplace does not know.
+        "images" | "versions" if super::segment(path, "publishers").is_none() => "2023-07-03",
         "permissions" => "2022-04-01",
-        "disks" => "2024-03-02",
+        "disks" | "diskencryptionsets" => "2024-03-02",
         _ => "2024-07-01",
     }
 }

@@ -6,17 +6,19 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use tenon_api::{Labels, validation::is_label_value};
 
-use super::{Join, write_file};
+use super::{Join, aks_features, write_file};
 use crate::{
     arm::segment,
     class::{
         AzureNodeClassSpec, BootstrapMode, DEFAULT_CLUSTER_DNS, ImageFamily, NetworkDataplane, NetworkPlugin,
-        Version,
+        System, Version,
     },
     labels::{CLUSTER, DATAPLANE, KUBELET_IDENTITY, OS_SKU},
 };
 
 pub(super) const WAIT_COMMAND: &str = "/opt/azure/containers/aks-node-controller provision-wait";
+/// AKS's images hold this one already. aks-node-controller has no default, and without one containerd 1 starts no pod.
+const PAUSE_IMAGE: &str = "mcr.microsoft.com/oss/v2/kubernetes/pause:3.10.2";
 
 /// What aks-node-controller must know of the cluster's Azure resources.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +48,21 @@ impl AksCluster {
     }
 }
 
+/// AKS's scripts take the API server's name alone, and add the port 443. No VM reaches a loopback address whatever
+/// the port, so that can only be the sandbox, whose simulated nodes find the port themselves.
+pub(super) fn check_port(mode: BootstrapMode, endpoint: &str) -> Result<(), String> {
+    match endpoint.rsplit_once(':') {
+        Some((host, port))
+            if mode == BootstrapMode::Aks && port != "443" && !matches!(host, "127.0.0.1" | "localhost") =>
+        {
+            Err(format!(
+                "AKS's nodes reach the API server on port 443 only, so not at {endpoint}: correct bootstrap.apiServerEndpoint"
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The labels by which AKS's own DaemonSets find their nodes.
 pub(crate) fn labels(
     class: &AzureNodeClassSpec,
@@ -58,8 +75,15 @@ pub(crate) fn labels(
     let settings = class.bootstrap.aks.clone().unwrap_or_default();
     let mut labels = vec![("kubernetes.azure.com/role", "agent".to_owned())];
     if class.images.is_empty() {
-        let azure_linux = class.image_family == Some(ImageFamily::AzureLinux);
-        labels.push((OS_SKU, if azure_linux { "AzureLinux" } else { "Ubuntu" }.into()));
+        let family = class.image_family.unwrap_or_default();
+        labels.push((OS_SKU, if family == ImageFamily::AzureLinux { "AzureLinux" } else { "Ubuntu" }.into()));
+        labels.push(("kubernetes.azure.com/os-sku-requested", format!("{family:?}")));
+        labels.push(("kubernetes.azure.com/os-sku-effective", format!("{:?}", System::of(class, version))));
+    }
+    let local_dns = if class.active_local_dns().is_some() { "enabled" } else { "disabled" };
+    labels.push(("kubernetes.azure.com/localdns-state", local_dns.into()));
+    if class.streams_artifacts() {
+        labels.push(("kubernetes.azure.com/artifactstreaming-enabled", "true".into()));
     }
     if let Some(identity) = settings.kubelet_identity {
         labels.push((KUBELET_IDENTITY, identity.client_id));
@@ -104,6 +128,7 @@ pub(super) fn boothook(join: &Join<'_>) -> Result<String, String> {
     script += "[ ! -e /opt/azure/containers/provision.complete ] || exit 0\n";
     script += &format!("install -D -m 600 /dev/null {CONFIG}\n");
     script += &write_file(CONFIG, &configuration(join)?.to_string());
+    script += "mkdir -p /var/log/azure\n";
     // Images ship the service disabled.
     script += &format!(
         "if [ -f {LAUNCHER} ]; then\n  nohup /bin/bash {LAUNCHER} > /var/log/azure/aks-node-controller.output 2>&1 &\n\
@@ -122,19 +147,26 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
     let arch = join.labels.get("kubernetes.io/arch").map_or("amd64", String::as_str);
     let downloads = "https://packages.aks.azure.com";
     let provider = credential_provider(Version::parse(version));
-    Ok(json!({
+    let registry = if cluster.location.starts_with("china") { "mcr.azure.cn" } else { "mcr.microsoft.com" };
+    let cluster_dns = settings.cluster_dns.as_deref().unwrap_or(DEFAULT_CLUSTER_DNS);
+    let pods_dns = join.class.active_local_dns().map_or(cluster_dns, |_| aks_features::LOCAL_DNS_ADDRESS);
+    let mut configuration = json!({
         "version": "v1",
         "kubernetes_version": version,
         "vm_size": join.vm_size,
         "kubernetes_ca_cert": BASE64_STANDARD.encode(&join.api_server.ca_pem),
         "disable_custom_data": true,
         "needs_cgroupv2": true,
+        // With this, a node without a route out fails at once and says so. The test is of the route alone: it sends
+        // nothing secret, and must pass behind a firewall that inspects TLS.
+        "outbound_command": format!("curl -sS --insecure --proxy-insecure https://{registry}/v2/"),
         "api_server_config": {"api_server_name": api_server.rsplit_once(':').map_or(&**api_server, |(host, _)| host)},
         "bootstrapping_config": {"tls_bootstrapping_token": join.token.secret()},
         "auth_config": {
             "subscription_id": cluster.subscription_id,
             "tenant_id": cluster.tenant_id,
             "service_principal_id": "msi",
+            "service_principal_secret": BASE64_STANDARD.encode("msi"),
             "use_managed_identity_extension": true,
             "assigned_identity_id": identity.client_id,
         },
@@ -149,6 +181,7 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
                 "vnet_resource_group": cluster.subnet_part("resourceGroups"),
                 "subnet": cluster.subnet_part("subnets"),
                 "security_group_name": security_group,
+                "core_dns_service_ip": cluster_dns,
                 "route_table": format!("{}-routetable", security_group.trim_end_matches("-nsg")),
             },
         },
@@ -157,24 +190,31 @@ fn configuration(join: &Join<'_>) -> Result<Value, String> {
                 (Some(NetworkPlugin::NodeSubnet), None | Some(NetworkDataplane::Azure)) => "NETWORK_PLUGIN_AZURE",
                 _ => "NETWORK_PLUGIN_NONE",
             },
+            // Only older images read this. Newer ones hold the plugins.
             "cni_plugins_url": format!("{downloads}/cni-plugins/v1.1.1/binaries/cni-plugins-linux-{arch}-v1.1.1.tgz"),
             "vnet_cni_plugins_url": format!("{downloads}/azure-cni/v1.4.32/binaries/azure-vnet-cni-linux-{arch}-v1.4.32.tgz"),
         },
         "kube_binary_config": {
+            "pod_infra_container_image_url": PAUSE_IMAGE,
             "kube_binary_url": format!("{downloads}/kubernetes/v{version}/binaries/kubernetes-node-linux-{arch}.tar.gz"),
             "linux_credential_provider_url": format!(
                 "{downloads}/cloud-provider-azure/v{provider}/binaries/azure-acr-credential-provider-linux-{arch}-v{provider}.tar.gz"
             ),
         },
-        "gpu_config": {"enable_nvidia": join.nvidia_gpu, "config_gpu_driver": join.installs_gpu_driver()},
+        // Told of a GPU, the script installs a driver if it finds none, whatever `config_gpu_driver` says.
+        "gpu_config": {"enable_nvidia": join.installs_gpu_driver(), "config_gpu_driver": join.installs_gpu_driver()},
         "kubelet_config": {
             "kubelet_node_labels": join.kubelet_labels(),
-            "kubelet_flags": kubelet_flags(join, settings.cluster_dns.as_deref().unwrap_or(DEFAULT_CLUSTER_DNS))?,
+            "kubelet_flags": kubelet_flags(join, pods_dns)?,
         },
-    }))
+    });
+    for (name, value) in aks_features::configuration(join.class)? {
+        configuration[name] = value;
+    }
+    Ok(configuration)
 }
 
-/// The release of the ACR credential provider. From Kubernetes 1.34, images install a package instead.
+/// The release of the ACR credential provider. From Kubernetes 1.33, images install a package instead.
 fn credential_provider(kubernetes: Option<Version>) -> &'static str {
     let releases = [(33, "1.33.0"), (32, "1.32.5"), (31, "1.31.6"), (30, "1.30.12")];
     let suits = |(minor, _): &(u64, &str)| kubernetes.is_none_or(|version| version.is_at_least(1, *minor));

@@ -36,6 +36,7 @@ impl ApiServer {
         let endpoint = endpoint.ok_or_else(|| {
             wrong("set bootstrap.apiServerEndpoint: kube-public/cluster-info names no server")
         })?;
+        super::aks::check_port(bootstrap.mode, &endpoint).map_err(|message| wrong(&message))?;
 
         let embedded =
             published.certificate_authority_data.and_then(|data| BASE64_STANDARD.decode(data).ok());

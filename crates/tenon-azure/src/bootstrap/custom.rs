@@ -28,6 +28,7 @@ pub(super) fn render(join: &Join<'_>) -> Result<String, String> {
         "apiServerEndpoint": join.api_server.endpoint,
         "caCert": join.api_server.ca_pem,
         "caCertHashes": join.api_server.ca_pins,
+        "k3sCAHash": super::k3s::ca_hash(&join.api_server.ca_pem),
         "token": join.token.secret(),
         "secrets": join.secrets,
     });
@@ -39,6 +40,11 @@ pub(super) fn render(join: &Join<'_>) -> Result<String, String> {
 pub(super) fn check_syntax(template: &str) -> Result<(), String> {
     let environment = environment().map_err(described)?;
     environment.template_from_named_str("template", template).map(drop).map_err(described)
+}
+
+pub(super) fn reads_taints(template: &str) -> bool {
+    let names = environment().and_then(|it| Ok(it.template_from_str(template)?.undeclared_variables(false)));
+    names.is_ok_and(|names| names.contains("taints"))
 }
 
 fn described(error: minijinja::Error) -> String {

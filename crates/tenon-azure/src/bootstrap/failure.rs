@@ -1,5 +1,7 @@
 //! Reads the script extension's error message.
 
+use super::aks_report::AksReport;
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct ScriptFailure {
     pub exit_code: Option<i32>,
@@ -15,37 +17,30 @@ impl ScriptFailure {
         let (stdout, stderr) = streams.split_once("[stderr]").unwrap_or((streams, ""));
         let stderr = stderr.split("More information on troubleshooting").next().unwrap_or_default();
         let stderr = stderr.trim_end_matches(|c: char| c.is_whitespace() || "'\".".contains(c));
-        // On AKS images the script's own report is more exact than the outer status.
-        let aks_code = number_after(stdout, "\"ExitCode\"");
-        let output = match aks_code.and_then(aks_cause) {
-            Some(cause) => cause,
-            None => {
-                [stderr, stdout, head].into_iter().find(|text| !text.trim().is_empty()).unwrap_or_default()
-            }
-        };
-        // Dropped first, or a token that one of them splits would be whole again afterwards.
-        let output = output.replace(|c: char| c.is_control() && !c.is_whitespace(), "");
-        let words = without_tokens(&output).split_whitespace().collect::<Vec<_>>().join(" ");
-        let skipped = words.chars().count().saturating_sub(MOST_OUTPUT);
-        Self {
-            exit_code: aks_code.or_else(|| number_after(head, "exit status")),
-            output: words.chars().skip(skipped).collect(),
+        // On AKS images the outer status is always 1, and stderr ends in timestamps.
+        if let Some(report) = AksReport::parse(stdout) {
+            let cause = report.cause().map(|cause| format!("{cause}: ")).unwrap_or_default();
+            let output = format!("{cause}{}", last_words(&report.log(), MOST_OUTPUT - cause.len()));
+            return Self {
+                exit_code: report.exit_code(),
+                output: output.trim_end_matches([':', ' ']).into(),
+            };
         }
+        let output =
+            [stderr, stdout, head].into_iter().find(|text| !text.trim().is_empty()).unwrap_or_default();
+        Self { exit_code: number_after(head, "exit status"), output: last_words(output, MOST_OUTPUT) }
     }
 }
 
-fn aks_cause(code: i32) -> Option<&'static str> {
-    Some(match code {
-        34 => "the kubelet did not start",
-        50 => "the node has no outbound connectivity",
-        51 => "the node cannot reach the API server",
-        52 => "the node cannot resolve the API server's name",
-        _ => return None,
-    })
+fn last_words(text: &str, most_chars: usize) -> String {
+    // Dropped first, or a token that one of them splits would be whole again afterwards.
+    let text = text.replace(|c: char| c.is_control() && !c.is_whitespace(), "");
+    let words = without_tokens(&text).split_whitespace().collect::<Vec<_>>().join(" ");
+    words.chars().skip(words.chars().count().saturating_sub(most_chars)).collect()
 }
 
 fn number_after(text: &str, marker: &str) -> Option<i32> {
-    let rest = text.split_once(marker)?.1.trim_start_matches([' ', '=', ':', '"']);
+    let rest = text.split_once(marker)?.1.trim_start_matches([' ', '=']);
     rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
@@ -64,6 +59,7 @@ fn without_tokens(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::json;
 
     use super::*;
 
@@ -83,13 +79,36 @@ mod tests {
         assert_eq!(failure, ScriptFailure { exit_code: Some(1), output });
     }
 
+    fn aks_report(code: i32) -> String {
+        let log = json!(format!("+ echo \"é\"\n+ join abcdef.0123456789abcdef\nno route\n+ exit {code}"));
+        format!(
+            r#"{{ "ExitCode": "{code}", "Output": {log}, "Error": "", "BootDatapoints": {{ "a": "b" }} }}"#
+        )
+    }
+
     #[test]
-    fn the_aks_report_wins_over_the_outer_status() {
-        let failure = ScriptFailure::parse(&message(r#"{"ExitCode": "51", "Output": "..."}"#, ""));
-        assert_eq!(
-            failure,
-            ScriptFailure { exit_code: Some(51), output: "the node cannot reach the API server".into() }
-        );
+    fn an_aks_report_gives_its_own_code_its_cause_and_the_end_of_its_log() {
+        let parse = |report: &str| {
+            ScriptFailure::parse(&message(report, &json!({"provisionOutput": report}).to_string()))
+        };
+        let log = |code| format!("+ echo \"é\" + join abcdef.**************** no route + exit {code}");
+        let output = format!("the node cannot reach the API server: {}", log(51));
+        assert_eq!(parse(&aks_report(51)), ScriptFailure { exit_code: Some(51), output });
+        assert_eq!(parse(&aks_report(77)), ScriptFailure { exit_code: Some(77), output: log(77) });
+        // aks-node-controller writes the report itself if the script never ran.
+        let own = parse(r#"{"ExitCode":"1","Error":"invalid config","Output":""}"#);
+        assert_eq!(own, ScriptFailure { exit_code: Some(1), output: "invalid config".into() });
+    }
+
+    #[test]
+    fn an_aks_report_is_read_wherever_its_start_was_cut_off() {
+        let report = aks_report(205);
+        for (start, _) in report.char_indices().take_while(|(start, _)| *start < report.find("join").unwrap())
+        {
+            let failure = ScriptFailure::parse(&message(&report[start..], "timestamps"));
+            assert_eq!(failure.exit_code, Some(205), "{start}");
+            assert!(failure.output.ends_with("**** no route + exit 205"), "{start}: {failure:?}");
+        }
     }
 
     #[test]

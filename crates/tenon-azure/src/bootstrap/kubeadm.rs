@@ -12,6 +12,8 @@ pub(super) fn script(join: &Join<'_>) -> Result<String, String> {
     if let Some(pre_join) =
         join.class.bootstrap.kubeadm.as_ref().and_then(|kubeadm| kubeadm.pre_join.as_ref())
     {
+        // The extension starts while cloud-init may still rewrite the package sources. Its failures are not ours.
+        script += "! command -v cloud-init > /dev/null || timeout 300 cloud-init status --wait > /dev/null || true\n";
         script += &write_file("/etc/tenon/pre-join.sh", pre_join);
         script += &format!(
             "KUBERNETES_VERSION={} INSTALL_GPU_DRIVER={} bash -euo pipefail /etc/tenon/pre-join.sh\n",

@@ -2,10 +2,17 @@
 //! talk to the API server.
 
 mod aks;
+mod aks_features;
+mod aks_report;
+#[cfg(test)]
+mod aks_tests;
 mod cluster;
 mod custom;
 mod failure;
+mod k3s;
 mod kubeadm;
+#[cfg(test)]
+mod script_tests;
 mod secret;
 #[cfg(test)]
 mod tests;
@@ -15,7 +22,7 @@ use std::collections::BTreeMap;
 
 use azure_core::auth::Secret;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use tenon_api::Taint;
+use tenon_api::{Taint, names::label::DO_NOT_SYNC_TAINTS};
 
 pub(crate) use self::{
     aks::{AksCluster, labels},
@@ -58,8 +65,13 @@ pub(crate) fn render(join: &Join<'_>) -> Result<Secret, String> {
     Ok(text.into())
 }
 
-/// Renders a custom template for an imaginary node, so that a mistake shows before a VM is bought.
+/// Renders what the class alone decides, and a custom template for an imaginary node, so that a mistake shows before
+/// a VM is bought.
 pub(crate) fn rehearse(class: &AzureNodeClassSpec) -> Result<(), String> {
+    aks_features::configuration(class)?;
+    if let Some(endpoint) = &class.bootstrap.api_server_endpoint {
+        aks::check_port(class.bootstrap.mode, endpoint)?;
+    }
     let Some(custom) = &class.bootstrap.custom else { return Ok(()) };
     if custom.secret_name.is_some() {
         // Which keys the Secret has is known only at launch.
@@ -110,7 +122,13 @@ impl Join<'_> {
     /// the others when the node registers.
     fn kubelet_labels(&self) -> BTreeMap<&str, &str> {
         let labels = self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        labels.filter(|(key, value)| is_plain(key) && is_plain(value) && kubelet_may_set(key)).collect()
+        let allowed = labels.filter(|(key, value)| is_plain(key) && is_plain(value) && kubelet_may_set(key));
+        // Or registration would put back a startup taint that the node's agent has removed already.
+        allowed.chain(self.passes_taints().then_some((DO_NOT_SYNC_TAINTS, "true"))).collect()
+    }
+
+    fn passes_taints(&self) -> bool {
+        self.class.bootstrap.custom.as_ref().is_none_or(|custom| custom::reads_taints(&custom.template))
     }
 
     fn labels_flag(&self) -> String {

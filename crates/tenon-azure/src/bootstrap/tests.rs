@@ -7,8 +7,12 @@ use super::*;
 
 const AWKWARD: &str = "a'b\"c $(touch made) `touch made`\n{{ token }}";
 
-fn rendered(bootstrap: Value, taint: Taint) -> Result<String, String> {
-    let class = serde_json::from_value(json!({"bootstrap": bootstrap})).unwrap();
+pub(super) fn rendered(bootstrap: Value, taint: Taint) -> Result<String, String> {
+    rendered_class(json!({"bootstrap": bootstrap}), taint, "pem")
+}
+
+pub(super) fn rendered_class(spec: Value, taint: Taint, ca_pem: &str) -> Result<String, String> {
+    let class = serde_json::from_value(spec).unwrap();
     let labels = [
         ("team", "yes"),
         ("awkward", AWKWARD),
@@ -40,7 +44,7 @@ fn rendered(bootstrap: Value, taint: Taint) -> Result<String, String> {
         kubelet_flags: [("max-pods", "30".into())].into(),
         api_server: &ApiServer {
             endpoint: "api.example:443".into(),
-            ca_pem: "pem".into(),
+            ca_pem: ca_pem.into(),
             ca_pins: vec!["sha256:00".into()],
         },
         token: &"abcdef.0123456789abcdef".into(),
@@ -50,7 +54,7 @@ fn rendered(bootstrap: Value, taint: Taint) -> Result<String, String> {
     render(&join).map(|script| script.secret().to_owned())
 }
 
-fn file(script: &str, path: &str) -> String {
+pub(super) fn file(script: &str, path: &str) -> String {
     let line = script.lines().find(|line| line.ends_with(&format!("| base64 -d > {path}"))).unwrap();
     String::from_utf8(BASE64_STANDARD.decode(line.split('\'').nth(1).unwrap()).unwrap()).unwrap()
 }
@@ -64,8 +68,15 @@ fn shell(flags: &str, script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn aks(plugin: &str) -> Value {
+pub(super) fn aks(plugin: &str) -> Value {
     json!({"mode": "AKS", "aks": {"kubeletIdentity": {"resourceID": "id", "clientID": "client"}, "networkPlugin": plugin}})
+}
+
+/// The bootstrap of a class in config/examples.
+pub(super) fn example(name: &str) -> Value {
+    let path = format!("{}/../../config/examples/{name}-class.yaml", env!("CARGO_MANIFEST_DIR"));
+    serde_saphyr::from_str::<Value>(&std::fs::read_to_string(path).unwrap()).unwrap()["spec"]["bootstrap"]
+        .take()
 }
 
 fn custom(template: &str) -> Value {
@@ -80,7 +91,8 @@ fn a_kubelet_gets_only_the_labels_that_it_may_set() {
     assert_eq!(file(&script, "/etc/tenon/pre-join.sh"), AWKWARD);
     assert!(script.contains("KUBERNETES_VERSION='1.34.1' INSTALL_GPU_DRIVER=true bash"));
     let join: Value = serde_json::from_str(&file(&script, "/etc/tenon/join.yaml")).unwrap();
-    let labels = "node.kubernetes.io/instance-type=Standard_D2s_v5,notkubernetes.io/fine=1,team=yes";
+    let labels = "karpenter.sh/do-not-sync-taints=true,node.kubernetes.io/instance-type=Standard_D2s_v5,\
+                  notkubernetes.io/fine=1,team=yes";
     assert_eq!(
         join["nodeRegistration"]["kubeletExtraArgs"][1],
         json!({"name": "node-labels", "value": labels})
@@ -153,4 +165,35 @@ fn a_mistake_in_a_template_shows_before_any_launch() {
     let long =
         json!({"mode": "Custom", "custom": {"template": "{{ token * 3000 }}", "delivery": "CustomData"}});
     assert!(problem(long).unwrap().contains("at most 65535"));
+}
+
+#[test]
+fn a_kubelet_that_is_given_its_taints_says_that_they_need_no_syncing() {
+    let render = |bootstrap| rendered(bootstrap, Taint::unregistered()).unwrap();
+    let says_so = |text: String| text.contains(tenon_api::names::label::DO_NOT_SYNC_TAINTS);
+    assert!(says_so(file(&render(aks("Overlay")), "/opt/azure/containers/aks-node-controller-config.json")));
+    assert!(says_so(file(&render(example("k3s")), "/etc/rancher/k3s/config.yaml")));
+    assert!(!says_so(render(custom("{{ labels }}"))), "registration is this node's only source of taints");
+}
+
+#[test]
+fn the_k3s_token_pins_a_lone_certificate_as_text_and_a_bundle_by_its_root() {
+    use rcgen::{CertificateParams, CertifiedIssuer, DnType, KeyPair};
+    let params = |name: &str| {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params
+    };
+    let key = || KeyPair::generate().unwrap();
+    let other = CertifiedIssuer::self_signed(params("other root"), key()).unwrap();
+    let root = CertifiedIssuer::self_signed(params("root"), key()).unwrap();
+    let middle = CertifiedIssuer::signed_by(params("intermediate"), key(), &root).unwrap();
+    let server = CertifiedIssuer::signed_by(params("server CA"), key(), &middle).unwrap();
+    let bundle = [server.pem(), root.pem(), middle.pem(), other.pem()].concat();
+    for (ca, hashed) in [(root.pem(), root.pem().into_bytes()), (bundle, root.der().to_vec())] {
+        let script =
+            rendered_class(json!({"bootstrap": example("k3s")}), Taint::unregistered(), &ca).unwrap();
+        let config: Value = serde_json::from_str(&file(&script, "/etc/rancher/k3s/config.yaml")).unwrap();
+        assert_eq!(config["token"], format!("K10{}::abcdef.0123456789abcdef", crate::sha256_hex(&hashed)));
+    }
 }

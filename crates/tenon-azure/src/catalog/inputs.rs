@@ -7,7 +7,7 @@ use tenon_api::{Labels, Quantity, Resources, names::resource};
 use super::sku::{Placement, Sku};
 use crate::{
     bootstrap,
-    class::{AzureNodeClassSpec, OsDiskType, ResolvedImage},
+    class::{Architecture, AzureNodeClassSpec, OsDiskType, ResolvedImage},
     sizes::SizeName,
 };
 
@@ -15,6 +15,8 @@ const MIB: i64 = 1 << 20;
 const EVICTION_MEMORY_MIB: i64 = 100;
 const EVICTION_DISK_PERCENT: i64 = 10;
 const LARGEST_EPHEMERAL_GIB: u64 = 2040;
+/// The fewest with which AKS supports LocalDNS.
+const LOCAL_DNS_VCPUS: u32 = 4;
 
 /// The parts of a class that shape its catalog. Classes with equal inputs share one.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +28,8 @@ pub struct CatalogInputs {
     pub(crate) ultra_ssd: bool,
     pub(crate) encryption_at_host: bool,
     pub(crate) trusted_launch: bool,
+    pub(crate) artifact_streaming: bool,
+    pub(crate) local_dns: bool,
     pub(crate) max_pods: i64,
     pub(crate) kube_reserved: BTreeMap<String, i64>,
     pub(crate) system_reserved: BTreeMap<String, i64>,
@@ -54,13 +58,15 @@ impl CatalogInputs {
 
     fn with_default_reserved(spec: &AzureNodeClassSpec) -> Self {
         Self {
-            images: ResolvedImage::of_family(spec.image_family.unwrap_or_default(), None),
+            images: ResolvedImage::of_family(spec, None),
             labels: bootstrap::labels(spec, None, None),
             os_disk_gib: spec.os_disk_gib(),
             managed_disk_only: spec.os_disk_type == Some(OsDiskType::Managed),
             ultra_ssd: spec.ultra_ssd_enabled == Some(true),
             encryption_at_host: spec.encrypts_at_host(),
             trusted_launch: spec.trusted_launch().is_some(),
+            artifact_streaming: spec.streams_artifacts(),
+            local_dns: spec.active_local_dns().is_some(),
             max_pods: spec.pods_per_node().into(),
             kube_reserved: BTreeMap::new(),
             system_reserved: BTreeMap::new(),
@@ -70,7 +76,9 @@ impl CatalogInputs {
     /// The image that the size boots, or `None` if the class cannot use the size.
     pub(crate) fn image_for(&self, sku: &Sku) -> Option<&ResolvedImage> {
         let suitable = (sku.encryption_at_host || !self.encryption_at_host)
-            && (sku.trusted_launch || !self.trusted_launch);
+            && (sku.trusted_launch || !self.trusted_launch)
+            && (sku.architecture == Some(Architecture::Amd64) || !self.artifact_streaming)
+            && (sku.vcpus >= LOCAL_DNS_VCPUS || !self.local_dns);
         self.images.iter().filter(|_| suitable).find(|image| {
             let gen2 = image.hyper_v_generation == 2;
             Some(image.architecture) == sku.architecture

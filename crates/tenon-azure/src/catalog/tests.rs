@@ -173,6 +173,10 @@ fn a_size_is_offered_only_with_an_image_and_the_features_that_the_class_needs() 
         [false, true, true, false]
     );
     assert_eq!(offered(&inputs(json!({"security": {"encryptionAtHost": true}}))), [false, true, true, true]);
+    assert_eq!(offered(&inputs(json!({"artifactStreaming": {"enabled": true}}))), [true, true, true, false]);
+    let local_dns = inputs(json!({"localDNS": {"mode": "Required"}}));
+    assert_eq!(offered(&local_dns), [false; 4]);
+    assert!(offline::catalog(&local_dns, "eastus").get("Standard_D4s_v5").is_some());
 }
 
 #[test]

@@ -12,6 +12,8 @@ pub const KIND: ClassKind = ClassKind { group: "karpenter.azure.com", kind: "AKS
 /// The fields that mean the same in both kinds.
 const SHARED: [&str; 8] =
     ["gpu", "imageFamily", "kubelet", "maxPods", "osDiskSizeGB", "security", "tags", "vnetSubnetID"];
+/// Those too, but left out while they are off.
+const SHARED_FEATURES: [&str; 3] = ["artifactStreaming", "linuxOSConfig", "localDNS"];
 
 /// Converts the `spec` of an AKSNodeClass. Also returns the values that the result has no place for, by field,
 /// such as `spec.fipsMode`.
@@ -24,7 +26,7 @@ pub fn from_aks<E>(
 ) -> Result<(AzureNodeClassSpec, BTreeMap<String, Value>), E> {
     let (mut shared, mut other) = (json!(AzureNodeClassSpec::of_aks()), BTreeMap::new());
     for (field, value) in spec.as_object().into_iter().flatten() {
-        if SHARED.contains(&field.as_str()) {
+        if SHARED.contains(&field.as_str()) || (SHARED_FEATURES.contains(&field.as_str()) && !is_off(value)) {
             shared[field] = value.clone();
         } else if !is_off(value) {
             other.insert(format!("spec.{field}"), value.clone());
@@ -50,7 +52,10 @@ pub fn from_aks<E>(
 
 /// A feature that is turned off is the same as one that is not mentioned.
 fn is_off(value: &Value) -> bool {
-    *value == "Disabled" || *value == json!({}) || *value == json!({"enabled": false})
+    *value == "Disabled"
+        || value["mode"] == "Disabled"
+        || *value == json!({})
+        || *value == json!({"enabled": false})
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use tenon_api::{Labels, NodeClaim, names::label, text};
 use tenon_cloud::Drift;
 
-use super::{Fingerprint, HASH_VERSION, Resolved, Version, annotation};
+use super::{Fingerprint, HASH_VERSION, Resolved, Version, annotation, images::split_version};
 use crate::labels::KUBELET_IDENTITY;
 
 /// What a claim records of its class. `hash` and `version` are those its VM was created with, which
@@ -61,12 +61,24 @@ fn image(claim: &NodeClaim, class: &Resolved) -> Option<String> {
     if images.iter().any(|image| image.id.eq_ignore_ascii_case(was)) {
         return None;
     }
-    let definition = |id: &str| id.rsplitn(3, '/').last().map(str::to_lowercase);
-    let successor = (images.iter().find(|image| definition(&image.id) == definition(was))).or_else(|| {
-        images.iter().find(|image| claim.label(label::ARCH) == Some(image.architecture.as_str()))
-    });
+    let (definition, version) = split_version(was);
+    if class.spec.trusted_launch_twin(was, Some(class.version)).is_some() {
+        let wanted = split_version(&images.first()?.id).1.and_then(Version::parse);
+        let order = version.and_then(Version::parse).cmp(&wanted);
+        if order.is_eq() || (order.is_gt() && class.spec.image_version.is_none()) {
+            return None;
+        }
+    }
+    let successor = (images.iter().find(|image| split_version(&image.id).0.eq_ignore_ascii_case(definition)))
+        .or_else(|| {
+            images.iter().find(|image| claim.label(label::ARCH) == Some(image.architecture.as_str()))
+        });
     let is = successor.map_or("none for this architecture", |image| &image.id);
-    let short = |id: &str| id.rsplit_once("/images/").map_or(id, |(_, rest)| rest).replace("/versions/", " ");
+    let short = |id: &str| {
+        let (definition, version) = split_version(id);
+        let name = definition.rsplit('/').next().unwrap_or_default();
+        version.map_or(name.to_owned(), |version| format!("{name} {version}"))
+    };
     Some(if short(was) == short(is) {
         format!("image: {was} → {is}")
     } else {

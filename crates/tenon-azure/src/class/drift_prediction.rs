@@ -37,6 +37,8 @@ fn image(
     let (definition, version) = split_version(&booted);
     let name = |definition: &str| definition.rsplit('/').next().unwrap_or_default().to_owned();
     let was = format!("{} {}", name(definition), version.unwrap_or_default());
+    let twin = old.trusted_launch_twin(&booted, kubernetes).map(|id| id.to_lowercase());
+    let definition = twin.as_deref().unwrap_or(definition);
     let (old, new) = (wanted(old, kubernetes), wanted(new, kubernetes));
     let pin =
         |images: &[Wanted]| images.iter().find(|(own, _)| own == definition).map(|(_, pin)| pin.clone());
@@ -55,7 +57,7 @@ type Wanted = (String, Option<String>);
 fn wanted(spec: &AzureNodeClassSpec, kubernetes: Option<Version>) -> Vec<Wanted> {
     let mut ids: Vec<_> = spec.images.iter().map(|image| image.id.clone()).collect();
     if ids.is_empty() {
-        let family = ResolvedImage::of_family(spec.image_family.unwrap_or_default(), kubernetes);
+        let family = ResolvedImage::of_family(spec, kubernetes);
         ids.extend(family.into_iter().map(|image| image.id));
     }
     let split = |id: &String| {

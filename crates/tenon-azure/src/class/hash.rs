@@ -24,6 +24,9 @@ impl Fingerprint {
         let mut fields = BTreeMap::new();
         if let Ok(Value::Object(mut object)) = serde_json::to_value(spec) {
             object.retain(|name, _| !UNHASHED.contains(&name.as_str()));
+            if spec.active_local_dns().is_none() {
+                object.remove("localDNS");
+            }
             object.iter().for_each(|(name, value)| flatten(name.clone(), value, &mut fields));
         }
         for (path, default) in defaults(spec) {
@@ -51,7 +54,7 @@ impl Fingerprint {
     }
 }
 
-fn defaults(spec: &AzureNodeClassSpec) -> [(&'static str, String); 13] {
+fn defaults(spec: &AzureNodeClassSpec) -> [(&'static str, String); 16] {
     let unset = AzureNodeClassSpec { bootstrap: spec.bootstrap.clone(), ..AzureNodeClassSpec::default() };
     [
         ("osDiskSizeGB", unset.os_disk_gib().to_string()),
@@ -63,6 +66,9 @@ fn defaults(spec: &AzureNodeClassSpec) -> [(&'static str, String); 13] {
         ("bootstrap.aks.clusterDNS", super::DEFAULT_CLUSTER_DNS.into()),
         ("bootstrap.custom.delivery", format!("{:?}", Delivery::Extension)),
         ("bootstrap.kubeadm.externalCloudProvider", false.to_string()),
+        ("artifactStreaming.enabled", false.to_string()),
+        ("bootDiagnostics", false.to_string()),
+        ("enableIPForwarding", false.to_string()),
         ("ultraSSDEnabled", false.to_string()),
         ("security.encryptionAtHost", false.to_string()),
         ("security.trustedLaunch.vtpm", false.to_string()),
@@ -135,5 +141,20 @@ mod tests {
         let changes = before.changes_to(&after);
         assert!(changes[0].starts_with("bootstrap.kubeadm.preJoin: #") && !changes[0].contains("password"));
         assert_eq!(changes[1..], ["osDiskSizeGB: default → 256"]);
+    }
+
+    #[test]
+    fn a_feature_counts_only_while_it_is_on() {
+        let features = |on: bool, dns| {
+            fingerprint(json!({
+                "enableIPForwarding": on, "bootDiagnostics": on, "artifactStreaming": {"enabled": on},
+                "localDNS": {"mode": dns}, "linuxOSConfig": {"sysctls": {"vmSwappiness": on.then_some(0)}},
+                "diskEncryptionSetID": on.then_some("keys"),
+            }))
+        };
+        for dns in ["Disabled", "Preferred"] {
+            assert_eq!(features(false, dns), fingerprint(json!({})));
+        }
+        assert_eq!(fingerprint(json!({})).changes_to(&features(true, "Required")).len(), 6);
     }
 }

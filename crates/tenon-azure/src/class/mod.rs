@@ -11,6 +11,8 @@ mod drift_prediction;
 mod hash;
 mod images;
 mod kubelet;
+mod linux;
+mod local_dns;
 mod readiness_prediction;
 mod reconcile;
 mod resolve;
@@ -21,13 +23,14 @@ mod version;
 mod writes;
 
 pub use self::{
-    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet,
-    readiness_prediction::predicted_problem, spec::*, status::*,
+    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet, linux::*,
+    local_dns::*, readiness_prediction::predicted_problem, spec::*, status::*,
 };
 pub(crate) use self::{
     cache::ClassCache,
     drift::{annotations, drift},
     hash::Fingerprint,
+    images::{System, Urn},
     reconcile::ClassController,
     resolve::{CheckFailure, Checks, Resolved, Resolver},
     version::Version,

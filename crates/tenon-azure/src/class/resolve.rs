@@ -146,7 +146,14 @@ impl Resolver {
         let mut spec = class.spec.clone();
         spec.vnet_subnet_id = spec.vnet_subnet_id.or_else(|| self.options.subnet_id.clone());
 
-        let valid = Self::validate(&spec, self.options.tenant_id.is_some());
+        let valid = async {
+            let inputs = Self::validate(&spec, self.options.tenant_id.is_some())?;
+            if let Some(id) = &spec.disk_encryption_set_id {
+                let read = self.arm.get::<serde::de::IgnoredAny>(id).await;
+                read.map_err(CheckFailure::reading("DiskEncryptionSet", id))?;
+            }
+            Ok::<_, CheckFailure>(inputs)
+        };
         let software = async {
             let version = self.version(&spec).await;
             let images = match &version {
@@ -162,7 +169,8 @@ impl Resolver {
             }
             Ok::<_, CheckFailure>(api_server)
         };
-        let ((version, images), network, api_server) = tokio::join!(software, self.network(&spec), joining);
+        let (valid, (version, images), network, api_server) =
+            tokio::join!(valid, software, self.network(&spec), joining);
 
         let outcomes = [
             (VALIDATION_SUCCEEDED, valid.as_ref().err().cloned()),

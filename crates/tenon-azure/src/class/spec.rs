@@ -4,7 +4,10 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AzureNodeClassStatus, Bootstrap, BootstrapMode, Kubelet, NetworkPlugin};
+use super::{
+    ArtifactStreaming, AzureNodeClassStatus, Bootstrap, BootstrapMode, Kubelet, LinuxOsConfig, LocalDns,
+    LocalDnsMode, NetworkPlugin,
+};
 
 /// How Tenon builds Azure VMs and joins them to the cluster.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,7 +36,14 @@ use super::{AzureNodeClassStatus, Bootstrap, BootstrapMode, Kubelet, NetworkPlug
     validation = Rule::new("has(self.images) || self.bootstrap.mode == 'AKS'")
         .message("images is required unless bootstrap.mode is AKS"),
     validation = Rule::new("!has(self.imageFamily) || self.bootstrap.mode == 'AKS'")
-        .message("imageFamily names AKS images and needs bootstrap.mode AKS")
+        .message("imageFamily names AKS images and needs bootstrap.mode AKS"),
+    validation = needs_aks("linuxOSConfig"),
+    validation = needs_aks("localDNS"),
+    validation = needs_aks("artifactStreaming"),
+    validation = Rule::new(
+        "!has(self.linuxOSConfig) || !has(self.linuxOSConfig.swapFileSize) || \
+         (has(self.kubelet) && has(self.kubelet.failSwapOn) && !self.kubelet.failSwapOn)"
+    ).message("linuxOSConfig.swapFileSize needs kubelet.failSwapOn: false")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct AzureNodeClassSpec {
@@ -44,7 +54,7 @@ pub struct AzureNodeClassSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_family: Option<ImageFamily>,
 
-    /// Gallery images to boot. Each size gets the first that it can run.
+    /// Gallery or marketplace images to boot. Each size gets the first that it can run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(min = 1, max = 8))]
     pub images: Vec<Image>,
@@ -79,6 +89,10 @@ pub struct AzureNodeClassSpec {
     #[schemars(length(max = 8))]
     pub load_balancers: Vec<String>,
 
+    /// Lets each NIC carry traffic for other addresses, which a CNI that routes pod addresses needs.
+    #[serde(rename = "enableIPForwarding", default, skip_serializing_if = "Option::is_none")]
+    pub enable_ip_forwarding: Option<bool>,
+
     /// The size of the OS disk in GiB. Defaults to 128.
     #[serde(rename = "osDiskSizeGB", default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 30, max = 2048))]
@@ -87,6 +101,17 @@ pub struct AzureNodeClassSpec {
     /// Auto, the default, takes an ephemeral disk where one fits and a managed disk elsewhere.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub os_disk_type: Option<OsDiskType>,
+
+    /// A disk encryption set, to encrypt each OS disk with your own key.
+    #[serde(rename = "diskEncryptionSetID", default, skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(
+        pattern = r"(?i)^/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/diskEncryptionSets/[^/?]+$"
+    ))]
+    pub disk_encryption_set_id: Option<String>,
+
+    /// Has Azure keep each VM's serial console log, in storage that Azure manages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot_diagnostics: Option<bool>,
 
     /// Lets nodes attach Ultra Disks, and so offers only the sizes and zones that can.
     #[serde(rename = "ultraSSDEnabled", default, skip_serializing_if = "Option::is_none")]
@@ -131,6 +156,23 @@ pub struct AzureNodeClassSpec {
     /// Host security. Sizes and images without a requested feature are not offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub security: Option<Security>,
+
+    /// Kernel parameters, swap and huge pages. For bootstrap.mode AKS.
+    #[serde(rename = "linuxOSConfig", default, skip_serializing_if = "Option::is_none")]
+    pub linux_os_config: Option<LinuxOsConfig>,
+
+    /// A caching DNS proxy on each node. For bootstrap.mode AKS.
+    #[serde(rename = "localDNS", default, skip_serializing_if = "Option::is_none")]
+    pub local_dns: Option<LocalDns>,
+
+    /// Streaming of container images. For bootstrap.mode AKS.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact_streaming: Option<ArtifactStreaming>,
+}
+
+fn needs_aks(field: &str) -> kube::core::Rule {
+    kube::core::Rule::new(format!("!has(self.{field}) || self.bootstrap.mode == 'AKS'"))
+        .message(format!("{field} needs bootstrap.mode AKS").as_str())
 }
 
 pub(super) const IDENTITY_ID: &str = r"(?i)^/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.ManagedIdentity/userAssignedIdentities/[^/?]+$";
@@ -163,6 +205,16 @@ impl AzureNodeClassSpec {
         self.security.as_ref().and_then(|security| security.encryption_at_host) == Some(true)
     }
 
+    pub fn streams_artifacts(&self) -> bool {
+        self.artifact_streaming.as_ref().and_then(|streaming| streaming.enabled) == Some(true)
+    }
+
+    /// `localDNS`, if it is on. Preferred means on unless something in the cluster, such as a network policy, would
+    /// cut pods off from the proxy. Tenon does not look, and so takes the safe side.
+    pub fn active_local_dns(&self) -> Option<&LocalDns> {
+        self.local_dns.as_ref().filter(|dns| dns.mode == LocalDnsMode::Required)
+    }
+
     /// The Trusted Launch features, if any is on.
     pub fn trusted_launch(&self) -> Option<&TrustedLaunch> {
         let features = self.security.as_ref()?.trusted_launch.as_ref()?;
@@ -183,8 +235,9 @@ pub enum ImageFamily {
 pub struct Image {
     /// `/subscriptions/S/resourceGroups/G/providers/Microsoft.Compute/galleries/GALLERY/images/IMAGE` or
     /// `/CommunityGalleries/GALLERY/images/IMAGE`. Append `/versions/1.2.3` to pin a version.
+    /// Or a marketplace image as `PUBLISHER:OFFER:SKU`, with `:VERSION` to pin one.
     #[schemars(regex(
-        pattern = r"(?i)^(/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/galleries|/CommunityGalleries)/[^/?]+/images/[^/?]+(/versions/[0-9]+\.[0-9]+\.[0-9]+)?$"
+        pattern = r"(?i)^(/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/galleries|/CommunityGalleries)/[^/?]+/images/[^/?]+(/versions/[0-9]+\.[0-9]+\.[0-9]+)?$|^[a-z0-9][a-z0-9._-]*(:[a-z0-9][a-z0-9._-]*){2}(:latest|:[0-9]+\.[0-9]+\.[0-9]+)?$"
     ))]
     pub id: String,
 }

@@ -32,6 +32,24 @@ pub struct ResolvedImage {
     pub nvme: bool,
     /// Whether it supports Trusted Launch.
     pub trusted_launch: bool,
+    /// Not in the status, since the CRDs of earlier releases would prune it.
+    #[serde(skip)]
+    pub(crate) plan: Option<PurchasePlan>,
+}
+
+impl ResolvedImage {
+    /// As the API server would give it back.
+    pub(super) fn as_stored(&self) -> Self {
+        Self { plan: None, ..self.clone() }
+    }
+}
+
+/// What a VM must name to boot an image that is sold in the marketplace, or made from one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PurchasePlan {
+    pub name: Option<String>,
+    pub publisher: Option<String>,
+    pub product: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -185,7 +185,7 @@ fn wanted_status(
     checks.conditions().for_each(|condition| status.conditions.set(condition, generation, now));
     status.conditions.summarize(&checks.outcomes.each_ref().map(|(kind, _)| *kind), generation, now);
     if let Some(resolved) = &checks.resolved {
-        status.images.clone_from(&resolved.catalog_inputs.images);
+        status.images = resolved.catalog_inputs.images.iter().map(ResolvedImage::as_stored).collect();
         status.kubernetes_version = Some(resolved.version.to_string());
     }
     // The status must list a key for as long as a resource may have it, or the tag could never be removed.
@@ -341,6 +341,18 @@ mod tests {
         assert!(case.class.status.as_ref().unwrap().conditions.is_true("Ready"));
         case.check(wrong());
         assert!(!case.status().conditions.is_true("Ready"));
+    }
+
+    #[test]
+    fn what_the_status_does_not_store_is_not_written_again() {
+        let (mut case, mut checks) = (Case::settled(), Checks::passed());
+        let resolved = std::sync::Arc::get_mut(checks.resolved.as_mut().unwrap()).unwrap();
+        let image = &mut resolved.catalog_inputs.images[0];
+        (image.id, image.plan) =
+            ("a:b:c:1.0.0".into(), serde_json::from_value(json!({"name": "c"})).unwrap());
+        case.check(checks);
+        case.class.status = serde_json::from_value(json!(case.status())).unwrap();
+        assert_eq!(case.next(), Step::Wait(REFRESH));
     }
 
     #[test]

@@ -7,6 +7,8 @@ mod inventory;
 mod join;
 mod launch;
 mod request;
+#[cfg(test)]
+mod request_tests;
 mod resource;
 mod retag;
 mod tags;

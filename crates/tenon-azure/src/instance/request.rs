@@ -12,7 +12,7 @@ use super::tags::Tags;
 use crate::{
     arm::{Kind, Scope},
     catalog::{Placement, Sku},
-    class::{NetworkPlugin, Resolved, ResolvedImage},
+    class::{NetworkPlugin, Resolved, ResolvedImage, Urn},
 };
 
 const ADMIN: &str = "azureuser";
@@ -47,6 +47,7 @@ impl Machine<'_> {
         };
         without_nulls(json!({"location": self.scope.location, "tags": self.tags, "properties": {
             "enableAcceleratedNetworking": self.sku.accelerated_networking,
+            "enableIPForwarding": spec.enable_ip_forwarding,
             "networkSecurityGroup": self.class.security_group().map(|id| json!({"id": id})),
             "ipConfigurations": (0..addresses).map(configuration).collect::<Vec<_>>(),
         }}))
@@ -72,6 +73,15 @@ impl Machine<'_> {
                 ..Default::default()
             }),
             security_profile: self.security(),
+            // Without a storage account, Azure keeps the log itself.
+            diagnostics_profile: (spec.boot_diagnostics == Some(true)).then_some(
+                compute::DiagnosticsProfile {
+                    boot_diagnostics: Some(compute::BootDiagnostics {
+                        enabled: Some(true),
+                        storage_uri: None,
+                    }),
+                },
+            ),
             additional_capabilities: (spec.ultra_ssd_enabled.filter(|enabled| *enabled)).map(|_| {
                 compute::AdditionalCapabilities { ultra_ssd_enabled: Some(true), ..Default::default() }
             }),
@@ -92,6 +102,7 @@ impl Machine<'_> {
         Ok(without_nulls(json!({
             "location": self.scope.location,
             "zones": zone,
+            "plan": self.image.plan,
             "tags": self.tags,
             "identity": (!identities.is_empty()).then(|| json!({"type": "UserAssigned", "userAssignedIdentities": identities})),
             "properties": properties,
@@ -99,7 +110,6 @@ impl Machine<'_> {
     }
 
     fn storage(&self) -> compute::StorageProfile {
-        let (id, community) = (Some(self.image.id.clone()), self.image.is_community());
         let mut disk = compute::OsDisk::new(compute::CreateOption::FromImage);
         disk.name = Some(self.name.into());
         disk.disk_size_gb = Some(self.class.spec.os_disk_gib());
@@ -122,12 +132,15 @@ impl Machine<'_> {
             disk.managed_disk =
                 Some(compute::ManagedDiskParameters { storage_account_type, ..Default::default() });
         }
+        if let Some(id) = &self.class.spec.disk_encryption_set_id {
+            // An ephemeral disk takes its key here too.
+            disk.managed_disk.get_or_insert_default().disk_encryption_set =
+                Some(compute::DiskEncryptionSetParameters {
+                    sub_resource: compute::SubResource { id: Some(id.clone()) },
+                });
+        }
         compute::StorageProfile {
-            image_reference: Some(compute::ImageReference {
-                sub_resource: compute::SubResource { id: id.clone().filter(|_| !community) },
-                community_gallery_image_id: id.filter(|_| community),
-                ..Default::default()
-            }),
+            image_reference: Some(image_reference(self.image)),
             os_disk: Some(disk),
             disk_controller_type: self.sku.needs_nvme.then_some(compute::DiskControllerType::NvMe),
             ..Default::default()
@@ -171,6 +184,21 @@ impl Machine<'_> {
         };
         (profile != compute::SecurityProfile::default()).then_some(profile)
     }
+}
+
+fn image_reference(image: &ResolvedImage) -> compute::ImageReference {
+    let mut reference = compute::ImageReference::default();
+    if let Some(Urn { publisher, offer, sku, version }) = Urn::parse(&image.id) {
+        reference.publisher = Some(publisher.into());
+        reference.offer = Some(offer.into());
+        reference.sku = Some(sku.into());
+        reference.version = version.map(Into::into);
+    } else if image.is_community() {
+        reference.community_gallery_image_id = Some(image.id.clone());
+    } else {
+        reference.sub_resource.id = Some(image.id.clone());
+    }
+    reference
 }
 
 pub(super) fn extension(location: &str, protected_settings: Value) -> Value {

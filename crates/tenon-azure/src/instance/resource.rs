@@ -73,6 +73,18 @@ struct StorageProfile {
 struct Reference {
     id: Option<String>,
     community_gallery_image_id: Option<String>,
+    publisher: Option<String>,
+    offer: Option<String>,
+    sku: Option<String>,
+    version: Option<String>,
+}
+
+impl Reference {
+    fn image_id(&self) -> Option<String> {
+        let urn = [&self.publisher, &self.offer, &self.sku, &self.version].map(Option::as_deref);
+        let urn = urn.into_iter().collect::<Option<Vec<_>>>().map(|parts| parts.join(":"));
+        self.community_gallery_image_id.clone().or_else(|| self.id.clone()).or(urn)
+    }
 }
 
 /// The instance view of a VM, or of one of its extensions.
@@ -187,8 +199,7 @@ impl Resource {
                 _ => InstanceState::Alive,
             },
             created_at: self.properties.time_created.as_ref().and_then(|time| time.parse().ok()),
-            image_id: image
-                .and_then(|image| image.community_gallery_image_id.clone().or_else(|| image.id.clone())),
+            image_id: image.and_then(Reference::image_id),
             ..Instance::default()
         }
     }

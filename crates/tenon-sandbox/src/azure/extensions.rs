@@ -8,6 +8,7 @@ use super::operations::preempted;
 use super::protocol::{
     ArmError, Outcome, Reply, Request, bad, check_name, conflict, id, invalid, not_found, text,
 };
+use super::script_output::failure_message;
 use super::vm_spec::decode;
 use super::vms::{Provisioning, VIRTUAL_MACHINES, Vm};
 use crate::script::ScriptFailure;
@@ -126,21 +127,8 @@ fn parse(request: &Request, name: &str) -> Outcome<Extension> {
 
 fn finish(vm: &mut Vm, key: &str, outcome: Result<(), ScriptFailure>) -> Outcome<()> {
     let extension = vm.extensions.get_mut(key).ok_or_else(preempted)?;
-    let on_aks = extension.script.as_ref().is_some_and(|script| script.contains("provision-wait"));
-    let outcome = outcome.map_err(|ScriptFailure { exit_code, message }| {
-        // On AKS images the script's own exit code is in its output, and the outer one says nothing.
-        let (status, stdout, stderr) = match on_aks {
-            true => (
-                1,
-                json!({"ExitCode": exit_code.to_string(), "Output": "", "Error": message}).to_string(),
-                "",
-            ),
-            false => (exit_code, String::new(), message.as_str()),
-        };
-        let message = format!(
-            "Enable failed: failed to execute command: command terminated with exit status={status}\n\
-             [stdout]\n{stdout}\n\n[stderr]\n{stderr}\n"
-        );
+    let outcome = outcome.map_err(|failure| {
+        let message = failure_message(extension.script.as_deref().unwrap_or_default(), &failure);
         ArmError::new(409, "VMExtensionProvisioningError", message)
     });
     extension.provisioning = Provisioning::after(&outcome);

@@ -17,6 +17,7 @@ mod operations;
 mod protocol;
 mod quota;
 mod routes;
+mod script_output;
 mod throttle;
 mod vm_spec;
 mod vms;

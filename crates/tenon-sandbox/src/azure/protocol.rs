@@ -44,6 +44,13 @@ impl Request {
         self.query.get(name).map(String::as_str)
     }
 
+    /// For a resource type whose versions differ from those of its neighbours.
+    pub fn check_api_version(&self, known: &[&str]) -> Outcome<()> {
+        let version = self.parameter("api-version").unwrap_or_default();
+        let message = || format!("The API version '{version}' is not among {}.", known.join(", "));
+        known.contains(&version).then_some(()).ok_or_else(|| bad("NoRegisteredProviderFound", message()))
+    }
+
     pub fn text(&self, pointer: &str) -> Option<&str> {
         text(&self.body, pointer)
     }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, check_location};
-use super::{LOCATION, RESOURCE_GROUP, SUBSCRIPTION, network};
+use super::{LOCATION, RESOURCE_GROUP, SUBSCRIPTION, network, vm_spec};
 use crate::Role;
 
 impl Cloud {
@@ -56,6 +56,7 @@ impl Cloud {
         match path {
             ["usages"] => Ok(self.usages()),
             ["operations", id] => self.poll(request, id),
+            ["publishers", rest @ ..] => self.marketplace_image(request, rest),
             ["communitygalleries", gallery, "images", image, rest @ ..] => {
                 self.image(true, gallery, image, rest)
             }
@@ -82,6 +83,7 @@ impl Cloud {
             ("GET", ["disks", disk]) => Ok(Reply::ok(self.disk(disk)?.document())),
             ("PATCH", ["disks", disk]) => self.update_disk(request, disk),
             ("DELETE", ["disks", disk]) => self.delete_disk(disk),
+            ("GET", ["diskencryptionsets", name]) => vm_spec::disk_encryption_set(request, name),
             ("GET", ["galleries", gallery, "images", image, rest @ ..]) => {
                 self.image(false, gallery, image, rest)
             }

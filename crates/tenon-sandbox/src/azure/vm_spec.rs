@@ -1,16 +1,21 @@
 //! Checks the body of a VM PUT.
 
 use base64::prelude::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::cloud::Cloud;
 use super::nics::NETWORK_INTERFACES;
-use super::protocol::{Outcome, Request, bad, check_name, conflict, invalid, items, key_of, text};
-use super::{Size, ZONES};
+use super::protocol::{
+    Outcome, Reply, Request, bad, check_name, conflict, id, invalid, items, key_of, not_found, text,
+};
+use super::{LOCATION, Size, ZONES};
 use crate::Eviction;
 
 const IMAGE_GIB: u64 = 30;
 const LARGEST_EPHEMERAL_GIB: u64 = 2040;
+const DISK_ENCRYPTION_SETS: &str = "Microsoft.Compute/diskEncryptionSets";
+/// The name of the only one.
+const DISK_ENCRYPTION_SET: &str = "nodes";
 
 /// What cannot change in a VM's life.
 #[derive(Clone)]
@@ -59,7 +64,7 @@ impl Cloud {
                 ));
             }
         };
-        let image_version = self.resolve_image(&properties["storageProfile"]["imageReference"], size)?;
+        let image_version = self.resolve_image(&request.body, size)?;
         let os_disk = os_disk(properties, name, size)?;
         let eviction = eviction(properties)?;
         if os_disk.ephemeral && eviction == Some(Eviction::Deallocate) {
@@ -104,6 +109,14 @@ impl Cloud {
     }
 }
 
+pub(super) fn disk_encryption_set(request: &Request, name: &str) -> Outcome {
+    request.check_api_version(&["2023-04-02", "2023-10-02", "2024-03-02"])?;
+    if name != DISK_ENCRYPTION_SET {
+        return Err(not_found(DISK_ENCRYPTION_SETS, name));
+    }
+    Ok(Reply::ok(json!({"id": id(DISK_ENCRYPTION_SETS, name), "name": name, "location": LOCATION})))
+}
+
 fn check_identity(identity: &Value) -> Outcome<()> {
     if !text(identity, "/type").is_some_and(|kind| kind.contains("UserAssigned")) {
         return Ok(());
@@ -145,6 +158,11 @@ fn os_disk(properties: &Value, vm: &str, size: &Size) -> Outcome<OsDisk> {
         let message =
             format!("The storage account type {account} is not supported for the VM size {}.", size.name);
         return Err(conflict("OperationNotAllowed", message));
+    }
+    if let Some(set) = text(disk, "/managedDisk/diskEncryptionSet/id")
+        && !set.eq_ignore_ascii_case(&id(DISK_ENCRYPTION_SETS, DISK_ENCRYPTION_SET))
+    {
+        return Err(not_found(DISK_ENCRYPTION_SETS, set));
     }
     let ephemeral = !disk["diffDiskSettings"].is_null();
     if ephemeral {

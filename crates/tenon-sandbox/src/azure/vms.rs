@@ -111,10 +111,13 @@ impl Vm {
         storage["imageReference"]["exactVersion"] = self.spec.image_version.as_str().into();
         storage["osDisk"]["name"] = disk.name.as_str().into();
         storage["osDisk"]["osType"] = "Linux".into();
-        let account =
-            storage["osDisk"]["managedDisk"]["storageAccountType"].as_str().unwrap_or("Standard_LRS");
+        let managed = storage["osDisk"]["managedDisk"].take();
+        let account = managed["storageAccountType"].as_str().unwrap_or("Standard_LRS");
         storage["osDisk"]["managedDisk"] =
             json!({"id": id(DISKS, &disk.name), "storageAccountType": account});
+        if let Some(set) = managed.get("diskEncryptionSet") {
+            storage["osDisk"]["managedDisk"]["diskEncryptionSet"] = set.clone();
+        }
         if !self.extensions.is_empty() {
             document["resources"] = self.extension_documents().into();
         }

@@ -145,6 +145,8 @@ fn aks(config: &Value) -> Result<Payload> {
         "/cluster_config/location",
         "/cluster_config/cluster_network_config/vnet_name",
         "/cluster_config/cluster_network_config/route_table",
+        // Without it containerd 1 starts no pod, though the script succeeds and the node registers.
+        "/kube_binary_config/pod_infra_container_image_url",
     ] {
         required(config, pointer)?;
     }

@@ -60,6 +60,7 @@ fn reads_aks_only_if_the_script_starts_the_node_controller() {
         "kubernetes_ca_cert": BASE64_STANDARD.encode("PEM"),
         "api_server_config": {"api_server_name": "localhost"},
         "bootstrapping_config": {"tls_bootstrapping_token": TOKEN},
+        "kube_binary_config": {"pod_infra_container_image_url": "pause"},
         "auth_config": {"subscription_id": "s"},
         "cluster_config": {
             "resource_group": "g",
@@ -79,6 +80,7 @@ fn reads_aks_only_if_the_script_starts_the_node_controller() {
     assert_eq!((payload.labels["team"].as_str(), payload.flags["max-pods"].as_str()), ("a", "250"));
     assert_eq!(payload.taints[1], json!({"key": "c", "value": "", "effect": "NoExecute"}));
     assert!(error(&started(&with(config.clone(), "/auth_config", Value::Null))).contains("subscription_id"));
+    assert!(error(&started(&with(config.clone(), "/kube_binary_config", Value::Null))).contains("pod_infra"));
 }
 
 #[test]

@@ -22,3 +22,8 @@ pub fn registration(
     let payload = Payload::parse(script)?;
     Ok((registration::node(machine, &payload, memory_overhead_percent, version)?, payload.token))
 }
+
+/// Fails if no kubelet would start from the script, on any machine.
+pub fn check_script(script: &str) -> Result<()> {
+    Payload::parse(script).map(drop)
+}

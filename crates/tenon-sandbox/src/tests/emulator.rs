@@ -62,12 +62,25 @@ async fn a_wrong_vm_is_refused() {
         json!({"createOption": "FromImage", "caching": "ReadOnly", "diffDiskSettings": settings, "diskSizeGB": gib})
     };
     let gallery = |name: &str| json!(id(&format!("Compute/galleries/images/images/{name}")));
+    let aks = |name: &str| {
+        let id = format!("/CommunityGalleries/AKSUbuntu-38d80f77-467a-481f-a8d4-09b6d4220bd2/images/{name}");
+        ("/properties/storageProfile/imageReference", json!({"communityGalleryImageId": id}))
+    };
+    let trusted_launch = json!({"securityType": "TrustedLaunch"});
+    let unknown_keys = json!({"diskEncryptionSet": {"id": id("Compute/diskEncryptionSets/other")}});
     let cases = [
         (vec![(size, json!("Standard_Z9"))], "InvalidParameter"),
         (vec![(size, json!("Standard_D2pds_v5"))], "BadRequest"),
         (vec![(size, json!("Standard_D2_v2"))], "BadRequest"),
         (vec![(size, json!("Standard_D2s_v6")), (image, gallery("kubeadm-gen1"))], "BadRequest"),
         (vec![(image, gallery("kubeadm/versions/9.9.9"))], "GalleryImageNotFound"),
+        (vec![(image, gallery("paid"))], "VMMarketplaceInvalidInput"),
+        (vec![("/plan", json!({"name": "paid"}))], "VMMarketplaceInvalidInput"),
+        (vec![(image, gallery("specialized"))], "InvalidParameter"),
+        (vec![(image, gallery("windows"))], "InvalidParameter"),
+        (vec![aks("2404gen2containerd"), ("/properties/securityProfile", trusted_launch)], "BadRequest"),
+        (vec![aks("2404gen2TLcontainerd")], "BadRequest"),
+        (vec![("/properties/storageProfile/osDisk/managedDisk", unknown_keys)], "ResourceNotFound"),
         (vec![("/zones", json!(["eastus-1"]))], "InvalidAvailabilityZone"),
         (vec![("/location", json!("westus"))], "LocationNotAvailableForResourceType"),
         (vec![("/tags", json!({"a/b": "c"}))], "InvalidTagNameCharacters"),

@@ -131,7 +131,8 @@ impl Demand {
                     Duration::from_mins(20),
                 );
             }
-            65..80 => Action::Patch(Kind::NodePool, pool, relabel(&fresh)),
+            65..78 => Action::Patch(Kind::NodePool, pool, relabel(&fresh)),
+            78..80 => Action::Patch(Kind::AzureNodeClass, "default".into(), class_change(self.changes)),
             80..83 => {
                 Action::Azure(tenon_sandbox::Fault::PublishImage { version: format!("2.0.{}", self.changes) })
             }

@@ -1,6 +1,7 @@
 //! Manifests for scenarios and tests to start from. Change them by indexing, or with [`With::with`].
 
 use serde_json::{Value, json};
+use tenon_sandbox::azure::{RESOURCE_GROUP, SUBSCRIPTION};
 
 pub const SMALL: &str = "Standard_D2as_v5";
 pub const LARGE: &str = "Standard_D4as_v5";
@@ -153,6 +154,22 @@ pub fn spread(workload: Value, topology_key: &str, when: &str) -> Value {
 pub fn apart(workload: Value) -> Value {
     let terms = json!([own_pods(&workload, HOSTNAME)]);
     workload.with_pod("affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms)
+}
+
+/// A patch to the AzureNodeClass `default`, after which it still offers every size.
+pub fn class_change(variant: usize) -> Value {
+    let compute =
+        format!("/subscriptions/{SUBSCRIPTION}/resourceGroups/{RESOURCE_GROUP}/providers/Microsoft.Compute");
+    let spec = match variant % 3 {
+        0 => {
+            let gen1 = format!("{compute}/galleries/images/images/kubeadm-gen1");
+            let images = ["vendor:linux:paid", "Canonical:ubuntu-24_04-lts:server-arm64", &gen1];
+            json!({"images": images.map(|id| json!({"id": id}))})
+        }
+        1 => json!({"diskEncryptionSetID": format!("{compute}/diskEncryptionSets/nodes")}),
+        _ => json!({"enableIPForwarding": true, "bootDiagnostics": true}),
+    };
+    json!({"spec": spec})
 }
 
 pub fn storage_class(name: &str) -> Value {

@@ -146,6 +146,23 @@ fn a_node_is_replaced_before_it_expires() {
 }
 
 #[test]
+fn a_class_moves_to_a_marketplace_image_and_its_own_disk_key_and_then_rests() {
+    script(&["--node-class-refresh=10s"], |sim| {
+        sim.apply([drifting_pool(&[SMALL], "100%"), deployment("web", 1, "1", "1Gi")]);
+        sim.wait_for_pods("web", 1);
+        for variant in 0..2 {
+            let old = name_set(&sim.wait_for_claims(1));
+            sim.patch(AzureNodeClass, "default", class_change(variant));
+            wait_until_replaced(sim, &old);
+            sim.start_controller(&[]);
+            sim.settle(5 * MINUTE);
+        }
+        assert_eq!(sim.wait_for_claims(1)[0].json["status"]["imageID"], "vendor:linux:paid:1.10.0");
+        assert_eq!(sim.vms_bought(), 3);
+    });
+}
+
+#[test]
 fn a_broken_image_halts_the_rollout_and_a_fixed_one_completes_it() {
     const FLAGS: &[&str] = &["--node-class-refresh=10s", "--disruption-backoff=1h"];
     script(FLAGS, |sim| {

@@ -142,3 +142,29 @@ fn slow_boots_and_a_controller_kill_buy_no_extra_vm() {
         });
     });
 }
+
+#[test]
+fn registration_does_not_put_back_a_startup_taint_that_was_removed() {
+    const TAINT: &str = "example.com/agent-not-ready";
+    // The node's agent is done before the controller hears of the node.
+    tenon_sim::script(Setup { node_startup: Duration::ZERO, ..setup(&[]) }, |sim| {
+        sim.begin(Fault::WatchLags(Node, Duration::from_secs(5)));
+        let states = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
+        let seen = states.clone();
+        sim.observe(move |objects| {
+            let nodes = objects.all(Node).filter(|node| node.label(POOL) == Some("default"));
+            let mut seen = seen.lock();
+            seen.extend(
+                nodes.map(|node| (node.has_taint(TAINT), node.has_taint("karpenter.sh/unregistered"))),
+            );
+            seen.dedup();
+        });
+        let taints = json!([{"key": TAINT, "effect": "NoSchedule"}]);
+        sim.apply([
+            pool("default", &[SMALL]).with("spec.template.spec.startupTaints", taints),
+            deployment("web", 1, "1", "1Gi"),
+        ]);
+        sim.wait_for_pods("web", 1);
+        assert_eq!(*states.lock(), [(true, true), (false, true), (false, false)]);
+    });
+}

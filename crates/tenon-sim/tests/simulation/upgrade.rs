@@ -86,35 +86,87 @@ fn the_pause_and_the_halt_of_6d6d258_hold_and_its_work_is_finished_after_a_resum
     });
 }
 
-fn without_descriptions(schema: Value) -> Value {
-    match schema {
-        Value::Object(fields) => {
-            let kept = fields.into_iter().filter(|(key, value)| key != "description" || !value.is_string());
-            kept.map(|(key, value)| (key, without_descriptions(value))).collect()
+/// Adds to `problems` each way in which `new` is more than `old` with optional fields outside the status. A stored
+/// object is then still valid. And the controller writes no status that an old CRD would prune, again and again.
+fn compare(path: &str, old: &Value, new: &Value, problems: &mut Vec<String>) {
+    match (old, new) {
+        (Value::Object(old_fields), Value::Object(new_fields)) => {
+            let is_properties = path.ends_with(".properties");
+            for key in old_fields.keys().chain(new_fields.keys()).collect::<BTreeSet<_>>() {
+                let (path, was, is) = (format!("{path}.{key}"), &old[key], &new[key]);
+                let is_harmless = match key.as_str() {
+                    // `required` is compared like any keyword, so a new field is optional.
+                    _ if is_properties => {
+                        was.is_null() && is.get("default").is_none() && !path.contains(".status.")
+                    }
+                    "description" => true,
+                    "pattern" => was
+                        .as_str()
+                        .zip(is.as_str())
+                        .is_some_and(|(was, is)| is.starts_with(&format!("{was}|"))),
+                    "x-kubernetes-validations" => rules_concern_only_new_fields(was, is, &old["properties"]),
+                    _ => false,
+                };
+                if !is_harmless {
+                    compare(&path, was, is, problems);
+                }
+            }
         }
-        Value::Array(items) => items.into_iter().map(without_descriptions).collect(),
-        other => other,
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            old.iter().zip(new).for_each(|(old, new)| compare(path, old, new, problems));
+        }
+        _ if old == new => {}
+        _ => problems.push(path.to_owned()),
     }
+}
+
+fn rules_concern_only_new_fields(old: &Value, new: &Value, old_fields: &Value) -> bool {
+    let [old, new] = [old, new].map(|rules| rules.as_array().cloned().unwrap_or_default());
+    let passes_without_a_new_field = |rule: &Value| {
+        let guard =
+            rule["rule"].as_str().and_then(|rule| rule.strip_prefix("!has(self.")?.split_once(") || "));
+        guard.is_some_and(|(field, _)| !field.contains('.') && old_fields.get(field).is_none())
+    };
+    old.iter().all(|rule| new.contains(rule))
+        && new.iter().all(|rule| old.contains(rule) || passes_without_a_new_field(rule))
 }
 
 /// The simulator has no schemas, so the test above speaks for a cluster with the old CRDs only while this holds.
 #[test]
-fn the_crds_of_6d6d258_accept_and_keep_what_todays_do() {
-    let schemas = |root: &str| {
-        let mut paths: Vec<_> =
-            fs::read_dir(Path::new(root).join("crds")).unwrap().map(|it| it.unwrap().path()).collect();
-        paths.sort();
-        let read =
-            |path| without_descriptions(serde_saphyr::from_str(&fs::read_to_string(path).unwrap()).unwrap());
-        paths.into_iter().map(read).collect::<Vec<_>>()
-    };
-    let (old, new) = (schemas(RELEASE), schemas(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")));
-    assert!(!old.is_empty());
-    for crd in old {
-        assert!(
-            new.contains(&crd),
-            "{} has changed: test today's controller against the old one",
-            crd["metadata"]["name"]
-        );
+fn todays_crds_only_add_optional_fields_to_those_of_6d6d258() {
+    let read = |path: &Path| -> Value { serde_saphyr::from_str(&fs::read_to_string(path).unwrap()).unwrap() };
+    let today = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crds");
+    let files: Vec<_> = fs::read_dir(Path::new(RELEASE).join("crds")).unwrap().map(Result::unwrap).collect();
+    assert!(!files.is_empty());
+    let mut problems = Vec::new();
+    for file in files {
+        let name = file.file_name();
+        compare(&name.to_string_lossy(), &read(&file.path()), &read(&today.join(&name)), &mut problems);
+    }
+    assert_eq!(problems, [""; 0], "test today's controller against the old CRDs");
+}
+
+#[test]
+fn any_other_change_to_a_crd_is_noticed() {
+    let crd = |spec: &Value, status: &Value| json!({"properties": {"spec": spec, "status": status}});
+    let with_a = |a: Value| json!({"properties": {"a": a}});
+    let plain = with_a(json!({"pattern": "^a$"}));
+    let ruled =
+        |rule| json!({"properties": plain["properties"], "x-kubernetes-validations": [{"rule": rule}]});
+    let with_b = |b| json!({"properties": {"a": {"pattern": "^a$"}, "b": b}});
+    for (spec, status, is_harmless) in [
+        (with_b(json!({})), &plain, true),
+        (with_a(json!({"pattern": "^a$|^b$"})), &plain, true),
+        (ruled("!has(self.b) || false"), &plain, true),
+        (plain.clone(), &with_b(json!({})), false),
+        (with_b(json!({"default": 1})), &plain, false),
+        (json!({"properties": with_b(json!({}))["properties"], "required": ["b"]}), &plain, false),
+        (json!({"properties": {}}), &plain, false),
+        (with_a(json!({"pattern": "^b$"})), &plain, false),
+        (ruled("!has(self.a) || false"), &plain, false),
+    ] {
+        let mut problems = Vec::new();
+        compare("crd", &crd(&plain, &plain), &crd(&spec, status), &mut problems);
+        assert_eq!(problems.is_empty(), is_harmless, "{spec} {status}: {problems:?}");
     }
 }

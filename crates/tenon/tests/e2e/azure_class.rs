@@ -6,7 +6,7 @@ use tenon_cloud::{ClassState, Drift, MachineRef};
 use tenon_sandbox::{Chaos, Fault, LoggedRequest, Role};
 
 use crate::{
-    azure_rig::{GROUP, Rig, example},
+    azure_rig::{GROUP, Rig, example, local_dns},
     harness::{TENON, objects::*, wait_for, wait_until},
 };
 
@@ -35,6 +35,22 @@ fn the_api_server_refuses_what_cannot_work(rig: &Rig) {
         ("bootstrap.mode", json!("Custom"), "go together"),
         ("osDiskSizeGB", json!(10), "spec.osDiskSizeGB"),
         ("kubelet.imageGCHighThresholdPercent", json!(50), "must be below"),
+        ("images", json!([{"id": "Canonical:../other:server"}]), "spec.images[0].id"),
+        ("artifactStreaming.enabled", json!(true), "needs bootstrap.mode AKS"),
+        ("linuxOSConfig.swapFileSize", json!("1Gi"), "failSwapOn"),
+        ("linuxOSConfig.sysctls.vmSwappiness", json!(101), "vmSwappiness"),
+        (
+            "linuxOSConfig.sysctls",
+            json!({"netCoreRmemDefault": 400_000, "netCoreRmemMax": 300_000}),
+            "not be above",
+        ),
+        ("linuxOSConfig.sysctls.netIPv4IPLocalPortRange", json!("80 40000"), "the first port"),
+        ("localDNS.mode", json!("Required"), "needs vnetDNSOverrides"),
+        ("localDNS", local_dns(&[("a {", "VnetDNS")]), "vnetDNSOverrides[0].zone"),
+        ("localDNS", local_dns(&[(".", "VnetDNS")]), "are required"),
+        ("localDNS", local_dns(&[(".", "VnetDNS"), (".", "VnetDNS")]), "Duplicate"),
+        ("localDNS", local_dns(&[("cluster.local", "VnetDNS")]), "cannot go to VnetDNS"),
+        ("localDNS", local_dns(&[(".", "ClusterCoreDNS")]), "only zones of cluster.local"),
         ("kubelet.allowedUnsafeSysctls", json!(["a --b"]), "allowedUnsafeSysctls"),
     ] {
         let output = rig.try_create(&[example("sandbox", "refused").with(&format!("spec.{field}"), value)]);

@@ -12,7 +12,7 @@ use tenon_cloud::{
 use tenon_sandbox::{AllocationError, Chaos, Eviction, Fault, ResourceKind, Switch};
 
 use crate::{
-    azure_rig::{GROUP, Rig, SMALL, choice, example, provider},
+    azure_rig::{GROUP, Rig, SMALL, choice, example, local_dns, provider},
     harness::{objects::With, wait_for, wait_until},
 };
 
@@ -59,6 +59,13 @@ async fn each_example_class_joins_a_node() {
     rig.add_class(example("kubeadm", "kubeadm")).await;
     rig.add_class(example("k3s", "k3s").with("spec.bootstrap.apiServerEndpoint", endpoint)).await;
     rig.add_class(aks.clone()).await;
+    let tuned = (aks.clone().with("metadata.name", json!("tuned")))
+        .with("spec.localDNS", local_dns(&[(".", "VnetDNS"), ("cluster.local", "ClusterCoreDNS")]))
+        .with("spec.linuxOSConfig.swapFileSize", json!("1Gi"))
+        .with("spec.linuxOSConfig.sysctls.netIPv4IPLocalPortRange", json!("2000 40000"))
+        .with("spec.kubelet.failSwapOn", json!(false))
+        .with("spec.artifactStreaming.enabled", json!(true));
+    rig.add_class(tuned).await;
     rig.add_class(
         aks.with("metadata.name", json!("flat"))
             .with("spec.bootstrap.aks.networkPlugin", json!("NodeSubnet")),
@@ -90,6 +97,10 @@ async fn each_example_class_joins_a_node() {
         "{labels}"
     );
 
+    let tuned = rig.try_launch("tuned", "tuned", "Standard_D4as_v5").await.unwrap();
+    assert_eq!(rig.cloud.machines.bootstrap(&tuned).await, Ok(()));
+    assert!(rig.run("get node tenon-tuned --show-labels").contains("localdns-state=enabled"));
+
     the_real_kubeadm_accepts_the_join(&rig).await;
 }
 
@@ -112,6 +123,7 @@ async fn joins(rig: &Rig, class: &str) -> NodeClaim {
         (claim.provider_id(), "yes"),
         "{class}"
     );
+    assert_eq!(labels["karpenter.sh/do-not-sync-taints"], "true", "{class}");
     let taints: Vec<_> =
         spec.taints.iter().flatten().filter_map(Taint::from_core).map(|taint| taint.to_string()).collect();
     for taint in ["dedicated=null:NoSchedule", "karpenter.sh/unregistered:NoExecute"] {

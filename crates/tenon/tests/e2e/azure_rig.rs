@@ -153,3 +153,16 @@ pub fn example(file: &str, name: &str) -> Value {
         .replace("VNET/subnets/SUBNET", "nodes/subnets/default");
     serde_saphyr::from_str::<Value>(&text).unwrap().with("metadata.name", json!(name))
 }
+
+/// A class's `localDNS` with these zones and their destinations.
+pub fn local_dns(zones: &[(&str, &str)]) -> Value {
+    let zone = |(zone, destination): &(&str, &str)| {
+        json!({
+            "zone": zone, "forwardDestination": destination, "queryLogging": "Error", "protocol": "PreferUDP",
+            "forwardPolicy": "Sequential", "maxConcurrent": 1000, "cacheDuration": "1h",
+            "serveStaleDuration": "1h", "serveStale": "Verify",
+        })
+    };
+    let zones: Vec<_> = zones.iter().map(zone).collect();
+    json!({"mode": "Required", "vnetDNSOverrides": zones, "kubeDNSOverrides": zones})
+}

@@ -37,6 +37,7 @@ mod tests {
             (false, "user", "cpu", Some("NodeNotReady")),
             (true, "startup", "cpu", Some("StartupTaintsExist")),
             (true, "node.kubernetes.io/not-ready", "cpu", Some("KnownEphemeralTaintsExist")),
+            (true, "node.cilium.io/agent-not-ready", "cpu", Some("KnownEphemeralTaintsExist")),
             (true, "user", "nvidia.com/gpu", Some("ResourceNotRegistered")),
         ];
         for (is_ready, key, resource, expected) in cases {
