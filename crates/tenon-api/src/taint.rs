@@ -1,6 +1,6 @@
 //! Taints and tolerations.
 
-use std::fmt;
+use std::{cmp::Ordering, fmt};
 
 use k8s_openapi::api::core::v1 as core;
 use schemars::JsonSchema;
@@ -104,24 +104,57 @@ impl fmt::Display for Taint {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Toleration {
     pub key: Option<String>,
-    pub value: Option<String>,
+    pub value: Option<ToleratedValue>,
     pub effect: Option<Effect>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum ToleratedValue {
+    Equal(String),
+    /// `Gt` or `Lt`: how the taint's value must compare with this number.
+    Compared(Ordering, i64),
+    /// The operator is unknown, or has no number to compare with.
+    Nothing,
+}
+
+impl ToleratedValue {
+    fn matches(&self, value: &str) -> bool {
+        match self {
+            Self::Equal(wanted) => wanted == value,
+            Self::Compared(order, bound) => integer(value).is_some_and(|value| value.cmp(bound) == *order),
+            Self::Nothing => false,
+        }
+    }
+}
+
+/// Kubernetes takes no plus sign and no leading zero.
+fn integer(text: &str) -> Option<i64> {
+    text.parse().ok().filter(|number: &i64| number.to_string() == text)
 }
 
 impl Toleration {
     pub fn tolerates(&self, taint: &Taint) -> bool {
         self.key.as_ref().is_none_or(|key| *key == taint.key)
-            && self.value.as_ref().is_none_or(|value| *value == taint.value)
+            && self.value.as_ref().is_none_or(|value| value.matches(&taint.value))
             && self.effect.is_none_or(|effect| effect == taint.effect)
     }
 }
 
 impl From<&core::Toleration> for Toleration {
     fn from(toleration: &core::Toleration) -> Self {
-        let any_value = toleration.operator.as_deref() == Some("Exists");
+        let text = toleration.value.as_deref().unwrap_or_default();
+        let compared = |order| {
+            integer(text).map_or(ToleratedValue::Nothing, |bound| ToleratedValue::Compared(order, bound))
+        };
         Self {
             key: toleration.key.clone().filter(|key| !key.is_empty()),
-            value: (!any_value).then(|| toleration.value.clone().unwrap_or_default()),
+            value: match toleration.operator.as_deref().unwrap_or_default() {
+                "Exists" => None,
+                "" | "Equal" => Some(ToleratedValue::Equal(text.to_owned())),
+                "Gt" => Some(compared(Ordering::Greater)),
+                "Lt" => Some(compared(Ordering::Less)),
+                _ => Some(ToleratedValue::Nothing),
+            },
             effect: toleration.effect.as_deref().and_then(Effect::parse),
         }
     }

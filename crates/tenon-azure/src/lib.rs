@@ -7,6 +7,8 @@ mod bootstrap;
 mod catalog;
 pub mod class;
 pub mod doctor;
+#[cfg(test)]
+mod emulated;
 mod instance;
 pub mod labels;
 mod metrics;

@@ -81,7 +81,7 @@ pub struct Options {
     #[arg(long = "azure-operation-timeout", env = "AZURE_OPERATION_TIMEOUT", default_value = "20m", value_parser = duration, value_name = "DURATION")]
     pub operation_timeout: Duration,
 
-    /// The longest pause between polls of an operation that names no Retry-After
+    /// The longest pause between polls of an operation, while Azure's rate limit has reads to spare
     #[arg(long = "azure-poll-interval", env = "AZURE_POLL_INTERVAL", default_value = "5s", value_parser = duration, value_name = "DURATION")]
     pub poll_interval: Duration,
 

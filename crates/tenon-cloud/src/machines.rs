@@ -111,6 +111,9 @@ pub struct Instance {
     pub state: InstanceState,
     pub created_at: Option<Timestamp>,
     pub image_id: Option<String>,
+    /// The cloud says that the machine is running, on an OS disk that is wiped when it moves to another host. Only
+    /// `get` must fill this field.
+    pub runs_on_ephemeral_disk: bool,
     /// For the claim and its node. Only `create` must fill this field and those below.
     pub labels: Labels,
     /// For the claim, such as its class's hash.

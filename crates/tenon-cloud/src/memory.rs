@@ -214,6 +214,7 @@ impl Machines for MemoryProvider {
             state: InstanceState::Alive,
             created_at: Some(tenon_runtime::now()),
             image_id: Some("image".into()),
+            runs_on_ephemeral_disk: false,
             labels: size.labels_with(offering),
             annotations: [(REVISION.into(), state.revision.to_string())].into(),
             capacity: size.capacity.clone(),

@@ -8,6 +8,7 @@
 
 mod brake;
 mod brake_writer;
+mod breaker;
 mod cluster;
 mod controllers;
 mod events;

@@ -45,13 +45,17 @@ impl Reader {
         Ok(object.is_some())
     }
 
-    /// As [`Reader::refresh`], for every object of a kind.
-    pub async fn refresh_all<K: Indexed>(&self) -> Result<()> {
-        let kind = Kind::of::<K>();
-        match kind.api(&self.client).for_each(|object| self.store_unless_deleted(&kind, &object)).await {
+    /// As [`Reader::refresh`], for every object of a kind. Returns how many there are.
+    pub async fn refresh_all<K: Indexed>(&self) -> Result<usize> {
+        let (kind, mut count) = (Kind::of::<K>(), 0);
+        let store = |object| {
+            self.store_unless_deleted(&kind, &object);
+            count += 1;
+        };
+        match kind.api(&self.client).for_each(store).await {
             // Its CRD is not installed.
-            Err(error) if error.code() == Some(404) => Ok(()),
-            outcome => outcome,
+            Err(error) if error.code() == Some(404) => Ok(0),
+            outcome => outcome.map(|()| count),
         }
     }
 

@@ -26,6 +26,7 @@ impl KindVisitor for WatchedKinds {
     fn visit<K: Indexed>(&mut self, requirement: Requirement) {
         let need = match requirement {
             Requirement::Always => Need::Required,
+            Requirement::IfPermitted => Need::IfPermitted,
             Requirement::IfFeatureGate if !self.gates.enables_kind(&K::kind(&())) => return,
             Requirement::IfInstalled | Requirement::IfFeatureGate => Need::IfInstalled,
         };

@@ -15,7 +15,7 @@ use crate::{
     cluster::Cluster,
     controllers::{
         buffer, disruption, drift, garbage, launch, lifecycle, overlay, pause, pool, provisioning, repair,
-        reservation, static_pool, termination,
+        reservation, silent_node, static_pool, termination,
     },
     events::Recorder,
     machines::MeteredMachines,
@@ -164,6 +164,12 @@ impl Handles {
                 cluster, reader, writer, brakes, events, errors; policies: self.machines.repair_policies()
             });
             tasks.spawn(repair.run());
+        } else {
+            // Repair removes these nodes too.
+            tasks.spawn(
+                hand!(self, silent_node::Controller { cluster, reader, machines, brakes, events, errors })
+                    .run(),
+            );
         }
         if gates.node_overlay {
             tasks.spawn(hand!(self, overlay::Controller { cluster, writer, events, errors }).run());

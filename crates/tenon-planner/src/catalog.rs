@@ -21,6 +21,8 @@ pub struct Catalog {
     pub selectable_labels: BTreeMap<String, Vec<String>>,
     /// The region's price list has not been read yet, so the prices come from a built-in table.
     pub prices_are_guessed: bool,
+    /// What the kubelet of a new node is expected to declare.
+    pub node_features: crate::NodeFeatures,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -19,6 +19,7 @@ pub mod disruption;
 pub mod drain;
 pub mod drift;
 pub mod eviction;
+mod features;
 pub mod launch;
 pub mod ledger;
 pub mod overlay;
@@ -33,6 +34,7 @@ mod storage;
 
 pub use catalog::{Catalog, InstanceType, Offering, Quota, VolumeSlots};
 pub use check::{CheckedPlan, Purchase, Violation, check, checked_plan};
+pub use features::NodeFeatures;
 pub use ledger::Ledger;
 pub use plan::{Effort, MinValuesPolicy, NewNode, Options, Placement, Plan, PreferencePolicy, Unplaced};
 pub use pod::{Pod, PodShape};

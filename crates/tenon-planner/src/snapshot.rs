@@ -13,8 +13,8 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, NewNode, Pod, PodShape, Quota, Room, Storage, VolumeSlots, disruption::CapReason, launch,
-    pod::Selector,
+    Catalog, NewNode, NodeFeatures, Pod, PodShape, Quota, Room, Storage, VolumeSlots, disruption::CapReason,
+    launch, pod::Selector,
 };
 
 /// Cheap to clone: all that is large is shared.
@@ -48,6 +48,10 @@ pub struct Pool {
     pub blocked: Option<String>,
     /// What real nodes of this pool have shown, by instance type.
     pub observed: Arc<BTreeMap<String, Observed>>,
+    /// What its next node will declare.
+    pub node_features: NodeFeatures,
+    /// The CSI drivers that its nodes lack, and without which the scheduler binds no pod that uses them.
+    pub missing_drivers: BTreeSet<String>,
     /// What forbids disrupting its nodes, beyond what the objects in the snapshot say.
     pub disruption_blocks: Vec<CapReason>,
 }
@@ -114,6 +118,7 @@ pub struct Node {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub volume_slots: VolumeSlots,
+    pub features: NodeFeatures,
     /// USD an hour, if known.
     pub price: Option<f64>,
     /// The unfinished pods that are bound to the node, and the unbound ones assigned to it.
@@ -152,7 +157,15 @@ impl PodBudget {
 
 impl Pool {
     pub fn new(object: Arc<NodePool>, catalog: Arc<Catalog>) -> Self {
-        Self { object, catalog, blocked: None, observed: Arc::default(), disruption_blocks: Vec::new() }
+        Self {
+            node_features: catalog.node_features,
+            missing_drivers: BTreeSet::new(),
+            object,
+            catalog,
+            blocked: None,
+            observed: Arc::default(),
+            disruption_blocks: Vec::new(),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -176,6 +189,7 @@ impl Node {
             capacity: Resources::default(),
             allocatable: Resources::default(),
             volume_slots: VolumeSlots::new(),
+            features: NodeFeatures::default(),
             price: None,
             pods: Vec::new(),
         }
@@ -201,6 +215,8 @@ impl Node {
             capacity: new.instance_type.capacity.clone(),
             allocatable: new.instance_type.allocatable.clone(),
             volume_slots: new.instance_type.volume_slots.clone(),
+            // It may declare more, but these are certain.
+            features: new.pods.iter().fold(NodeFeatures::default(), |all, pod| all | pod.shape.node_features),
             price: new.offering.price,
             pods: new.pods.iter().map(|pod| pod.bound_to(name)).collect(),
             claim: Some(Arc::new(claim)),

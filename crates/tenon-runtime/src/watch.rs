@@ -39,6 +39,8 @@ pub enum Need {
     Required,
     /// Without its CRD there can be no such object, which is an empty listing.
     IfInstalled,
+    /// Tenon can do without the kind, so a refusal is an empty listing.
+    IfPermitted,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,13 +84,18 @@ where
         };
         let Err(failure) = outcome else { continue };
         let is_uninstalled = failure.code() == Some(404);
+        let is_forbidden = failure.code() == Some(403) && need == Need::IfPermitted;
         // 504 is also the answer to a version from the future, as after etcd was restored.
-        if matches!(failure.code(), Some(404 | 410 | 504))
+        if is_forbidden
+            || matches!(failure.code(), Some(404 | 410 | 504))
             || matches!(failure, Failure::Kube(kube::Error::SerdeError(_)))
         {
             watch.version = None;
         }
-        let is_empty = is_uninstalled && need == Need::IfInstalled;
+        if is_forbidden && watch.failures == 0 {
+            tracing::warn!(kind, "not allowed to watch, so doing without; apply the roles of this release");
+        }
+        let is_empty = is_forbidden || (is_uninstalled && need == Need::IfInstalled);
         if is_empty {
             [Event::ListBegan, Event::ListEnded].into_iter().for_each(&mut watch.handle);
         } else if watch.failures.is_multiple_of(FAILURES_PER_LOG_LINE) && failure.code() != Some(410) {

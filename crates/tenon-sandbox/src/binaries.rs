@@ -122,7 +122,7 @@ async fn download_releases(bin: &Path) -> Result<()> {
     };
     install_crypto();
     let timeout = Duration::from_secs(60);
-    let http = reqwest::Client::builder().connect_timeout(timeout).read_timeout(timeout).build()?;
+    let http = reqwest::Client::builder().no_gzip().connect_timeout(timeout).read_timeout(timeout).build()?;
     fs::create_dir_all(bin)?;
     for name in ["kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl", "kubeadm"] {
         let url = format!("{KUBERNETES_RELEASE}/bin/linux/{arch}/{name}");

@@ -63,6 +63,8 @@ pub enum Fault {
     },
     /// Delete a VM, as a person in the portal would
     DeleteVm { vm: String },
+    /// Move a VM with an ephemeral OS disk to another host, where it boots afresh with its first payload
+    ReprovisionVm { vm: String },
     /// Mark a running VM as Failed, as a failed later update does
     FailVmUpdate { vm: String },
     /// Create a resource that Tenon did not create. A VM gets a NIC and a disk of the same name
@@ -80,6 +82,8 @@ pub enum Fault {
         #[arg(value_name = "KEY=VALUE", value_parser = parse_tag)]
         tags: Vec<(String, String)>,
     },
+    /// Refuse new VMs of any other size, as an Azure Policy that denies does; with none, stop
+    SizePolicy { sizes: Vec<String> },
     /// Delete a backend pool from the load balancers
     DeleteLbPool { pool: String },
     /// Set how long a NIC stays reserved after its VM was refused or deleted
@@ -93,6 +97,10 @@ pub enum Fault {
     ExpireTokens,
     /// Set the role of the controller's Azure identity
     AzureRole { role: Role },
+    /// Take actions out of that role, as if it had been granted on too few scopes; with none, put them back
+    Withhold { actions: Vec<Action> },
+    /// Deny every write to the resource group, as AKS's lockdown does
+    LockGroup { state: Switch },
     /// Set the time from a VM's start to its bootstrap script
     BootDelay {
         #[arg(value_parser = parse_duration)]
@@ -234,6 +242,14 @@ pub enum Role {
     Contributor,
     Reader,
     None,
+}
+
+/// What a role on the resource group alone does not allow, where the resource is in another group.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum Action {
+    ReadVnet,
+    JoinSubnet,
+    AssignIdentity,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]

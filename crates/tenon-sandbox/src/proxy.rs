@@ -49,7 +49,7 @@ impl Proxy {
         let proxy = Arc::new(Self {
             url: format!("http://{}", listener.local_addr()?),
             upstream: access.url(),
-            http: reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build()?,
+            http: reqwest::Client::builder().no_proxy().no_gzip().tls_certs_only([ca]).build()?,
             tripwire,
             supervisor,
             chaos: Mutex::new((0.0, fastrand::Rng::with_seed(0))),

@@ -75,6 +75,7 @@ impl User {
             Action::Azure(fault) => self.inject(fault),
             Action::DeleteVm(Target::Named(vm)) => self.inject(AzureFault::DeleteVm { vm }),
             Action::EvictSpot(Target::Named(vm)) => self.inject(AzureFault::EvictSpot { vm, policy: None }),
+            Action::Reprovision(Target::Named(vm)) => self.reprovision(vm),
             Action::Pause(pause) => {
                 let (world, client) = (self.world.clone(), server::client(&self.world, None));
                 tokio::spawn(async move {
@@ -109,6 +110,21 @@ impl User {
     fn inject(&self, fault: AzureFault) {
         if let Err(error) = self.azure.emulator.inject(fault) {
             self.world.with(|world| world.trace.note(format!("no effect: {error}")));
+        }
+    }
+
+    /// It spares a node that is still starting, whose end is a matter of `--initialization-timeout`.
+    fn reprovision(&self, vm: String) {
+        let is_initialized = self.world.with(|world| {
+            let claim = vm.strip_prefix("tenon-").and_then(|name| world.store.get(Kind::NodeClaim, name));
+            claim.is_some_and(|claim| claim.true_since("Initialized").is_some())
+        });
+        if is_initialized && self.azure.emulator.inject(AzureFault::ReprovisionVm { vm: vm.clone() }).is_ok()
+        {
+            self.world.with(|world| {
+                world.trace.reach("an ephemeral OS disk was wiped");
+                world.auditor.saw_wipe(vm);
+            });
         }
     }
 

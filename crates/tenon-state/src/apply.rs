@@ -7,7 +7,7 @@ use k8s_openapi::{
         apps::v1::{DaemonSet, Deployment},
         core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
         policy::v1::PodDisruptionBudget,
-        storage::v1::{CSINode, StorageClass, VolumeAttachment},
+        storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
@@ -19,6 +19,7 @@ use tenon_api::{
 use tenon_planner::{PodBudget, pod};
 
 use crate::{
+    abilities,
     buffer::Buffer,
     change::{Change, Transition},
     index::{Applied, ClaimEntry, DeploymentInfo, Index, Indexed},
@@ -68,6 +69,7 @@ impl Indexed for NodePool {
             )
         }
         if pool.as_ref().map(declared) != index.pool(key).map(|pool| declared(pool)) {
+            index.departed.remove(key);
             index.changed(Change::PoolSpec(key.to_owned()));
         }
         index
@@ -129,6 +131,7 @@ impl Indexed for Node {
             {
                 index.observed.remember(pool.to_owned(), observation);
             }
+            abilities::remember(index, old);
             index.node_changed(key);
             index.nominations.remove(key);
             index.pods.forget_node(key);
@@ -189,6 +192,8 @@ impl Indexed for DaemonSet {
         let daemon_set = object.map(|object| index.shapes.daemon_set(&object)).transpose()?;
         if put(&mut index.daemon_sets, key, daemon_set) {
             index.observed.forget_daemon_set(key);
+            // It may be a driver's, or a sign of an upgrade.
+            index.departed.clear();
             index.changed(Change::DaemonSets);
         }
         Ok(())
@@ -286,13 +291,25 @@ impl Indexed for CSINode {
     fn store(index: &mut Index, key: &str, node: Option<Self>) -> Applied {
         match node {
             Some(node) => {
-                let limits = node.spec.drivers.into_iter().filter_map(|driver| {
-                    Some((driver.name, u32::try_from(driver.allocatable?.count?).ok()?))
+                let limits = node.spec.drivers.into_iter().map(|driver| {
+                    (driver.name, driver.allocatable.and_then(|it| u32::try_from(it.count?).ok()))
                 });
-                index.volume_slots.insert(key.to_owned(), limits.collect())
+                index.csi_drivers.insert(key.to_owned(), limits.collect())
             }
-            None => index.volume_slots.remove(key),
+            None => index.csi_drivers.remove(key),
         };
+        index.changed(Change::Other);
+        Ok(())
+    }
+}
+
+impl Indexed for CSIDriver {
+    fn store(index: &mut Index, key: &str, driver: Option<Self>) -> Applied {
+        if driver.is_some_and(|driver| driver.spec.prevent_pod_scheduling_if_missing == Some(true)) {
+            index.required_drivers.insert(key.to_owned());
+        } else {
+            index.required_drivers.remove(key);
+        }
         index.changed(Change::Other);
         Ok(())
     }

@@ -15,7 +15,7 @@ use tenon_api::{
     PoolSelector, QuantityError, names::annotation,
 };
 use tenon_planner::{
-    DaemonSet, Pod, PodBudget, Room, Storage, VolumeSlots,
+    DaemonSet, Pod, PodBudget, Room, Storage,
     pod::{Phase, Shapes},
 };
 
@@ -23,7 +23,7 @@ use crate::{
     buffer::{Buffer, BufferPods, Unresolved},
     change::{Change, Transition},
     node::NodeInfo,
-    observed::ObservedNodes,
+    observed::{Abilities, ObservedNodes},
     overlays::Overlays,
     pods::Pods,
 };
@@ -71,7 +71,12 @@ pub struct Index {
     pub(crate) overlays: Overlays,
     pub(crate) buffers: BTreeMap<String, Buffer>,
     pub(crate) storage: Arc<Storage>,
-    pub(crate) volume_slots: HashMap<String, VolumeSlots>,
+    /// By node: the CSI drivers that have registered, each with its attach limit if it has one.
+    pub(crate) csi_drivers: HashMap<String, BTreeMap<String, Option<u32>>>,
+    /// The CSI drivers with `preventPodSchedulingIfMissing`.
+    pub(crate) required_drivers: BTreeSet<String>,
+    /// By pool: its last node to go.
+    pub(crate) departed: HashMap<String, Abilities>,
     /// The node and PersistentVolume of each VolumeAttachment.
     pub(crate) attachments: BTreeMap<String, (String, String)>,
     pub(crate) namespaces: Arc<BTreeMap<String, Labels>>,

@@ -11,6 +11,8 @@ pub enum Requirement {
     Always,
     /// Without its CRD there is no such object.
     IfInstalled,
+    /// The roles of earlier releases do not allow reading it, and Tenon then does without.
+    IfPermitted,
     /// If it is installed, and the feature gate of the kind's name is on.
     IfFeatureGate,
 }
@@ -20,7 +22,7 @@ pub trait KindVisitor {
 }
 
 pub fn for_each_kind(visitor: &mut impl KindVisitor) {
-    use Requirement::{Always, IfFeatureGate, IfInstalled};
+    use Requirement::{Always, IfFeatureGate, IfInstalled, IfPermitted};
     visitor.visit::<core::Node>(Always);
     visitor.visit::<NodePool>(Always);
     visitor.visit::<NodeClaim>(Always);
@@ -34,6 +36,7 @@ pub fn for_each_kind(visitor: &mut impl KindVisitor) {
     visitor.visit::<core::PersistentVolumeClaim>(Always);
     visitor.visit::<core::PersistentVolume>(Always);
     visitor.visit::<storage::StorageClass>(Always);
+    visitor.visit::<storage::CSIDriver>(IfPermitted);
     visitor.visit::<storage::CSINode>(Always);
     visitor.visit::<storage::VolumeAttachment>(Always);
     visitor.visit::<apps::Deployment>(Always);

@@ -6,6 +6,7 @@
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
+mod abilities;
 mod apply;
 mod assignment;
 mod buffer;
@@ -23,6 +24,8 @@ mod snapshot;
 pub mod surge;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_placement;
 
 pub use assignment::{Assignments, BINDING_TIMEOUT, has_waited};
 pub use buffer::{Buffer, BufferPods, Unresolved};

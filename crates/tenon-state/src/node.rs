@@ -8,6 +8,7 @@ use tenon_api::{
     Labels, QuantityError, Resources, Taint,
     names::{self, annotation},
 };
+use tenon_planner::NodeFeatures;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeInfo {
@@ -23,6 +24,7 @@ pub struct NodeInfo {
     pub do_not_disrupt: bool,
     pub capacity: Resources,
     pub allocatable: Resources,
+    pub features: NodeFeatures,
     pub conditions: Vec<NodeCondition>,
     pub created_at: Option<Timestamp>,
     pub deleted_at: Option<Timestamp>,
@@ -62,6 +64,7 @@ impl TryFrom<Node> for NodeInfo {
             do_not_disrupt: protection.is_some_and(|value| value == "true"),
             capacity: Resources::parse(status.capacity.as_ref())?,
             allocatable: Resources::parse(status.allocatable.as_ref())?,
+            features: NodeFeatures::named(status.declared_features.as_deref().unwrap_or_default()),
             conditions: conditions.collect(),
             created_at: metadata.creation_timestamp.map(|time| time.0),
             deleted_at: metadata.deletion_timestamp.map(|time| time.0),

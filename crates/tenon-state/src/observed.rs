@@ -1,12 +1,14 @@
 //! Where real nodes differ from the catalog's predictions, so that a size that is too small is not bought twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
 
 use tenon_api::{
     NodeClaim, Resources,
     names::{condition, label},
 };
-use tenon_planner::{Catalog, DaemonSet, Observed, PodShape};
+use tenon_planner::{Catalog, DaemonSet, NodeFeatures, Observed, PodShape};
 
 use crate::node::NodeInfo;
 
@@ -43,6 +45,15 @@ impl Observation {
             observed: Observed { allocatable: node.allocatable.clone(), daemon_sets },
         })
     }
+}
+
+/// What one initialized node showed about its kubelet and its CSI drivers.
+#[derive(Clone, Debug)]
+pub(crate) struct Abilities {
+    pub joined_at: Option<Timestamp>,
+    pub seen_at: Timestamp,
+    pub features: NodeFeatures,
+    pub missing_drivers: BTreeSet<String>,
 }
 
 /// The observations of nodes that are gone, by pool and size.

@@ -11,13 +11,17 @@ use tenon_api::{
 use tenon_planner::{Catalog, Node, Stage, launch};
 
 use crate::{
+    abilities,
     assignment::Assignments,
     index::{ClaimEntry, Index},
     node::NodeInfo,
 };
 
 /// A node as its Node object describes it.
-pub(crate) fn from_node(index: &Index, info: &NodeInfo) -> Node {
+pub(crate) fn from_node(index: &Index, info: &NodeInfo, now: Timestamp) -> Node {
+    let registered = index.csi_drivers.get(&info.name).into_iter().flatten();
+    let limits = registered.filter_map(|(driver, limit)| Some((driver.clone(), (*limit)?)));
+    let missing = abilities::missing_drivers(index, info, now).map(|driver| (driver.clone(), 0));
     let stage = if info.deleted_at.is_some() { Stage::Leaving } else { Stage::Running };
     let mut node = Node {
         ready: info.is_ready(),
@@ -29,7 +33,8 @@ pub(crate) fn from_node(index: &Index, info: &NodeInfo) -> Node {
         taints: info.taints.clone(),
         capacity: info.capacity.clone(),
         allocatable: info.allocatable.clone(),
-        volume_slots: index.volume_slots.get(&info.name).cloned().unwrap_or_default(),
+        volume_slots: limits.chain(missing).collect(),
+        features: info.features,
         pods: index.pods_on(&info.name).cloned().collect(),
         ..Node::new(info.name.clone(), stage)
     };
@@ -53,7 +58,7 @@ pub(crate) fn from_claim(
 ) -> Node {
     let ClaimEntry { object: claim, plan } = entry;
     let mut node = match info {
-        Some(info) => from_node(index, info),
+        Some(info) => from_node(index, info, now),
         None => Node::new(claim.name().to_owned(), Stage::Planned),
     };
     node.stage = index.phase(claim).into();

@@ -13,8 +13,8 @@ use tenon_planner::{
 };
 
 use crate::{
-    assignment::Assignments, index::Index, inputs::SnapshotInputs, observed::Observation, planner_node,
-    rollout_copy, surge,
+    abilities, assignment::Assignments, index::Index, inputs::SnapshotInputs, observed::Observation,
+    planner_node, rollout_copy, surge,
 };
 
 /// The pending pods are those that the scheduler could not place and those that must move off leaving nodes,
@@ -24,19 +24,25 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
     let mut pending: Vec<_> = index.unbound_pods().filter(|pod| pod.is_provisionable()).cloned().collect();
     let (mut nodes, mut claimed) = (Vec::new(), BTreeSet::new());
     let mut catalogs = HashMap::new();
+    let pools = index.pools().filter(|pool| inputs.manages(pool.class()));
+    let pools: Vec<_> = pools.map(|pool| planner_pool(index, pool, inputs, now)).collect();
     for entry in index.claims.values().filter(|entry| inputs.manages(entry.object.class())) {
         let class = entry.object.class();
         let catalog = catalogs.entry(class).or_insert_with(|| inputs.catalog(class).unwrap_or_default());
         let info = index.node_of(&entry.object);
         claimed.extend(info.map(|info| &info.name));
-        let node = planner_node::from_claim(index, entry, info, catalog, &mut assignments, now);
+        let mut node = planner_node::from_claim(index, entry, info, catalog, &mut assignments, now);
+        if node.stage.is_starting() {
+            let pool = pools.iter().find(|pool| Some(pool.name()) == node.pool());
+            node.features = node.features | pool.map_or(catalog.node_features, |pool| pool.node_features);
+        }
         if node.stage == Stage::Leaving {
             pending.extend(node.pods.iter().filter(|pod| will_move(index, pod, now)).map(Pod::as_successor));
         }
         nodes.push(Arc::new(node));
     }
     let foreign = index.nodes().filter(|info| !claimed.contains(&info.name));
-    nodes.extend(foreign.map(|info| Arc::new(planner_node::from_node(index, info))));
+    nodes.extend(foreign.map(|info| Arc::new(planner_node::from_node(index, info, now))));
     pending.retain(|pod| !assignments.pods.contains(&pod.uid));
     add_preemptors(index, &mut nodes, &assignments);
 
@@ -45,9 +51,8 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         inputs.is_in_scope(pod, index.namespace_labels(&pod.shape.namespace).unwrap_or(&no_labels))
     };
     pending.retain(is_in_scope);
-    let pools = index.pools().filter(|pool| inputs.manages(pool.class()));
     let mut snapshot = Snapshot {
-        pools: pools.map(|pool| planner_pool(index, pool, inputs, now)).collect(),
+        pools,
         nodes,
         pending,
         spare: index
@@ -126,7 +131,15 @@ fn planner_pool(index: &Index, object: &Arc<NodePool>, inputs: &dyn SnapshotInpu
     let observed = Arc::new(index.observed.corrections(name, live, &catalog));
     let mut disruption_blocks = unreadable_objects(index, object);
     disruption_blocks.extend(backing_off.map(|cause| CapReason::BackingOff { pool: name.to_owned(), cause }));
-    Pool { blocked, observed, disruption_blocks, ..Pool::new(rollout_copy::restored(index, object), catalog) }
+    let (node_features, missing_drivers) = abilities::of_next_node(index, name, &catalog, now);
+    Pool {
+        blocked,
+        observed,
+        node_features,
+        missing_drivers,
+        disruption_blocks,
+        ..Pool::new(rollout_copy::restored(index, object), catalog)
+    }
 }
 
 /// A pool or a policy that cannot be read blocks disruption, since it may forbid it.

@@ -15,16 +15,16 @@ impl SnapshotInputs for OneCatalog {
     }
 }
 
-fn apply<K: Indexed>(index: &mut Index, object: Value) {
+pub(crate) fn apply<K: Indexed>(index: &mut Index, object: Value) {
     index.apply(serde_json::from_value::<K>(object).unwrap()).unwrap();
 }
 
 /// So many seconds after the pods were created and the claims initialized.
-fn at(seconds: u8) -> jiff::Timestamp {
+pub(crate) fn at(seconds: u8) -> jiff::Timestamp {
     format!("2026-01-01T00:00:{seconds:02}Z").parse().unwrap()
 }
 
-fn snapshot(index: &Index) -> Snapshot {
+pub(crate) fn snapshot(index: &Index) -> Snapshot {
     let size = InstanceType {
         name: "small".into(),
         allocatable: Resources::new(2000, 0, 10),
@@ -34,7 +34,7 @@ fn snapshot(index: &Index) -> Snapshot {
     crate::snapshot(index, &OneCatalog(Arc::new(Catalog::new([size]))), at(1))
 }
 
-fn pod(name: &str, node: Option<&str>) -> Value {
+pub(crate) fn pod(name: &str, node: Option<&str>) -> Value {
     json!({
         "metadata": {"name": name, "namespace": "default", "uid": name,
             "creationTimestamp": "2026-01-01T00:00:00Z", "ownerReferences": [
@@ -45,7 +45,7 @@ fn pod(name: &str, node: Option<&str>) -> Value {
     })
 }
 
-fn claim(name: &str, plan: Value) -> Value {
+pub(crate) fn claim(name: &str, plan: Value) -> Value {
     json!({
         "metadata": {"name": name, "uid": name, "resourceVersion": "5",
             "labels": {"karpenter.sh/nodepool": "pool", "node.kubernetes.io/instance-type": "small"},
@@ -55,7 +55,7 @@ fn claim(name: &str, plan: Value) -> Value {
 }
 
 /// Adds an initialized claim, predicted to have 2 CPUs, and its Node.
-fn run(index: &mut Index, mut claim: Value, real_cpu: &str) {
+pub(crate) fn run(index: &mut Index, mut claim: Value, real_cpu: &str) {
     let name = claim["metadata"]["name"].as_str().unwrap().to_owned();
     claim["status"] = json!({
         "providerID": format!("cloud://{name}"), "allocatable": {"cpu": "2", "pods": "10"},

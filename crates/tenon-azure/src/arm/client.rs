@@ -41,7 +41,7 @@ pub(crate) struct Arm {
     endpoint: Url,
     transport: Arc<dyn Transport>,
     credential: Credential,
-    throttle: Throttle,
+    pub(super) throttle: Throttle,
     in_flight: Semaphore,
     gate: WriteGate,
     metrics: Metrics,
@@ -146,14 +146,41 @@ impl Arm {
         Err(ArmError::Unanswered("the listing does not end".into()))
     }
 
-    /// Reads from outside Resource Manager, with no token and no retry.
-    pub async fn get_anonymously<T: DeserializeOwned>(&self, url: Url) -> Result<T, ArmError> {
-        let reply = self.exchange(Request::get(url.as_str()).body(Bytes::new())).await?;
-        if reply.status == 200 {
-            reply.json()
-        } else {
-            Err(ArmError::Refused(Refusal::from_reply(reply.status, &reply.body)))
+    /// Reads from outside Resource Manager, with no token. A request that gets no answer is sent again only if the
+    /// host `has_answered` before: behind a firewall, each try would take a whole timeout.
+    pub async fn get_anonymously<T: DeserializeOwned>(
+        &self,
+        url: &Url,
+        has_answered: bool,
+    ) -> Result<T, ArmError> {
+        let mut attempt = 0;
+        loop {
+            let (error, retry_after) =
+                match self.exchange(Request::get(url.as_str()).body(Bytes::new())).await {
+                    Ok(reply) if reply.status == 200 => return reply.json(),
+                    Ok(reply) => {
+                        let error = ArmError::Refused(Refusal::from_reply(reply.status, &reply.body));
+                        if !matches!(reply.status, 408 | 429 | 500..) {
+                            return Err(error);
+                        }
+                        (error, reply.retry_after())
+                    }
+                    Err(error) if has_answered => (error, None),
+                    Err(error) => return Err(error),
+                };
+            let wait = retry_after.unwrap_or_else(|| RETRY.jittered(attempt, fastrand::f64()));
+            self.before_retry(&mut attempt, error, wait).await?;
         }
+    }
+
+    /// Waits, or gives up with `error`.
+    async fn before_retry(&self, attempt: &mut u32, error: ArmError, wait: Duration) -> Result<(), ArmError> {
+        *attempt += 1;
+        if *attempt == ATTEMPTS || wait > self.options.request_timeout {
+            return Err(error);
+        }
+        tokio::time::sleep(wait).await;
+        Ok(())
     }
 
     pub async fn put(&self, path: &str, body: &Value, write: Write) -> Result<Operation, ArmError> {
@@ -231,11 +258,7 @@ impl Arm {
                 Ok(reply) if (200..300).contains(&reply.status) => return Ok(reply),
                 Ok(reply) => self.after_refusal(&method, &reply, backoff)?,
             };
-            attempt += 1;
-            if attempt == ATTEMPTS || wait > self.options.request_timeout {
-                return Err(error);
-            }
-            tokio::time::sleep(wait).await;
+            self.before_retry(&mut attempt, error, wait).await?;
         }
     }
 
@@ -256,11 +279,15 @@ impl Arm {
         let wait = reply.retry_after().unwrap_or(backoff);
         match reply.status {
             429 => {
-                // These two concern one resource; anything else, the subscription.
-                if !matches!(
-                    refusal.code.as_str(),
-                    "RetryableErrorDueToAnotherOperation" | "OperationNotAllowed"
-                ) {
+                // These two concern one resource; anything else, the subscription. Network nests the first in a
+                // `RetryableError`.
+                let concerns_one = |cause: &Refusal| {
+                    matches!(
+                        cause.code.as_str(),
+                        "RetryableErrorDueToAnotherOperation" | "OperationNotAllowed"
+                    )
+                };
+                if !refusal.causes().any(concerns_one) {
                     self.throttle.hold(method, wait);
                 }
                 Ok((ArmError::Throttled(wait), wait))
@@ -308,11 +335,12 @@ fn resource_type(path: &str) -> &str {
 
 fn api_version(path: &str) -> &'static str {
     match resource_type(path).to_ascii_lowercase().as_str() {
+        // These can follow the ID of any provider's resource.
+        "permissions" | "denyassignments" => "2022-04-01",
         _ if is_network(path) => "2024-03-01",
         "skus" => "2021-07-01",
         // Galleries have API versions of their own, which the marketplace does not know.
         "images" | "versions" if super::segment(path, "publishers").is_none() => "2023-07-03",
-        "permissions" => "2022-04-01",
         "disks" | "diskencryptionsets" => "2024-03-02",
         _ => "2024-07-01",
     }

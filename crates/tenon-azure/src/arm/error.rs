@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::Value;
 use tenon_cloud::CloudError;
 use tenon_runtime::Blocked;
 
@@ -69,6 +70,9 @@ pub struct Refusal {
     pub message: String,
     #[serde(default)]
     details: Option<Vec<Refusal>>,
+    /// Its shape depends on the code.
+    #[serde(default, rename = "additionalInfo")]
+    additional_info: Box<Value>,
 }
 
 impl Refusal {
@@ -96,6 +100,14 @@ impl Refusal {
     /// After a 5xx, the request may or may not have been carried out.
     pub fn is_server_error(&self) -> bool {
         matches!(self.status, Some(500..))
+    }
+
+    /// The expressions that Azure Policy evaluated, if it is what refused.
+    pub fn policy_expressions(&self) -> impl Iterator<Item = &Value> {
+        let violations = self.additional_info.as_array().into_iter().flatten();
+        violations
+            .filter_map(|it| it["info"]["evaluationDetails"]["evaluatedExpressions"].as_array())
+            .flatten()
     }
 
     /// This error, then those nested in it: the cause is sometimes wrapped in a generic code.

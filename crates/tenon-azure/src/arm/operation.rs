@@ -12,7 +12,8 @@ use super::{Arm, ArmError, Refusal, client::Reply, follow};
 /// A write that Azure has accepted. Dropping it leaves the write running.
 pub(crate) struct Operation {
     monitor: Option<(Monitor, Url)>,
-    retry_after: Option<Duration>,
+    /// When Azure asked to be polled.
+    due: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ enum Monitor {
 
 impl Operation {
     pub(super) fn done() -> Self {
-        Self { monitor: None, retry_after: None }
+        Self { monitor: None, due: Instant::now() }
     }
 
     pub(super) fn started(reply: &Reply, resource: Url) -> Result<Self, ArmError> {
@@ -37,20 +38,25 @@ impl Operation {
             (None, None) if Monitor::Resource.is_done(reply)? => None,
             (None, None) => Some((Monitor::Resource, resource)),
         };
-        Ok(Self { monitor, retry_after: reply.retry_after() })
+        Ok(Self { monitor, due: next_poll(reply) })
     }
 
     /// Waits for the end. A failure comes back as the same kind of error as an immediate refusal.
+    ///
+    /// Azure asks for 10 s before the first poll and 35 s before each later one, however soon the operation will end,
+    /// and yet allows 15 polls a minute. So polls come sooner than that, unless other reads would wait for them.
     pub async fn finish(self, arm: &Arm) -> Result<(), ArmError> {
-        let Some((monitor, url)) = self.monitor else { return Ok(()) };
-        let mut backoff = PollBackoff::new(arm);
-        let mut retry_after = self.retry_after;
+        let Self { monitor: Some((monitor, url)), mut due } = self else { return Ok(()) };
+        let (mut backoff, mut throttled_for) = (PollBackoff::new(arm), None);
         loop {
-            backoff.wait(retry_after).await?;
-            retry_after = match arm.read(url.clone()).await {
+            backoff.wait(throttled_for.take()).await?;
+            if Instant::now() < due && !arm.throttle.has_spare_reads() {
+                continue;
+            }
+            match arm.read(url.clone()).await {
                 Ok(reply) if monitor.is_done(&reply)? => return Ok(()),
-                Ok(reply) => reply.retry_after(),
-                Err(ArmError::Throttled(wait)) => Some(wait),
+                Ok(reply) => due = next_poll(&reply),
+                Err(ArmError::Throttled(wait)) => throttled_for = Some(wait),
                 Err(ArmError::Refused(refusal)) if !refusal.is_server_error() => {
                     return Err(match monitor {
                         Monitor::Location => ArmError::Refused(refusal),
@@ -58,10 +64,14 @@ impl Operation {
                         _ => ArmError::Unanswered(format!("cannot poll the operation: {refusal}")),
                     });
                 }
-                Err(_) => None,
-            };
+                Err(_) => {}
+            }
         }
     }
+}
+
+fn next_poll(reply: &Reply) -> Instant {
+    Instant::now() + reply.retry_after().unwrap_or_default()
 }
 
 impl Monitor {

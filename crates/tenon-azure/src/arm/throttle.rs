@@ -49,6 +49,11 @@ impl Throttle {
         self.subscription(method).held_for()
     }
 
+    /// Whether half of the burst of reads is left.
+    pub fn has_spare_reads(&self) -> bool {
+        self.reads.tokens(&self.reads.state.lock(), Instant::now()) >= self.reads.size / 2.0
+    }
+
     fn subscription(&self, method: &Method) -> &Bucket {
         match *method {
             Method::GET => &self.reads,
@@ -92,8 +97,7 @@ impl Bucket {
         if now < state.held_until {
             return Some(state.held_until - now);
         }
-        let refill = (now - state.counted_at).as_secs_f64() * self.per_second;
-        state.tokens = (state.tokens + refill).min(self.size);
+        state.tokens = self.tokens(&state, now);
         state.counted_at = now;
         if state.tokens < 1.0 {
             // A rounding error must not leave a wait of zero, in which no token would come.
@@ -101,6 +105,10 @@ impl Bucket {
         }
         state.tokens -= 1.0;
         None
+    }
+
+    fn tokens(&self, state: &State, now: Instant) -> f64 {
+        (state.tokens + (now - state.counted_at).as_secs_f64() * self.per_second).min(self.size)
     }
 
     fn held_for(&self) -> Duration {

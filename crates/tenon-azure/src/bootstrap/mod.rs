@@ -29,7 +29,7 @@ pub(crate) use self::{
     cluster::ApiServer,
     failure::ScriptFailure,
     secret::{secret_name, template_secrets},
-    token::Tokens,
+    token::{Tokens, groups as token_groups},
 };
 use crate::class::{AzureNodeClassSpec, BootstrapMode, Delivery};
 

@@ -90,7 +90,8 @@ impl Tokens {
     }
 }
 
-fn groups(class: &AzureNodeClassSpec) -> String {
+/// The groups that a token is in beside system:bootstrappers, with commas between them.
+pub(crate) fn groups(class: &AzureNodeClassSpec) -> String {
     match &class.bootstrap.custom {
         Some(custom) if !custom.token_groups.is_empty() => custom.token_groups.join(","),
         // AKS grants the join to system:bootstrappers, which every token is in.

@@ -42,6 +42,7 @@ impl<'a> Builder<'a> {
     /// Each size comes with whether it may still be launched.
     pub fn catalog<'s>(mut self, sizes: impl Iterator<Item = (&'s Sku, bool)>) -> Catalog {
         let mut catalog = Catalog::new(sizes.filter_map(|(sku, listed)| self.instance_type(sku, listed)));
+        catalog.node_features = self.inputs.node_features;
         catalog.label_keys.extend(labels::DECIDED.map(String::from));
         catalog.selectable_labels.insert(labels::MODE.into(), vec!["user".into(), "system".into()]);
         catalog
@@ -54,6 +55,8 @@ impl<'a> Builder<'a> {
             return None;
         }
         let image = self.inputs.image_for(sku)?;
+        // The size stays in the catalog, so that a node which already has it keeps its price.
+        let listed = listed && self.inputs.gpus.admits(sku, &name);
         let mut labels = size_labels(sku, &name);
         labels.insert(label::ARCH.into(), image.architecture.as_str().into());
         labels.insert(label::REGION.into(), self.location.into());

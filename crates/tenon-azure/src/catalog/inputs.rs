@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 
 use tenon_api::{Labels, Quantity, Resources, names::resource};
+use tenon_planner::NodeFeatures;
 
-use super::sku::{Placement, Sku};
+use super::{
+    gpus::GpuSupport,
+    sku::{Placement, Sku},
+};
 use crate::{
     bootstrap,
     class::{Architecture, AzureNodeClassSpec, OsDiskType, ResolvedImage},
@@ -30,6 +34,8 @@ pub struct CatalogInputs {
     pub(crate) trusted_launch: bool,
     pub(crate) artifact_streaming: bool,
     pub(crate) local_dns: bool,
+    pub(crate) gpus: GpuSupport,
+    pub(crate) node_features: NodeFeatures,
     pub(crate) max_pods: i64,
     pub(crate) kube_reserved: BTreeMap<String, i64>,
     pub(crate) system_reserved: BTreeMap<String, i64>,
@@ -67,6 +73,8 @@ impl CatalogInputs {
             trusted_launch: spec.trusted_launch().is_some(),
             artifact_streaming: spec.streams_artifacts(),
             local_dns: spec.active_local_dns().is_some(),
+            gpus: GpuSupport::of(spec),
+            node_features: NodeFeatures::of_kubelet(|_| true),
             max_pods: spec.pods_per_node().into(),
             kube_reserved: BTreeMap::new(),
             system_reserved: BTreeMap::new(),

@@ -1,6 +1,7 @@
 //! What Azure sells, at what price, and how much of it the subscription may have.
 
 mod build;
+mod gpus;
 mod inputs;
 mod live;
 mod prices;

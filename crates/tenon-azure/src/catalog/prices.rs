@@ -58,8 +58,8 @@ impl Prices {
             .append_pair("api-version", "2023-01-01-preview")
             .append_pair("$filter", &filter);
         let mut prices = Self::default();
-        for _ in 0..MOST_PAGES {
-            let page: Page = arm.get_anonymously(url.clone()).await?;
+        for pages_read in 0..MOST_PAGES {
+            let page: Page = arm.get_anonymously(&url, pages_read > 0).await?;
             page.items.iter().for_each(|item| prices.add(item.get()));
             match page.next_page_link.filter(|link| !link.is_empty()) {
                 Some(link) => url = crate::arm::follow(&url, &link)?,

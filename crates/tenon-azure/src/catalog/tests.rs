@@ -190,3 +190,34 @@ fn ultra_disks_narrow_a_class_to_the_zones_that_have_them() {
     let catalog = catalog(&[item], &inputs(json!({"ultraSSDEnabled": true})));
     assert_eq!(available(&catalog.instance_types()[0]), ["eastus-2 on-demand"]);
 }
+
+#[test]
+fn on_aks_a_gpu_size_is_launched_only_where_the_image_can_drive_it() {
+    let gpus = [
+        ("NC4as_T4_v3", "x64"),
+        ("NV12s_v3", "x64"),
+        ("NC36ds_xl_RTXPRO6000BSE_v6", "x64"),
+        ("ND96isr_MI300X_v5", "x64"),
+        ("ND128isr_NDR_GB200_v6", "Arm64"),
+        ("NV8as_v4", "x64"),
+        ("NG8ads_V620_v1", "x64"),
+    ];
+    let items = gpus.map(|(name, arch)| {
+        item(&format!("Standard_{name}"), &[("GPUs", "1"), ("CpuArchitectureType", arch)])
+    });
+    for (mode, family, driver, launched) in [
+        ("Kubeadm", "Ubuntu", "Driver", &[0, 1, 2, 3, 4, 5, 6][..]),
+        ("AKS", "Ubuntu", "Driver", &[0, 1, 2]),
+        ("AKS", "Ubuntu", "None", &[0, 1, 2, 3, 4]),
+        ("AKS", "AzureLinux", "Driver", &[0]),
+        ("AKS", "AzureLinux", "None", &[0]),
+    ] {
+        let spec = json!({"bootstrap": {"mode": mode}, "imageFamily": family, "gpu": {"mode": driver}});
+        let catalog =
+            catalog(&items, &CatalogInputs::from_class(&serde_json::from_value(spec).unwrap()).unwrap());
+        // Every size stays listed, so that a node which already has it keeps its price.
+        let size = |at: &usize| catalog.get(&format!("Standard_{}", gpus[*at].0)).unwrap();
+        let found: Vec<_> = (0..gpus.len()).filter(|at| !available(size(at)).is_empty()).collect();
+        assert_eq!(found, launched, "{mode} {family} {driver}");
+    }
+}

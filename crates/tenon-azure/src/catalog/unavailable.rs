@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
 use tenon_api::{
     Choice,
     names::{NO_ZONE, SPOT},
@@ -24,6 +25,8 @@ pub(crate) struct UnavailableOfferings {
 enum Sizes {
     All,
     Named(String),
+    /// All but those that a policy allows, in any case of letters.
+    Except(Vec<String>),
     /// If Azure has no capacity or quota for a size, it has none for the larger sizes of the family either.
     AtLeast {
         family: String,
@@ -83,6 +86,7 @@ impl UnavailableOfferings {
         let size = match &self.sizes {
             Sizes::All => true,
             Sizes::Named(name) => sku.name == *name,
+            Sizes::Except(allowed) => !allowed.iter().any(|name| name.eq_ignore_ascii_case(&sku.name)),
             Sizes::AtLeast { family, vcpus } => sku.family == *family && sku.vcpus >= *vcpus,
         };
         size && self.capacity_type.as_ref().is_none_or(|only| offering.capacity_type() == only)
@@ -133,6 +137,10 @@ fn reaction_to_cause(cause: &Refusal, sku: &Sku, choice: &Choice, options: &Opti
             return Reaction::Exhausted;
         }
         "SubnetIsFull" => return Reaction::Exhausted,
+        "RequestDisallowedByPolicy" => match disallowed_sizes(cause, &sku.name) {
+            Some(sizes) => (sizes, Zones::All, None, capacity_ttl),
+            None => return Reaction::Other,
+        },
         // The size was retired since the last listing, or lacks something that the listing promised.
         "InvalidParameter" | "BadRequest" | "VMSizeIsNotPermittedToEnableAcceleratedNetworking"
             if says(&sku.name) =>
@@ -144,9 +152,37 @@ fn reaction_to_cause(cause: &Refusal, sku: &Sku, choice: &Choice, options: &Opti
     Reaction::Avoid(UnavailableOfferings { sizes, zones, capacity_type }, lifetime)
 }
 
+/// The sizes that a policy rules out, if it looked at the size at all. Its list of allowed sizes is used, since there
+/// may be hundreds of others to try.
+fn disallowed_sizes(refusal: &Refusal, size: &str) -> Option<Sizes> {
+    let is_size = |value: &Value| value.as_str().is_some_and(|value| value.eq_ignore_ascii_case(size));
+    let expression = refusal.policy_expressions().find(|it| is_size(&it["expressionValue"]))?;
+    let listed = expression["targetValue"].as_array().filter(|listed| !listed.iter().any(is_size));
+    Some(listed.map_or(Sizes::Named(size.into()), |allowed| {
+        Sizes::Except(allowed.iter().filter_map(|name| Some(name.as_str()?.to_owned())).collect())
+    }))
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+
+    #[test]
+    fn a_policy_rules_out_sizes_only_if_it_looked_at_the_size() {
+        for (value, target, expected) in [
+            ("D4", json!(["d2"]), Some(Sizes::Except(vec!["d2".into()]))),
+            ("d4", json!(["d4", "d8"]), Some(Sizes::Named("d4".into()))),
+            ("d4", json!("d*"), Some(Sizes::Named("d4".into()))),
+            ("eastus", json!(["westus"]), None),
+        ] {
+            let details =
+                json!({"evaluatedExpressions": [7, {"expressionValue": value, "targetValue": target}]});
+            let refusal = json!({"additionalInfo": [null, {"info": {"evaluationDetails": details}}]});
+            assert_eq!(disallowed_sizes(&serde_json::from_value(refusal).unwrap(), "d4"), expected);
+        }
+    }
 
     fn sku(family: &str, vcpus: u32) -> Sku {
         Sku { name: format!("{family}{vcpus}"), family: family.into(), vcpus, ..Sku::default() }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use tenon_api::{Condition, Status, names::condition::VALIDATION_SUCCEEDED};
+use tenon_planner::NodeFeatures;
 use tenon_runtime::Client;
 
 use super::{AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ResolvedImage, Version, images};
@@ -189,6 +190,7 @@ impl Resolver {
             name: class.metadata.name.clone().unwrap_or_default(),
             catalog_inputs: CatalogInputs {
                 images,
+                node_features: NodeFeatures::of_kubelet(|minor| version.is_at_least(1, minor)),
                 labels: bootstrap::labels(&spec, aks.as_ref(), Some(version)),
                 ..catalog_inputs
             },
@@ -251,8 +253,6 @@ impl Resolver {
             return Ok((subnet, None));
         }
 
-        let vnet_id = subnet.rsplitn(3, '/').last().unwrap_or_default();
-        let vnet: Value = self.arm.get(vnet_id).await.map_err(CheckFailure::reading("Subnet", vnet_id))?;
         let scope = &self.arm.scope;
         let aks = AksCluster {
             tenant_id: self.options.tenant_id.clone().unwrap_or_default(),
@@ -260,7 +260,7 @@ impl Resolver {
             resource_group: scope.resource_group.clone(),
             location: scope.location.clone(),
             subnet_id: subnet.clone(),
-            vnet_guid: vnet["properties"]["resourceGuid"].as_str().unwrap_or_default().into(),
+            vnet_guid: self.vnet_guid(spec, &subnet).await?,
             security_group_id: match &spec.network_security_group_id {
                 Some(id) => id.clone(),
                 None => self.aks_security_group().await?,
@@ -268,6 +268,17 @@ impl Resolver {
         };
         aks.check_labels(spec).map_err(|message| CheckFailure::wrong("SubnetUnsuitable", message))?;
         Ok((subnet, Some(aks)))
+    }
+
+    /// Only the overlay needs it, and a role on the subnet does not allow reading it. Otherwise it is empty.
+    async fn vnet_guid(&self, spec: &AzureNodeClassSpec, subnet: &str) -> Result<String, CheckFailure> {
+        let plugin = spec.bootstrap.aks.as_ref().and_then(|aks| aks.network_plugin).unwrap_or_default();
+        if plugin != super::NetworkPlugin::Overlay {
+            return Ok(String::new());
+        }
+        let id = subnet.rsplitn(3, '/').last().unwrap_or_default();
+        let vnet: Value = self.arm.get(id).await.map_err(CheckFailure::reading("Subnet", id))?;
+        Ok(vnet["properties"]["resourceGuid"].as_str().unwrap_or_default().into())
     }
 
     async fn aks_security_group(&self) -> Result<String, CheckFailure> {

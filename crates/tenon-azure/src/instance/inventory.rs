@@ -76,7 +76,9 @@ impl Inventory {
             self.confirm_no_vm(address).await?;
             return Ok(None);
         };
-        Ok(is_claims_vm(&self.owner, &vm, address)?.then(|| vm.instance(address)))
+        let instance =
+            Instance { runs_on_ephemeral_disk: vm.runs_on_ephemeral_disk(), ..vm.instance(address) };
+        Ok(is_claims_vm(&self.owner, &vm, address)?.then_some(instance))
     }
 
     /// Azure can answer 404 for a VM that was only just created, and believing that would cost a node. So this fails

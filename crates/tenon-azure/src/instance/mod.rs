@@ -3,6 +3,7 @@
 mod address;
 mod attempt;
 mod backend_pools;
+mod billing;
 mod inventory;
 mod join;
 mod launch;

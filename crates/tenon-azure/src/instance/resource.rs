@@ -66,6 +66,14 @@ struct HardwareProfile {
 #[serde(rename_all = "camelCase")]
 struct StorageProfile {
     image_reference: Option<Reference>,
+    os_disk: Option<OsDisk>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct OsDisk {
+    /// Set on an ephemeral disk only.
+    diff_disk_settings: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -144,6 +152,11 @@ impl Resource {
 
     fn power(&self) -> Option<&str> {
         Some(self.properties.instance_view.as_ref()?.status("PowerState/")?.0)
+    }
+
+    pub fn runs_on_ephemeral_disk(&self) -> bool {
+        let disk = self.properties.storage_profile.as_ref().and_then(|profile| profile.os_disk.as_ref());
+        self.power() == Some("running") && disk.is_some_and(|disk| disk.diff_disk_settings.is_some())
     }
 
     /// Why the VM never came up. `Failed` alone describes the last operation, which may have been a
@@ -231,6 +244,23 @@ mod tests {
             assert!(failed_vm(json!({"statuses": [failure, {"code": power}]})).failed_create().is_none());
         }
         assert!(failed_vm(Value::Null).failed_create().is_none());
+    }
+
+    #[test]
+    fn a_vm_runs_on_an_ephemeral_disk_only_if_azure_says_both() {
+        let ephemeral = json!({"diffDiskSettings": {"option": "Local"}});
+        for (power, disk, expected) in [
+            ("PowerState/running", &ephemeral, true),
+            ("PowerState/starting", &ephemeral, false),
+            ("ProvisioningState/updating", &ephemeral, false),
+            ("PowerState/running", &json!({"diffDiskSettings": null}), false),
+            ("PowerState/running", &Value::Null, false),
+        ] {
+            let properties =
+                json!({"instanceView": {"statuses": [{"code": power}]}, "storageProfile": {"osDisk": disk}});
+            let vm: Resource = serde_json::from_value(json!({"properties": properties})).unwrap();
+            assert_eq!(vm.runs_on_ephemeral_disk(), expected, "{power} {disk}");
+        }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Address, resource::Resource, vm_name};
+use super::{Address, billing, resource::Resource, vm_name};
 use crate::class::Resolved;
 
 pub(super) type Tags = BTreeMap<String, String>;
@@ -27,7 +27,12 @@ impl Owner {
             (CLASS_HASH, class.hash.clone()),
             (KUBERNETES_VERSION, class.version.to_string()),
         ];
-        class.spec.tags.clone().into_iter().chain(own.map(|(key, value)| (key.into(), value))).collect()
+        let mut tags = class.spec.tags.clone();
+        tags.extend(own.map(|(key, value)| (key.into(), value)));
+        if class.aks.is_some() && !tags.keys().any(|key| key.eq_ignore_ascii_case(billing::TAG.0)) {
+            tags.insert(billing::TAG.0.into(), billing::TAG.1.into());
+        }
+        tags
     }
 
     /// The claim that the resource was made for, if this cluster's Tenon made it. Tags alone are not enough, since

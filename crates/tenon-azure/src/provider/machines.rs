@@ -52,6 +52,7 @@ impl Machines for AzureMachines {
     }
 
     async fn registered(&self, claim: &NodeClaim) -> Result<(), CloudError> {
+        self.launcher.add_billing_extension(claim);
         self.launcher.tokens.revoke(claim.name()).await
     }
 

@@ -12,5 +12,6 @@ pub mod pool;
 pub mod provisioning;
 pub mod repair;
 pub mod reservation;
+pub mod silent_node;
 pub mod static_pool;
 pub mod termination;

@@ -11,8 +11,8 @@ use tenon_api::{
 
 use super::{Violation, violation};
 use crate::{
-    DaemonSet, InstanceType, MinValuesPolicy, NewNode, Node, Offering, Options, Plan, Pod, PodShape, Pool,
-    Snapshot, Stage, VolumeSlots,
+    DaemonSet, InstanceType, MinValuesPolicy, NewNode, Node, NodeFeatures, Offering, Options, Plan, Pod,
+    PodShape, Pool, Snapshot, Stage, VolumeSlots,
 };
 
 pub(super) struct Host<'a> {
@@ -31,6 +31,9 @@ pub(super) struct PossibleNode<'a> {
     /// What residents and DaemonSets leave.
     pub room: Resources,
     pub volume_slots: &'a VolumeSlots,
+    /// Those of an existing node have no slots instead.
+    pub missing_drivers: Option<&'a BTreeSet<String>>,
+    pub features: NodeFeatures,
     /// The pods that DaemonSets are yet to start there.
     pub daemons: Vec<&'a PodShape>,
 }
@@ -120,6 +123,8 @@ fn existing<'a>(snapshot: &'a Snapshot, node: &'a Node, added: Vec<Arc<Pod>>) ->
         taints: &node.taints,
         room,
         volume_slots: &node.volume_slots,
+        missing_drivers: None,
+        features: node.features,
         daemons,
     };
     Host {
@@ -252,7 +257,9 @@ fn launch<'a>(
     }
     room -= &overhead;
     let (offer, volume_slots) = (Some((size, offering)), &size.volume_slots);
-    Ok(Some(PossibleNode { offer, labels: Cow::Owned(labels), taints, room, volume_slots, daemons }))
+    let (labels, missing_drivers, features) =
+        (Cow::Owned(labels), Some(&pool.missing_drivers), pool.node_features);
+    Ok(Some(PossibleNode { offer, labels, taints, room, volume_slots, missing_drivers, features, daemons }))
 }
 
 fn has_min_values(pool: &Pool, possible_nodes: &[Rc<PossibleNode>]) -> Result<(), String> {

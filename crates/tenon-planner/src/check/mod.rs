@@ -39,8 +39,16 @@ pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), 
     let mut suited = FxHashSet::default();
     for host in hosts.iter().filter(|host| !host.added.is_empty()) {
         for pod in host.added.chunk_by(|a, b| Arc::ptr_eq(&a.shape, &b.shape)).map(|run| &run[0]) {
-            let PodShape { node_selector, required_terms, tolerations, unsupported, .. } = &*pod.shape;
-            if suited.insert((host.identity(), node_selector, required_terms, tolerations, unsupported)) {
+            let PodShape { node_selector, required_terms, tolerations, node_features, unsupported, .. } =
+                &*pod.shape;
+            if suited.insert((
+                host.identity(),
+                node_selector,
+                required_terms,
+                tolerations,
+                node_features,
+                unsupported,
+            )) {
                 suits(host, pod)?;
             }
         }
@@ -107,6 +115,8 @@ fn suits(host: &Host, pod: &Pod) -> Outcome {
             return broken(possible, format!("cannot be planned: {unsupported}"));
         } else if let Some(taint) = taints.find(|taint| !taint.is_tolerated_by(&pod.shape.tolerations)) {
             return broken(possible, format!("does not tolerate {taint}"));
+        } else if let Some(features) = pod.shape.node_features.missing_from(possible.features) {
+            return broken(possible, format!("needs the feature {features}"));
         } else if !pod.shape.selects(&possible.labels) {
             return broken(possible, "does not select it".to_owned());
         }
@@ -142,7 +152,9 @@ fn has_room(snapshot: &Snapshot, host: &Host) -> Outcome {
             return broken("is out of reach of a volume".to_owned());
         }
         for (driver, ids) in &attached {
-            if possible.volume_slots.get(driver).is_some_and(|slots| ids.len() > *slots as usize) {
+            if possible.missing_drivers.is_some_and(|missing| missing.contains(driver)) {
+                return broken(format!("will not have the driver {driver}"));
+            } else if possible.volume_slots.get(driver).is_some_and(|slots| ids.len() > *slots as usize) {
                 return broken(format!("cannot attach {} volumes of {driver}", ids.len()));
             }
         }

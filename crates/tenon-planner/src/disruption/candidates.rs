@@ -132,19 +132,30 @@ impl<'a> Candidates<'a> {
                 capacity,
                 allocatable,
                 volume_slots,
+                features,
                 price,
                 pods,
             } = &**node;
             (name, stage, ready, nominated, labels, taints).hash(h);
-            (capacity, allocatable, volume_slots, price.map(f64::to_bits)).hash(h);
+            (capacity, allocatable, volume_slots, features, price.map(f64::to_bits)).hash(h);
             hash_pods(pods, h);
         }
         hash_pods(pending, h);
         hash_pods(spare, h);
-        for Pool { object, catalog, blocked, observed, disruption_blocks: _ } in pools {
+        for Pool {
+            object,
+            catalog,
+            blocked,
+            observed,
+            node_features,
+            missing_drivers,
+            disruption_blocks: _,
+        } in pools
+        {
             let offerings = catalog.instance_types().iter().flat_map(|size| &size.offerings);
             offerings.for_each(|offering| (offering.available, offering.price.map(f64::to_bits)).hash(h));
-            (&object.metadata.uid, object.metadata.generation, blocked).hash(h);
+            (&object.metadata.uid, object.metadata.generation, blocked, node_features, missing_drivers)
+                .hash(h);
             format!("{:?}", (observed, &object.metadata.labels)).hash(h);
         }
         daemon_sets.iter().for_each(|set| set.shape.hash(h));

@@ -17,7 +17,7 @@ use super::{
     AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread, Surge,
     Unsupported, size,
 };
-use crate::DaemonSet;
+use crate::{DaemonSet, NodeFeatures};
 
 /// Makes pods, giving equal ones the same shape.
 #[derive(Debug, Default)]
@@ -54,6 +54,7 @@ impl Shapes {
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
             unschedulable: refused && nominated_node.is_none(),
             nominated_node,
+            is_resize_infeasible: size::is_resize_infeasible(status),
             successor_shape: None,
             created_at: metadata.creation_timestamp.as_ref().map(|time| time.0),
             started_at: status.and_then(|status| status.start_time.as_ref()).map(|time| time.0),
@@ -127,6 +128,7 @@ fn shape(
             .collect(),
         tolerations: tolerations.map(Toleration::from).collect(),
         host_ports: host_ports(spec),
+        node_features: NodeFeatures::used_by(spec),
         unsupported: spec.resource_claims.iter().flatten().next().map(|_| Unsupported::ResourceClaims),
         priority: spec.priority.unwrap_or_default(),
         critical: matches!(

@@ -8,6 +8,8 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tenon_api::{Labels, Operator, Requirement, Resources, Toleration, names::label};
 
+use crate::NodeFeatures;
+
 pub(crate) use convert::node_term;
 pub use convert::{Shapes, selector};
 
@@ -29,6 +31,8 @@ pub struct Pod {
     pub unschedulable: bool,
     /// The node on which the scheduler is preempting for it.
     pub nominated_node: Option<String>,
+    /// Its spec asks for a size that its node can never give it.
+    pub is_resize_infeasible: bool,
     /// Its shape before it was made smaller in place. Its successor will start with that.
     pub successor_shape: Option<Arc<PodShape>>,
     pub created_at: Option<Timestamp>,
@@ -69,6 +73,8 @@ pub struct PodShape {
     pub anti_affinities: Vec<AffinityTerm>,
     pub spreads: Vec<Spread>,
     pub host_ports: Vec<HostPort>,
+    /// What its node must declare.
+    pub node_features: NodeFeatures,
     /// Something in the pod that Tenon cannot plan for.
     pub unsupported: Option<Unsupported>,
     pub priority: i32,
@@ -264,7 +270,11 @@ impl Pod {
 
     /// Keeps the largest requests that this pod has had, given its `earlier` version.
     pub fn remember_size_of(&mut self, earlier: &Self, shapes: &mut Shapes) {
-        let largest = &earlier.successor_shape.as_ref().unwrap_or(&earlier.shape).requests;
+        // The version before the kubelet's refusal still counted the size that was asked for.
+        let granted = (!self.is_resize_infeasible).then_some(&earlier.shape);
+        let Some(largest) = earlier.successor_shape.as_ref().or(granted).map(|shape| &shape.requests) else {
+            return;
+        };
         if earlier.uid == self.uid && !largest.fits_in(&self.shape.requests) {
             let mut shape = PodShape::clone(&self.shape);
             shape.requests.combine(largest, i64::max);

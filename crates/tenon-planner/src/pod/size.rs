@@ -1,26 +1,50 @@
 //! A pod's size, as the scheduler adds it up.
 
-use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements},
+    apimachinery::pkg::api::resource::Quantity,
+};
 use tenon_api::{QuantityError, Resources};
 
+type Amounts = BTreeMap<String, Quantity>;
 type Sized = Result<Resources, QuantityError>;
 
 pub(super) fn is_sidecar(container: &Container) -> bool {
     container.restart_policy.as_deref() == Some("Always")
 }
 
+pub(super) fn is_resize_infeasible(status: Option<&PodStatus>) -> bool {
+    let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"))
+}
+
+/// Up to Kubernetes 1.36 the scheduler takes the largest amount for each container, and later the largest total. This
+/// is the former, which is never less.
 pub(super) fn requests(spec: &PodSpec, status: Option<&PodStatus>) -> Sized {
+    // While a resize is under way, the node holds the largest of the amounts that are asked for, allocated and in
+    // force. What it can never give does not count.
+    let is_infeasible = is_resize_infeasible(status);
+    let resized =
+        |mut wanted: Resources, allocated: Option<&Amounts>, actual: Option<&ResourceRequirements>| {
+            let in_force = actual.and_then(|actual| actual.requests.as_ref());
+            if is_infeasible {
+                allocated.into_iter().chain(in_force).flatten().for_each(|(name, _)| wanted.set(name, 0));
+            }
+            for held in [allocated, in_force] {
+                wanted.combine(&Resources::parse(held)?, i64::max);
+            }
+            Sized::Ok(wanted)
+        };
     let mut total = sum(spec, |container| {
-        let mut wanted = requests_or_limits(container.resources.as_ref())?;
-        // While a resize is under way, the node holds the larger of the old and new amounts.
+        let wanted = requests_or_limits(container.resources.as_ref())?;
         let statuses =
             status.iter().flat_map(|s| s.container_statuses.iter().chain(&s.init_container_statuses));
-        if let Some(actual) = statuses.flatten().find(|actual| actual.name == container.name) {
-            let held = actual.resources.as_ref().and_then(|resources| resources.requests.as_ref());
-            wanted.combine(&Resources::parse(held)?, i64::max);
-            wanted.combine(&Resources::parse(actual.allocated_resources.as_ref())?, i64::max);
+        match statuses.flatten().find(|actual| actual.name == container.name) {
+            Some(actual) => resized(wanted, actual.allocated_resources.as_ref(), actual.resources.as_ref()),
+            None => Ok(wanted),
         }
-        Ok(wanted)
     })?;
     if let Some(pod_level) = &spec.resources {
         // A pod-level limit stands in for a request only where no container makes one.
@@ -28,6 +52,9 @@ pub(super) fn requests(spec: &PodSpec, status: Option<&PodStatus>) -> Sized {
         total.combine(&limits, |requested, limit| if requested == 0 { limit } else { requested });
         let requests = Resources::parse(pod_level.requests.as_ref())?;
         pod_level.requests.iter().flatten().for_each(|(name, _)| total.set(name, requests.get(name)));
+    }
+    if let Some(status) = status.filter(|status| status.resources.is_some()) {
+        total = resized(total, status.allocated_resources.as_ref(), status.resources.as_ref())?;
     }
     total += &Resources::parse(spec.overhead.as_ref())?;
     total.pods = 1;

@@ -97,7 +97,7 @@ impl<'a> ActiveConstraints<'a> {
         let (market, shape) = (context.market, self.group.shape);
         let mut offers = market.selecting(&shape.node_selector, self.term);
         self.preferred.into_iter().flatten().for_each(|requirement| market.narrow(&mut offers, requirement));
-        offers.intersect_with(&market.tolerating(&shape.tolerations, self.avoids_soft_taints));
+        offers.intersect_with(&market.admitting(self.group, self.avoids_soft_taints));
         for terms in &self.group.traits.volumes.topologies {
             offers.intersect_with(&market.selecting(&[], terms));
         }
@@ -128,12 +128,13 @@ impl<'a> ActiveConstraints<'a> {
         self.host_roles.iter().any(|role| context.demand.rules[role.rule].kind == Kind::Affinity)
     }
 
-    /// Whether the labels and taints of an existing node suit the group.
+    /// Whether the labels, taints and features of an existing node suit the group.
     pub fn suits(&self, node: &Node) -> bool {
         let shape = self.group.shape;
         let matches = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&node.labels));
         untolerated(&node.taints, &shape.tolerations, self.avoids_soft_taints).is_none()
             && shape.selects(&node.labels)
+            && shape.node_features.missing_from(node.features).is_none()
             && self.preferred.is_none_or(matches)
             && self.group.traits.volumes.topologies.iter().all(|terms| terms.iter().any(matches))
     }

@@ -38,7 +38,7 @@ pub(super) struct Traits<'a> {
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Volumes {
     pub topologies: Vec<Vec<NodeTerm>>,
-    by_driver: BTreeMap<String, i64>,
+    pub by_driver: BTreeMap<String, i64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -146,8 +146,9 @@ fn merge(groups: Vec<Group<'_>>) -> Vec<Group<'_>> {
     let mut merged = Vec::<Group>::new();
     let mut known = FxHashMap::default();
     for group in groups {
-        let PodShape { requests, node_selector, required_terms, tolerations, .. } = group.shape;
-        let key = (requests, node_selector, required_terms, tolerations, group.traits.clone());
+        let PodShape { requests, node_selector, required_terms, tolerations, node_features, .. } =
+            group.shape;
+        let key = (requests, node_selector, required_terms, tolerations, node_features, group.traits.clone());
         let at = *known.entry(key).or_insert(merged.len());
         match merged.get_mut(at) {
             Some(first) => first.pods.extend(group.pods),

@@ -10,7 +10,7 @@ use tenon_api::{
 };
 
 use super::{
-    demand::{Demand, fits},
+    demand::{Demand, Group, fits},
     template::Template,
 };
 use crate::{InstanceType, Offering, Pool, Snapshot, pod::NodeTerm};
@@ -56,13 +56,26 @@ pub(super) struct Market<'a> {
     matches: RefCell<FxHashMap<Requirement, OfferSet>>,
 }
 
-/// Why a pool launches nothing for a pod with these tolerations, whatever its size.
-pub(super) fn why_unusable(pool: &Pool, tolerations: &[Toleration]) -> Option<String> {
+/// Why a pool launches nothing for a group's pods, whatever their size.
+pub(super) fn why_unusable(pool: &Pool, group: &Group) -> Option<String> {
     let spec = &pool.object.spec;
     let is_static = || spec.replicas.map(|_| "it has a fixed number of nodes".to_owned());
-    let taint = || untolerated(spec.template.spec.taints(), tolerations, false);
+    let taint = || untolerated(spec.template.spec.taints(), &group.shape.tolerations, false);
     (pool.blocked.clone().or_else(is_static))
         .or_else(|| Some(format!("does not tolerate the taint {}", taint()?)))
+        .or_else(|| lacking(pool, group))
+}
+
+/// What a group's pods need of a kubelet or a CSI driver, and the pool's nodes lack.
+fn lacking(pool: &Pool, group: &Group) -> Option<String> {
+    if let Some(features) = group.shape.node_features.missing_from(pool.node_features) {
+        return Some(format!(
+            "needs the feature {features}, which the pool's nodes are not known to declare"
+        ));
+    }
+    let driver =
+        group.traits.volumes.by_driver.keys().find(|driver| pool.missing_drivers.contains(*driver))?;
+    Some(format!("needs the CSI driver {driver}, which has not registered on the pool's nodes"))
 }
 
 pub(super) fn untolerated<'t>(taints: &'t [Taint], by: &[Toleration], soft_too: bool) -> Option<&'t Taint> {
@@ -73,8 +86,7 @@ pub(super) fn untolerated<'t>(taints: &'t [Taint], by: &[Toleration], soft_too: 
 
 /// The templates of the pools that some pending pod could use, in the order that breaks ties in price.
 pub(super) fn templates<'a>(snapshot: &'a Snapshot, demand: &Demand) -> Vec<Template<'a>> {
-    let usable =
-        |pool: &Pool| demand.groups.iter().any(|g| why_unusable(pool, &g.shape.tolerations).is_none());
+    let usable = |pool: &Pool| demand.groups.iter().any(|g| why_unusable(pool, g).is_none());
     let mut pools: Vec<_> = snapshot.pools.iter().enumerate().filter(|(_, pool)| usable(pool)).collect();
     pools.sort_by_key(|(_, pool)| Reverse(pool.name()));
     pools.into_iter().flat_map(|(index, pool)| Template::all(pool, index, demand)).collect()
@@ -228,10 +240,23 @@ impl<'a> Market<'a> {
     }
 
     pub fn tolerating(&self, tolerations: &[Toleration], soft_too: bool) -> OfferSet {
+        self.of_pools(|pool| {
+            untolerated(pool.object.spec.template.spec.taints(), tolerations, soft_too).is_none()
+        })
+    }
+
+    /// The offers whose taints the group tolerates, and whose nodes lack nothing that it needs.
+    pub fn admitting(&self, group: &Group, soft_too: bool) -> OfferSet {
+        self.of_pools(|pool| {
+            untolerated(pool.object.spec.template.spec.taints(), &group.shape.tolerations, soft_too).is_none()
+                && lacking(pool, group).is_none()
+        })
+    }
+
+    fn of_pools(&self, keep: impl Fn(&Pool) -> bool) -> OfferSet {
         let mut offers = self.none();
         for (template, own) in self.templates.iter().zip(&self.of_template) {
-            if untolerated(template.pool.object.spec.template.spec.taints(), tolerations, soft_too).is_none()
-            {
+            if keep(template.pool) {
                 offers.union_with(own);
             }
         }

@@ -92,7 +92,7 @@ fn add_spread_domains<'a>(context: &Context<'a>, topology: &mut Topology) {
             group.owned().filter(|id| is_multi_node_spread(&context.demand.rules[*id])).peekable();
         if spreads.peek().is_some() {
             let mut offers = market.none();
-            offers.extend(context.fitting(&market.tolerating(&group.shape.tolerations, false), &group.size));
+            offers.extend(context.fitting(&market.admitting(group, false), &group.size));
             spreads.for_each(|id| topology.add_offered_domains(id, &offers, &context.domain_index));
         }
     }

@@ -22,8 +22,8 @@ pub(super) fn explain(placer: &Placer, constraints: &ActiveConstraints) -> Strin
         return "no node has room, and there is no NodePool".to_owned();
     }
     let reasons = pools.iter().enumerate().map(|(at, pool)| {
-        let reason = why_unusable(pool, &constraints.group.shape.tolerations)
-            .or_else(|| rule_out(placer, constraints, at).err());
+        let reason =
+            why_unusable(pool, constraints.group).or_else(|| rule_out(placer, constraints, at).err());
         let reason = reason.as_deref().unwrap_or("no size meets all of the pod's constraints at once");
         format!("NodePool {}: {reason}", pool.name())
     });

@@ -130,6 +130,8 @@ pub async fn read_cluster(
     loop {
         let page: ListPage = match client.request(request.list(&params)?).await {
             Err(kube::Error::Api(status)) if status.code == 404 && kind.name != "Node" => return Ok(()),
+            // As in the controller, roles that were written for an earlier release still do.
+            Err(kube::Error::Api(status)) if status.code == 403 && kind.name == "CSIDriver" => return Ok(()),
             Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
             other => other.map_err(|error| anyhow!("{}", anyhow!(error).root_cause())),
         }

@@ -100,6 +100,8 @@ impl CatalogFile {
             converted.map_err(|error| error.under(PathStep::Index(index)).under("instanceTypes"))
         });
         let mut catalog = Catalog::new(sizes.collect::<Result<Vec<_>, _>>()?);
+        // A file does not say which kubelet its nodes run, so it is taken to be the newest.
+        catalog.node_features = tenon_planner::NodeFeatures::of_kubelet(|_| true);
         catalog.selectable_labels = self.selectable_labels;
         Ok(catalog)
     }

@@ -12,7 +12,7 @@ use super::vm_spec::VmSpec;
 use super::vms::Provisioning;
 use crate::script::ScriptFailure;
 use crate::tripwire::Tripwire;
-use crate::{AllocationError, CatalogMode, Chaos, Eviction, Fault, Role, Switch};
+use crate::{Action, AllocationError, CatalogMode, Chaos, Eviction, Fault, Role, Switch};
 
 const EVERY_SIZE: &str = "*";
 
@@ -32,6 +32,10 @@ pub(super) struct Faults {
     broken_images: BTreeSet<String>,
     pub chaos: Option<(Chaos, fastrand::Rng)>,
     pub role: Role,
+    pub withheld: Vec<Action>,
+    pub is_group_locked: bool,
+    /// Empty if there is no such policy.
+    pub allowed_sizes: Vec<String>,
     pub forced_tags: Tags,
     pub tripwire: Arc<Tripwire>,
 }
@@ -146,6 +150,7 @@ impl Cloud {
                 let key = self.vm(&vm.to_lowercase())?.name.to_lowercase();
                 self.remove_vm(&key);
             }
+            Fault::ReprovisionVm { vm } => self.reprovision(&vm.to_lowercase())?,
             Fault::FailVmUpdate { vm } => {
                 let vm = self.vm(&vm.to_lowercase())?;
                 vm.check_not_deleting()?;
@@ -168,6 +173,12 @@ impl Cloud {
             Fault::ArmChaos(chaos) => self.faults.chaos = Some((chaos, fastrand::Rng::with_seed(chaos.seed))),
             Fault::ExpireTokens => self.tokens.values_mut().for_each(|valid| *valid = false),
             Fault::AzureRole { role } => self.faults.role = role,
+            Fault::Withhold { actions } => self.faults.withheld = actions,
+            Fault::LockGroup { state } => self.faults.is_group_locked = state == Switch::On,
+            Fault::SizePolicy { sizes } => {
+                sizes.iter().try_for_each(|size| self.size_name(size).map(drop))?;
+                self.faults.allowed_sizes = sizes;
+            }
             Fault::BootDelay { delay, jitter } => {
                 (self.options.boot_delay, self.options.boot_jitter) = (delay, jitter)
             }

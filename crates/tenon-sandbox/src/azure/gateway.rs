@@ -15,8 +15,8 @@ use super::catalog::PRICES_PATH;
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, server_error};
 use super::throttle::too_many_requests;
+use crate::LoggedRequest;
 use crate::tripwire::{CONTROLLER_KILLED, Kill};
-use crate::{LoggedRequest, Role};
 
 /// Longer than any client's timeout.
 const HANG: Duration = Duration::from_secs(600);
@@ -104,17 +104,7 @@ impl Cloud {
                 format!("The api-version '{version}' is invalid."),
             ));
         }
-        let allowed = match self.faults.role {
-            Role::Contributor => true,
-            Role::Reader => request.method == Method::GET,
-            Role::None => false,
-        };
-        if !allowed {
-            let (method, scope) = (&request.method, request.uri.path());
-            let message =
-                format!("The client does not have authorization to perform {method} over scope '{scope}'.");
-            return Err(ArmError::new(403, "AuthorizationFailed", message));
-        }
+        self.faults.authorize(request)?;
         if [Method::PUT, Method::PATCH].contains(&request.method) {
             if !header(CONTENT_TYPE).starts_with("application/json") {
                 return Err(ArmError::new(

@@ -2,6 +2,7 @@
 //! It refuses what Azure refuses.
 
 mod authority;
+mod authorization;
 mod catalog;
 mod cloud;
 mod disks;
@@ -16,6 +17,7 @@ mod nics;
 mod operations;
 mod protocol;
 mod quota;
+mod reprovision;
 mod routes;
 mod script_output;
 mod throttle;

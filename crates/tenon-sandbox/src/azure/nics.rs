@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::cloud::Cloud;
-use super::protocol::{Outcome, Reply, Request, Tags, bad, check_name, id, items, not_found, text};
+use super::protocol::{ArmError, Outcome, Reply, Request, Tags, bad, check_name, id, items, not_found, text};
 use super::vms::VIRTUAL_MACHINES;
 use super::{LOCATION, network};
 
@@ -64,10 +64,9 @@ impl Cloud {
         self.check_nic(name, &properties)?;
         match self.nics.get_mut(&name.to_lowercase()) {
             Some(nic) if nic.deleting => {
-                let mut error =
-                    bad("RetryableErrorDueToAnotherOperation", format!("{name} is being deleted."));
-                (error.status, error.retry_after) = (429, Some(1));
-                Err(error)
+                let cause = bad("RetryableErrorDueToAnotherOperation", format!("{name} is being deleted."));
+                let error = ArmError::new(429, "RetryableError", "A retryable error occurred.");
+                Err(ArmError { retry_after: Some(1), ..error.with("details", json!([cause.document()])) })
             }
             Some(nic) => {
                 (nic.tags, nic.properties) = (tags, properties);

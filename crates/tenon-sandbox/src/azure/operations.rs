@@ -11,6 +11,8 @@ use super::{LOCATION, SUBSCRIPTION};
 use crate::support::uuid;
 
 const RETENTION: Duration = Duration::from_secs(600);
+/// In seconds, for the first poll and for each later one. Azure names these however soon the operation will end.
+const RETRY_AFTER: (u64, u64) = (10, 35);
 const PREEMPTED: &str = "OperationPreempted";
 
 pub(super) struct Operation {
@@ -48,7 +50,7 @@ impl Cloud {
         });
         let reply =
             if reply.status == 202 { reply.header("location", format!("{url}&monitor=true")) } else { reply };
-        reply.header("azure-asyncoperation", url)
+        reply.header("azure-asyncoperation", url).header("retry-after", RETRY_AFTER.0)
     }
 
     /// Begins an operation that takes the usual time.
@@ -68,7 +70,7 @@ impl Cloud {
         let mut body = json!({"name": id, "startTime": operation.started, "status": "InProgress"});
         let Some((ended, outcome)) = &operation.end else {
             let reply = if by_location { Reply::new(202, None) } else { Reply::ok(body) };
-            return Ok(reply.header("retry-after", 1));
+            return Ok(reply.header("retry-after", RETRY_AFTER.1));
         };
         if by_location {
             return outcome.clone().map(|()| Reply::new(200, None));

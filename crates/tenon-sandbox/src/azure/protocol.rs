@@ -37,6 +37,8 @@ pub(super) struct ArmError {
     pub code: &'static str,
     pub message: String,
     pub retry_after: Option<u64>,
+    /// Fields beside the code and the message.
+    pub more: Vec<(&'static str, Value)>,
 }
 
 impl Request {
@@ -145,11 +147,18 @@ impl IntoResponse for Reply {
 
 impl ArmError {
     pub fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), retry_after: None }
+        Self { status, code, message: message.into(), retry_after: None, more: Vec::new() }
+    }
+
+    pub fn with(mut self, field: &'static str, value: Value) -> Self {
+        self.more.push((field, value));
+        self
     }
 
     pub fn document(&self) -> Value {
-        json!({"code": self.code, "message": self.message})
+        let mut document = json!({"code": self.code, "message": self.message});
+        self.more.iter().for_each(|(field, value)| document[field] = value.clone());
+        document
     }
 }
 

@@ -5,7 +5,6 @@ use serde_json::json;
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, check_location};
 use super::{LOCATION, RESOURCE_GROUP, SUBSCRIPTION, network, vm_spec};
-use crate::Role;
 
 impl Cloud {
     pub fn route(&mut self, request: &Request) -> Outcome {
@@ -36,9 +35,11 @@ impl Cloud {
                 "location": LOCATION,
                 "properties": {"provisioningState": "Succeeded"},
             }))),
-            ("GET", ["resourcegroups", _, "providers", "microsoft.authorization", "permissions"]) => {
-                let action = if self.faults.role == Role::Contributor { "*" } else { "*/read" };
-                Ok(Reply::list([json!({"actions": [action], "notActions": []})]))
+            ("GET", ["resourcegroups", .., "providers", "microsoft.authorization", "permissions"]) => {
+                self.faults.permissions(request)
+            }
+            ("GET", ["resourcegroups", _, "providers", "microsoft.authorization", "denyassignments"]) => {
+                self.faults.deny_assignments(request)
             }
             (_, ["resourcegroups", _, "providers", "microsoft.compute", rest @ ..]) => {
                 self.compute(request, rest)

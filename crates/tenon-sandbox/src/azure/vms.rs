@@ -196,6 +196,9 @@ impl Cloud {
     }
 
     fn create_vm(&mut self, request: &Request, name: &str) -> Outcome {
+        // Policy is evaluated before Compute sees the request.
+        let size = request.text("/properties/hardwareProfile/vmSize").unwrap_or_default();
+        self.faults.check_size_policy(name, size)?;
         let spec = self.vm_spec(request, name)?;
         let tags = request.tags(&self.faults.forced_tags)?.unwrap_or_default();
         if self.disks.contains_key(&spec.os_disk.name.to_lowercase()) {

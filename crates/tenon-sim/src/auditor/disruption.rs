@@ -20,7 +20,7 @@ pub(super) const IN_FLIGHT: Duration = Duration::from_secs(20);
 const BUDGET_MEMORY: Duration = Duration::from_mins(10);
 /// A VM that takes longer to be deleted no longer counts against a budget.
 const LONGEST_DELETION: Duration = Duration::from_mins(5);
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub(super) const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 const ROLLOUT: &str = "tenon.dev/rollout";
 
 #[derive(Default)]
@@ -200,7 +200,7 @@ impl Auditor {
         }
     }
 
-    fn has_held(&self, kind: Kind, name: &str) -> bool {
+    pub(super) fn has_held(&self, kind: Kind, name: &str) -> bool {
         self.disruption.holds.get(&(kind, name.to_owned())).is_some_and(|time| since(*time) > IN_FLIGHT)
     }
 
@@ -249,13 +249,18 @@ impl Auditor {
         let has_expired =
             duration(&claim.spec()["expireAfter"]).is_some_and(|life| since(claim.created_at()) >= life);
         let was_unhealthy = node.true_since("Ready").is_none_or(|time| since(time) < IN_FLIGHT);
-        if has_expired || was_unhealthy || claim.true_since("Initialized").is_none() {
+        if has_expired || claim.true_since("Initialized").is_none() {
             return None;
         }
         if !self.disruption.voluntary.contains(&node.name) {
-            let is_static = pool.is_some_and(|pool| pool.spec()["replicas"].is_number());
-            return (!is_static)
-                .then(|| (3, "its node is healthy, and no budget had admitted it".to_owned()));
+            return match pool.is_some_and(|pool| pool.spec()["replicas"].is_number()) {
+                true => None,
+                false if was_unhealthy => self.objection_to_removing_silent(node),
+                false => Some((3, "its node is healthy, and no budget had admitted it".to_owned())),
+            };
+        }
+        if was_unhealthy {
+            return None;
         }
         let policies = self.objects.all(Kind::DisruptionPolicy).map(|it| &**it);
         if let Some(holder) = policies.chain([&**node]).find(|it| self.has_held(it.kind, &it.name)) {
@@ -267,12 +272,7 @@ impl Auditor {
         if damaged.zip(chosen).is_some_and(|(damaged, chosen)| *damaged + BUDGET_MEMORY < chosen) {
             return Some((3, "its pool's budget or rollout record cannot be read".to_owned()));
         }
-        let is_here = |volume: &&std::sync::Arc<Object>| {
-            volume.spec()["local"].is_object() && volume.text().contains(&node.name)
-        };
-        self.objects
-            .all(Kind::PersistentVolume)
-            .find(is_here)
+        self.local_volume_on(node)
             .map(|volume| (6, format!("its node holds the local volume {}", volume.name)))
     }
 }

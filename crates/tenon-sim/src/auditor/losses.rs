@@ -59,10 +59,8 @@ impl Auditor {
             .zip(duration(&claim.spec()["terminationGracePeriod"]))
             .map(|(at, grace)| at + grace);
         // Node repair sets a deadline that has already come.
-        let is_repairing =
-            self.flag("--feature-gates").is_some_and(|gates| gates.contains("NodeRepair=true"));
         let by_repair =
-            claim.annotation("karpenter.sh/nodeclaim-termination-timestamp").filter(|_| is_repairing);
+            claim.annotation("karpenter.sh/nodeclaim-termination-timestamp").filter(|_| self.is_repairing());
         let deadline = by_spec.into_iter().chain(by_repair.and_then(|time| time.parse().ok())).min();
         let grace =
             Duration::from_secs(pod.spec()["terminationGracePeriodSeconds"].as_u64().unwrap_or(30) + 2);

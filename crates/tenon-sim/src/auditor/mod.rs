@@ -6,6 +6,7 @@ mod losses;
 mod purchases;
 mod quiet;
 mod rest;
+mod silence;
 mod waiting;
 
 use std::{
@@ -71,6 +72,8 @@ pub struct Auditor {
     faults: Vec<Fault>,
     /// The nodes whose pods a user or the cloud has ended.
     destroyed: BTreeSet<String>,
+    /// The nodes whose VM runs on with a fresh OS disk, and so will never report again.
+    wiped: BTreeSet<String>,
     /// The VMs that have booted.
     booted: BTreeSet<String>,
     /// The sizes that Azure has ever stopped selling.
@@ -120,6 +123,7 @@ impl Auditor {
             objects: Objects::default(),
             faults: Vec::new(),
             destroyed: BTreeSet::new(),
+            wiped: BTreeSet::new(),
             booted: BTreeSet::new(),
             retired: BTreeSet::new(),
             idle: BTreeMap::new(),
@@ -154,6 +158,7 @@ impl Auditor {
             self.check_purchase(old.as_deref(), new.as_deref());
             self.check_disruption(old.as_deref(), new.as_deref());
             self.check_node_removal(old.as_deref(), new.as_deref());
+            self.follow_wiped(old.as_deref(), new.as_deref());
         }
     }
 
@@ -243,6 +248,15 @@ impl Auditor {
     /// The pods that would be lost with a node.
     fn workloads_on(&self, node: &str) -> impl Iterator<Item = &Arc<Object>> {
         self.objects.pods_on(node).filter(|pod| !pod.pod().is_owned_by("DaemonSet"))
+    }
+
+    fn is_repairing(&self) -> bool {
+        self.flag("--feature-gates").is_some_and(|gates| gates.contains("NodeRepair=true"))
+    }
+
+    fn local_volume_on(&self, node: &Object) -> Option<&Arc<Object>> {
+        let is_here = |it: &&Arc<Object>| it.spec()["local"].is_object() && it.text().contains(&node.name);
+        self.objects.all(Kind::PersistentVolume).find(is_here)
     }
 
     fn flag(&self, name: &str) -> Option<&str> {

@@ -85,15 +85,15 @@ impl Auditor {
 
     /// Whether nothing that a user has set keeps this node.
     fn may_go(&self, claim: &Object, node: &Object) -> bool {
-        let is_local =
-            |volume: &Arc<Object>| volume.spec()["local"].is_object() && volume.text().contains(&node.name);
         let is_draining = |other: &Arc<Object>| other.deleted_at.is_some();
         self.pool_of(claim).is_some_and(|pool| !self.is_pool_held(&pool.name))
             && node.annotation("karpenter.sh/do-not-disrupt").is_none()
             && !self.holds_drain(&node.name)
-            && !self.objects.all(Kind::PersistentVolume).any(is_local)
+            && self.local_volume_on(node).is_none()
             // A drain that a pod holds uses up a budget.
             && !self.ours(Kind::NodeClaim).any(is_draining)
+            // So does a node that is not Ready.
+            && self.wiped.is_empty()
     }
 
     /// The time after which a pool gives up a node without pods, if it ever does.
@@ -109,6 +109,9 @@ impl Auditor {
         let Some(node) = self.node_of(claim) else { return Some("has no Node") };
         if claim.deleted_at.is_some() {
             return (!self.holds_drain(&node.name)).then_some("keeps its finalizer");
+        }
+        if self.wiped.contains(&node.name) {
+            return (!self.may_stay_silent(node)).then_some("has lost its OS disk, and stays");
         }
         let is_empty = self.workloads_on(&node.name).next().is_none();
         // A pod that can never be bound is still planned for.

@@ -13,7 +13,10 @@ use tenon_sandbox::{
 use super::{Auditor, DISRUPTED, POOL, RESERVED, since};
 use crate::{
     kube::{Kind, Object},
-    model::placement::{Filter, Host, hosts},
+    model::{
+        kubelet::declared_features,
+        placement::{Filter, Host, hosts},
+    },
     scenario::{
         Action, Fault, Pause,
         manifests::{HOSTNAME, ZONE},
@@ -63,6 +66,10 @@ type Room = (String, usize);
 impl Watch {
     pub fn has_shortage(&self) -> bool {
         self.avoided.values().any(|until| now() < *until)
+    }
+
+    pub fn excuse_lost_node(&mut self) {
+        self.hindered_until = now() + RECOVERY_FROM_LOSSES;
     }
 
     /// The time for which the controller has been free to work.
@@ -122,7 +129,7 @@ impl Auditor {
                 ArmChaos | Catalog(_) | ScriptsFail | HungOperations | Quota(_) | ReaderRole => {
                     watch.hindered_until = watch.hindered_until.max(later)
                 }
-                NewNodesFail | Node(..) => watch.hindered_until = now() + RECOVERY_FROM_LOSSES,
+                NewNodesFail | Node(..) => watch.excuse_lost_node(),
                 _ => watch.blinded_until = later,
             }
         }
@@ -192,11 +199,12 @@ impl Auditor {
                 continue;
             };
             let room = json!({"cpu": format!("{}m", size.vcpus * 1000 - 700), "memory": format!("{}Mi", size.memory_mib / 2), "pods": "9"});
+            let status = json!({"allocatable": room, "declaredFeatures": declared_features(&self.setup.kubernetes_version)});
             for zone in (1..=3).map(|number| format!("eastus-{number}")).filter(|zone| !is_avoided(zone)) {
                 let labels = json!({POOL: pool.name, ZONE: zone, DISK_ZONE_LABEL: zone, HOSTNAME: "new"});
                 hosts.push(Host::new(Object::new(
                     Kind::Node,
-                    json!({"metadata": {"labels": labels}, "status": {"allocatable": room}}),
+                    json!({"metadata": {"labels": labels}, "status": status}),
                 )));
             }
         }

@@ -39,6 +39,7 @@ kinds! {
     Job "batch/v1" "jobs",
     PodDisruptionBudget "policy/v1" "poddisruptionbudgets",
     StorageClass "storage.k8s.io/v1" "storageclasses",
+    CSIDriver "storage.k8s.io/v1" "csidrivers",
     CSINode "storage.k8s.io/v1" "csinodes",
     VolumeAttachment "storage.k8s.io/v1" "volumeattachments",
     Lease "coordination.k8s.io/v1" "leases",

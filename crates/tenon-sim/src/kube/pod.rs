@@ -24,6 +24,8 @@ pub(crate) struct Pod {
     pub owner: Option<(String, String)>,
     pub nominated_node: Option<String>,
     pub tolerations: Vec<Toleration>,
+    /// Whether a container has a rule that restarts all of them.
+    pub restarts_all: bool,
     pub node_selector: Labels,
     pub required_nodes: Vec<NodeTerm>,
     pub preferred_nodes: Vec<NodeTerm>,
@@ -84,6 +86,18 @@ fn selects(selector: &Labels, labels: &Labels) -> bool {
     selector.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
+impl Toleration {
+    fn accepts(&self, value: &str) -> bool {
+        let numbers = || value.parse::<i64>().ok().zip(self.value.parse::<i64>().ok());
+        match self.operator.as_str() {
+            "Exists" => true,
+            "Gt" => numbers().is_some_and(|(theirs, own)| theirs > own),
+            "Lt" => numbers().is_some_and(|(theirs, own)| theirs < own),
+            _ => self.value == value,
+        }
+    }
+}
+
 impl PodTerm {
     pub fn selects(&self, labels: &Labels) -> bool {
         selects(&self.label_selector.match_labels, labels)
@@ -121,6 +135,7 @@ impl Pod {
             owner: owner.is_object().then(|| (parse(&owner["kind"]), parse(&owner["name"]))),
             nominated_node: parse(&json["status"]["nominatedNodeName"]),
             tolerations: parse(&spec["tolerations"]),
+            restarts_all: spec["containers"][0]["restartPolicyRules"][0]["action"] == "RestartAllContainers",
             node_selector: parse(&spec["nodeSelector"]),
             required_nodes: NodeTerm::all(&affinity["nodeAffinity"][REQUIRED]),
             preferred_nodes: preferred("nodeAffinity").map(|it| parse(&it["preference"])).collect(),
@@ -156,7 +171,7 @@ impl Pod {
         self.tolerations.iter().any(|it| {
             (it.key.is_empty() || it.key == taint.key)
                 && (it.effect.is_empty() || it.effect == taint.effect)
-                && (it.operator == "Exists" || it.value == taint.value)
+                && it.accepts(&taint.value)
         })
     }
 

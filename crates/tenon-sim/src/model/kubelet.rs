@@ -24,6 +24,7 @@ use crate::{
 pub(crate) const STARTUP_TAINT: &str = "example.com/agent-not-ready";
 /// On a pod: the CPU that it is resized to in place once it is Ready, as after a start-up boost.
 pub(crate) const RESIZE_TO: &str = "example.com/resize-to";
+pub(super) const RESTART_ALL: &str = "RestartAllContainersOnContainerExits";
 /// On a Node without a VM: its pods run all the same.
 const FAKE_NODE: &str = "kwok.x-k8s.io/node";
 /// How long a node works while [`Fault::NewNodesFail`] lasts.
@@ -51,6 +52,11 @@ impl Hooks for Guests {
     }
 }
 
+/// What a kubelet of this version declares by default, of the features that bear on scheduling.
+pub(crate) fn declared_features(version: &str) -> Option<[&'static str; 1]> {
+    (version.split('.').nth(1)?.parse::<u32>().ok()? >= 36).then_some([RESTART_ALL])
+}
+
 fn join(world: &mut World, machine: Machine, script: &str) -> Result<()> {
     let (node, token) =
         rules::registration(&machine, script, world.memory_overhead_percent, &world.kubernetes_version)?;
@@ -69,6 +75,9 @@ fn join(world: &mut World, machine: Machine, script: &str) -> Result<()> {
         "the API server refused the bootstrap token"
     );
     let mut json = serde_json::to_value(node)?;
+    if let Some(features) = declared_features(&world.kubernetes_version) {
+        json["status"]["declaredFeatures"] = json!(features);
+    }
     // As the API server's admission does, so that no pod is bound before the node is Ready.
     replace_taints(
         &mut json,

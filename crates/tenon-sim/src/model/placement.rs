@@ -7,6 +7,7 @@ use std::{
 
 use tenon_sandbox::kubelet_rules::{DISK_ZONE_LABEL, millis};
 
+use super::kubelet::RESTART_ALL;
 use crate::kube::{Kind, Labels, NodeTerm, Object, Objects, PodTerm};
 
 pub(crate) struct Host {
@@ -125,6 +126,7 @@ impl<'a> Filter<'a> {
             // No volume can be made for a node until the disk driver has said where it is.
             && (pod.kubelet.claims().next().is_none() || labels.contains_key(DISK_ZONE_LABEL))
             && node.taints.iter().all(|taint| taint.key == ignored || pod.tolerates(taint))
+            && (!pod.restarts_all || node.list("/status/declaredFeatures").iter().any(|it| it == RESTART_ALL))
             && pod.selects_node(&node.name, labels)
             && self.volumes.iter().all(|terms| terms.iter().any(|term| term.selects(&node.name, labels)))
             && self.closed.iter().all(|(key, domain)| labels.get(key) != Some(domain))

@@ -127,7 +127,7 @@ fn for_a_while(dice: &mut Dice, fault: impl FnOnce(&mut Dice) -> Fault) -> Vec<S
     vec![Step::Break(fault(dice), dice.seconds(20, 600))]
 }
 
-fn any(dice: &mut Dice) -> Target {
+pub(super) fn any(dice: &mut Dice) -> Target {
     Target::Any(dice.0.usize(..1000))
 }
 

@@ -9,6 +9,7 @@ use super::{
     Action, Pause, Scenario, Setup, Step,
     demand::Demand,
     faults::{self, TROUBLES},
+    manifests::{deployment, restarting_together},
 };
 use crate::Kind;
 
@@ -35,11 +36,12 @@ impl Scenario {
     pub fn from_seed(seed: u64) -> Self {
         let dice = &mut Dice(Rng::with_seed(seed));
         let has_gates = dice.percent(40);
-        let setup = setup(dice, seed, has_gates);
+        let mut setup = setup(dice, seed, has_gates);
         let (mut demand, objects) = Demand::new(dice, &setup, has_gates);
         let mut steps: Vec<_> = objects.into_iter().map(|object| Step::Do(Action::Apply(object))).collect();
         steps.push(Step::Wait(dice.seconds(20, 300)));
 
+        let first_change = steps.len();
         // A few kinds of trouble for each seed, so that each comes often enough there to meet the others.
         let troubles: Vec<_> = (0..dice.0.usize(..=4)).map(|_| dice.one_of(TROUBLES)).collect();
         for _ in 0..dice.0.usize(8..24) {
@@ -51,6 +53,7 @@ impl Scenario {
             let longest = dice.one_of(&[3, 30, 120, 300]);
             steps.push(Step::Wait(dice.seconds(0, longest)));
         }
+        add_rarities(&mut Dice(Rng::with_seed(!seed)), &mut setup, &mut steps, first_change);
 
         steps.extend([Step::Heal, Step::Do(Action::Pause(Pause::Off))]);
         // Nodes that expire within the hour would never let the cluster rest.
@@ -72,6 +75,23 @@ impl Scenario {
             .sum();
         steps.extend([Step::Wait(Duration::from_mins(30).saturating_sub(elapsed)), Step::Settle]);
         Self { setup, steps }
+    }
+}
+
+/// These have dice of their own, so that a seed which draws none of them is the scenario that it would be without.
+fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first_change: usize) {
+    let mut actions = Vec::new();
+    if dice.percent(20) {
+        // More than one, since a node with a managed OS disk is not affected.
+        actions.extend((0..dice.0.usize(1..=3)).map(|_| Action::Reprovision(faults::any(dice))));
+    }
+    if dice.percent(10) {
+        setup.kubernetes_version = dice.one_of(&["v1.35.0", "v1.36.0", "v1.37.0"]).to_owned();
+        let workload = deployment("together", dice.0.usize(1..4), "700m", "512Mi");
+        actions.push(Action::Apply(restarting_together(workload)));
+    }
+    for action in actions {
+        steps.insert(dice.0.usize(first_change..=steps.len()), Step::Do(action));
     }
 }
 

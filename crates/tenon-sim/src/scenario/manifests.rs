@@ -125,6 +125,15 @@ pub fn annotated(mut workload: Value, key: &str, value: &str) -> Value {
     workload
 }
 
+/// Gives a workload's pods a restart rule that only a node with a declared feature can follow.
+pub fn restarting_together(mut workload: Value) -> Value {
+    let container = &mut workload["spec"]["template"]["spec"]["containers"][0];
+    container["restartPolicy"] = "Always".into();
+    container["restartPolicyRules"] =
+        json!([{"action": "RestartAllContainers", "exitCodes": {"operator": "In", "values": [42]}}]);
+    workload
+}
+
 /// Gives a workload's pods do-not-disrupt.
 pub fn protected(workload: Value) -> Value {
     annotated(workload, "karpenter.sh/do-not-disrupt", "true")

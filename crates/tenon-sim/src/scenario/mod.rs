@@ -84,6 +84,8 @@ pub enum Action {
     /// Deletes a node's VM in the portal.
     DeleteVm(Target),
     EvictSpot(Target),
+    /// Azure moves a node's VM to another host, which wipes an ephemeral OS disk.
+    Reprovision(Target),
     Crash,
     CrashAtWrite {
         after: u32,
@@ -190,7 +192,9 @@ impl Action {
             | Self::Delete(kind, target)
             | Self::ForceDelete(kind, target) => Some((*kind, target)),
             Self::RestorePool(target) => Some((Kind::NodePool, target)),
-            Self::DeleteVm(target) | Self::EvictSpot(target) => Some((Kind::Node, target)),
+            Self::DeleteVm(target) | Self::EvictSpot(target) | Self::Reprovision(target) => {
+                Some((Kind::Node, target))
+            }
             _ => None,
         }
     }

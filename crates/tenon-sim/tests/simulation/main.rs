@@ -11,6 +11,7 @@ mod pause;
 mod provisioning;
 mod reservation;
 mod seeds;
+mod silent_node;
 mod support;
 mod termination;
 mod upgrade;

@@ -168,3 +168,65 @@ fn registration_does_not_put_back_a_startup_taint_that_was_removed() {
         assert_eq!(*states.lock(), [(true, true), (false, true), (false, false)]);
     });
 }
+
+#[test]
+fn roles_that_do_not_allow_reading_csi_drivers_stop_neither_launches_nor_removals() {
+    script(&[], |sim| {
+        sim.begin(Fault::WatchFails(CSIDriver));
+        sim.start_controller(&[]);
+        sim.apply([pool("default", &[SMALL]), deployment("web", 1, "1", "1Gi")]);
+        sim.wait_for_pods("web", 1);
+        sim.scale("web", 0);
+        sim.wait_until_empty();
+    });
+}
+
+#[test]
+fn a_node_is_bought_for_a_pod_only_if_its_kubelet_will_declare_the_pods_feature() {
+    for (version, bought) in [("v1.35.0", 0), ("v1.36.0", 1)] {
+        tenon_sim::script(Setup { kubernetes_version: version.into(), ..setup(&[]) }, move |sim| {
+            sim.apply([pool("default", &[SMALL]), restarting_together(deployment("web", 1, "1", "1Gi"))]);
+            sim.wait(MINUTE);
+            sim.settle(MINUTE);
+            let running = sim.pods("web").iter().filter(|pod| pod.is_ready).count();
+            assert_eq!((sim.vms_bought(), running), (bought, bought), "{version}");
+        });
+    }
+}
+
+#[test]
+fn a_gt_toleration_chooses_the_pool_whose_taint_is_greater() {
+    script(&[], |sim| {
+        let rated = |name, sla: &str| {
+            let taint = json!({"key": "sla", "value": sla, "effect": "NoSchedule"});
+            pool(name, &[SMALL]).with("spec.template.spec.taints", json!([taint]))
+        };
+        let tolerations = json!([{"key": "sla", "operator": "Gt", "value": "900"}]);
+        let web = deployment("web", 1, "1", "1Gi").with_pod("tolerations", tolerations);
+        sim.apply([rated("equal", "900").with("spec.weight", json!(9)), rated("greater", "950"), web]);
+        sim.wait_for_pods("web", 1);
+        assert_eq!((claims_of(sim, "greater").len(), sim.vms_bought()), (1, 1));
+    });
+}
+
+#[test]
+fn a_cilium_taint_that_the_pool_does_not_declare_buys_no_second_node() {
+    const CILIUM: &str = "node.cilium.io/agent-not-ready";
+    tenon_sim::script(Setup { node_startup: MINUTE, ..setup(&[]) }, |sim| {
+        // The auditor does not know what the pod waits for.
+        sim.waive_promise(5);
+        sim.apply([pool("default", &[SMALL]), deployment("web", 1, "1", "1Gi")]);
+        let node = sim.wait_for("a Node", || sim.all(Node).pop());
+        assert!(!node.is_ready);
+        let mut taints = node.list("/spec/taints").to_vec();
+        taints.push(json!({"key": CILIUM, "effect": "NoSchedule"}));
+        sim.patch(Node, &node.name, json!({"spec": {"taints": taints}}));
+        sim.wait(4 * MINUTE);
+
+        let mut taints = sim.get(Node, &node.name).expect("the node is kept").list("/spec/taints").to_vec();
+        taints.retain(|taint| taint["key"] != CILIUM);
+        sim.patch(Node, &node.name, json!({"spec": {"taints": taints}}));
+        sim.wait_for_pods("web", 1);
+        assert_eq!(sim.vms_bought(), 1);
+    });
+}

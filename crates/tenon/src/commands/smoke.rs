@@ -13,11 +13,11 @@ use kube::{
 };
 use serde_json::json;
 use tenon_api::{
-    NodeClaim, Pause, Requirement,
+    NodeClaim, Operator, Pause, Requirement,
     names::{self, condition, label},
     text,
 };
-use tenon_azure::{AzureNodeClass, CLASS_KIND};
+use tenon_azure::{AzureNodeClass, CLASS_KIND, labels};
 use tenon_controller::settings::interval;
 use tenon_report::output::say;
 use tokio::time::{sleep, timeout};
@@ -42,7 +42,7 @@ pub struct Args {
     /// The AzureNodeClass to boot from
     #[arg(long, value_name = "NAME", default_value = "default", requires = "launch")]
     launch_class: String,
-    /// The VM size [default: the cheapest with 1 CPU and 2 GiB to spare]
+    /// The VM size [default: the cheapest amd64 D size, v3 or later, with 1 CPU and 2 GiB to spare]
     #[arg(long, value_name = "SIZE", requires = "launch")]
     launch_size: Option<String>,
     /// The pod's image. It must run as any user, and keep running
@@ -135,7 +135,15 @@ impl Test<'_> {
         self.name = format!("smoke-test-{:x}", jiff::Timestamp::now().as_millisecond());
         let size = self.args.launch_size.as_deref();
         let mut requirements = vec![Requirement::equals(label::CAPACITY_TYPE, names::ON_DEMAND)];
-        requirements.extend(size.map(|size| Requirement::equals(label::INSTANCE_TYPE, size)));
+        match size {
+            Some(size) => requirements.push(Requirement::equals(label::INSTANCE_TYPE, size)),
+            // The cheapest of all is a burstable or an Arm size, which says little about the nodes that pools will buy.
+            None => requirements.extend([
+                Requirement::equals(label::ARCH, "amd64"),
+                Requirement::equals(labels::SKU_FAMILY, "D"),
+                Requirement::new(labels::SKU_VERSION, Operator::Gt, ["2"]),
+            ]),
+        }
         let claim = serde_json::from_value(json!({
             "metadata": {"name": self.name, "labels": {KEY: self.name}},
             "spec": {

@@ -198,15 +198,18 @@ async fn doctor_says_how_to_fix_each_failure(rig: &Rig) {
     rig.create(&[daemon_set("late", "1m", "1Mi"), tolerant, lost]);
     rig.run("delete rolebinding tenon-bootstrap-tokens -n kube-system");
     rig.run("delete crd disruptionpolicies.tenon.dev");
+    rig.run("delete clusterrolebinding kubeadm:kubelet-bootstrap");
     rig.fault(Fault::AzureRole { role: Role::Reader }).await;
     rig.fault(Fault::SetQuota { name: "cores".into(), limit: 2 }).await;
     let expected = [
         ("failed crds", "DisruptionPolicy"),
         ("failed rbac", "may not create secrets, delete secrets"),
         ("warning daemonsets", "reserved: default/late"),
+        ("failed bootstrap-token", "create certificatesigningrequests"),
         ("failed azure-roles", "virtualMachines/write"),
         ("failed quota", "0 regional"),
         ("failed class lost", "has no version 9.9.9"),
+        ("failed azure-access", "subnets/join/action"),
     ];
     wait_for("each failure", async || {
         let (code, lines) = doctor(true);

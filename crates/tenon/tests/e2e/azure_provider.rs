@@ -90,6 +90,7 @@ async fn each_example_class_joins_a_node() {
     assert_eq!((pools.as_array().unwrap().len(), addresses("flat").await.as_array().unwrap().len()), (3, 30));
     let aks = rig.vm(&vm_name("aks")).await.unwrap().unwrap();
     assert!(aks.vm["identity"].to_string().contains("userAssignedIdentities/agentpool"), "{}", aks.vm);
+    only_aks_nodes_are_marked_for_its_billing(&rig).await;
     let labels = rig.run("get node tenon-aks --show-labels");
     assert!(
         labels.contains("kubernetes.azure.com/cluster=tenon-sandbox")
@@ -102,6 +103,18 @@ async fn each_example_class_joins_a_node() {
     assert!(rig.run("get node tenon-tuned --show-labels").contains("localdns-state=enabled"));
 
     the_real_kubeadm_accepts_the_join(&rig).await;
+}
+
+async fn only_aks_nodes_are_marked_for_its_billing(rig: &Rig) {
+    let marks = async |claim| {
+        let vm = rig.vm(&vm_name(claim)).await.unwrap().unwrap().vm;
+        let mut extensions = vm["resources"].as_array().into_iter().flatten();
+        let has_extension = extensions.any(|it| it["properties"]["type"] == "Compute.AKS.Linux.Billing");
+        (vm["tags"]["compute.aks.billing"] == "linux", has_extension)
+    };
+    assert!(marks("aks").await.0, "the VM has the billing tag");
+    wait_until("the billing extension", async || marks("aks").await.1).await;
+    assert_eq!(marks("kubeadm").await, (false, false));
 }
 
 async fn joins(rig: &Rig, class: &str) -> NodeClaim {
@@ -295,14 +308,15 @@ async fn a_price_outage_keeps_the_last_prices_or_the_built_in_ones(rig: &mut Rig
     rig.fault(Fault::SetPrice { size: SIZE.into(), price: Some(9.0) }).await;
     rig.restart(&["--price-refresh=1s"]).await;
     rig.fault(Fault::Prices { state: Switch::Off }).await;
-    wait_until("two failed reads of the prices", async || {
+    // One read of the prices tries four times.
+    wait_until("a second failed read of the prices", async || {
         rig.requests()
             .await
             .unwrap()
             .iter()
             .filter(|r| r.path.ends_with("/prices") && r.status != 200)
             .count()
-            >= 2
+            > 4
     })
     .await;
     assert_eq!(price(rig), Some(9.0));

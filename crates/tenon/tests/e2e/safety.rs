@@ -67,6 +67,10 @@ async fn the_smoke_test_boots_a_node_and_removes_it_whatever_happens() {
     {
         assert!(report.contains(&format!("s  {step}")), "{step}: {report}");
     }
+    let sizes: Vec<_> =
+        cluster.requests().await.unwrap().into_iter().filter_map(|request| request.size).collect();
+    let is_ordinary = |size: &String| !size.starts_with("Standard_B") && !size.contains('p');
+    assert!(matches!(&sizes[..], [size] if is_ordinary(size)), "neither burstable nor Arm: {sizes:?}");
     assert!(cluster.resources().await.unwrap().is_empty());
     wait_until("the pod to go", async || cluster.run("get pods -o name").is_empty()).await;
 

@@ -8,8 +8,7 @@ use tenon_cloud::RepairPolicy;
 use tenon_runtime::Requeue;
 use tenon_state::{Index, NodeInfo};
 
-/// As in Karpenter. Beyond it, the cause is unlikely to lie in the nodes.
-const MOST_UNHEALTHY_PERCENT: usize = 20;
+use crate::breaker::too_many_unhealthy;
 
 pub struct View<'a> {
     pub index: &'a Index,
@@ -40,7 +39,7 @@ pub fn next(view: &View, now: Timestamp) -> Step {
     if is_being_repaired {
         return Step::Wait(None);
     }
-    match too_many_unhealthy(view) {
+    match too_many_unhealthy(view.index, claim.pool(), |node| first_due(view.policies, node).is_some()) {
         Some(cause) => Step::Blocked { node, cause },
         None => Step::Repair { node, policy, failed_at: since },
     }
@@ -55,19 +54,6 @@ fn first_due(policies: &[RepairPolicy], node: &NodeInfo) -> Option<(RepairPolicy
         Some((*policy, found.since.unwrap_or(Timestamp::MAX)))
     };
     policies.iter().filter_map(broken).min_by_key(|(policy, since)| time::after(*since, policy.toleration))
-}
-
-/// Counts the nodes of the claim's pool or, if it has none, of the cluster.
-fn too_many_unhealthy(view: &View) -> Option<String> {
-    let View { index, claim, policies } = *view;
-    let is_peer = |node: &&Arc<NodeInfo>| {
-        claim.pool().is_none() || index.claim_of(node).is_some_and(|other| other.pool() == claim.pool())
-    };
-    let peers: Vec<_> = index.nodes().filter(is_peer).collect();
-    let unhealthy = peers.iter().filter(|node| first_due(policies, node).is_some()).count();
-    let scope = claim.pool().map_or_else(|| "the cluster".to_owned(), |pool| format!("NodePool {pool}"));
-    (unhealthy > (peers.len() * MOST_UNHEALTHY_PERCENT).div_ceil(100))
-        .then(|| format!("over {MOST_UNHEALTHY_PERCENT}% of the nodes of {scope} are unhealthy"))
 }
 
 /// The message of a repair's event.

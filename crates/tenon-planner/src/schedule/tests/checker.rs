@@ -66,6 +66,24 @@ fn the_pool_must_be_able_to_launch_the_plan() {
 }
 
 #[test]
+fn a_node_must_declare_the_pods_features_and_have_their_drivers() {
+    const FEATURE: &str = "UserNamespacesHostNetworkSupport";
+    let (features, isolated) =
+        (crate::NodeFeatures::named(&[FEATURE.into()]), json!({"hostNetwork": true, "hostUsers": false}));
+    let able = Pool { node_features: features, ..pool("able", json!({})) };
+    let scenario = Scenario::new([able, pool("preferred", json!({"weight": 9}))]);
+    let scenario = scenario.pending("db", 1, 100, isolated).with_disks(1, &ZONES);
+    rejects(&scenario, |snapshot, _| snapshot.pools[0].node_features = Default::default(), FEATURE);
+    rejects(&scenario, |snapshot, _| snapshot.pools[0].missing_drivers = [DISKS.into()].into(), DISKS);
+    let scenario = scenario.node(Node { features, ..node("old", "d4", "a", vec![]) });
+    rejects(
+        &scenario,
+        |snapshot, _| Arc::make_mut(&mut snapshot.nodes[0]).features = Default::default(),
+        FEATURE,
+    );
+}
+
+#[test]
 fn an_existing_node_must_stay_and_have_room() {
     let scenario = default_scenario().node(node("old", "d4", "a", vec![])).pending("web", 1, 3000, json!({}));
     rejects(

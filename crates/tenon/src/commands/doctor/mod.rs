@@ -1,12 +1,15 @@
 //! `tenon doctor`: checks an installation, and says how to fix what is wrong.
 
+mod review;
+mod token;
+
 use std::process::ExitCode;
 
 use anyhow::Context;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     authentication::v1::SelfSubjectReview,
-    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview},
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview},
     rbac::v1::PolicyRule,
 };
 use kube::{Api, Client, ResourceExt, core::DeserializeGuard};
@@ -27,6 +30,8 @@ use crate::{
 
 /// Kinds that the controller cannot start without. The others are behind feature gates.
 const REQUIRED_KINDS: [&str; 4] = ["NodePool", "NodeClaim", "AzureNodeClass", "DisruptionPolicy"];
+/// The roles of earlier releases lack these, and the controller runs without them.
+const OPTIONAL_RESOURCES: [&str; 2] = ["csidrivers", "subjectaccessreviews"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -84,6 +89,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             checked("daemonsets", daemon_sets(&client).await),
         ];
         let classes = classes(&client, &mut findings).await;
+        findings
+            .extend(token::rights(&client, &classes).await.transpose().map(|it| checked(token::CHECK, it)));
         // The gate stays shut, so that the checks cannot write.
         let read_only = tenon_runtime::Client::new(client.clone(), Default::default(), Default::default());
         findings.extend(tenon_azure::doctor::examine(read_only, args.azure, &classes).await);
@@ -160,21 +167,21 @@ async fn permissions(client: &Client, args: &Args) -> anyhow::Result<Finding> {
     for access in needed_access(&args.namespace)? {
         let path = [&access.resource, &access.subresource].into_iter().flatten().cloned().collect::<Vec<_>>();
         let described = format!("{} {}", access.verb.as_deref().unwrap_or_default(), path.join("/"));
-        let status = if is_caller {
+        let is_allowed = if is_caller {
             let mut review = SelfSubjectAccessReview::default();
             review.spec.resource_attributes = Some(access);
-            Api::all(client.clone()).create(&post, &review).await?.status
+            Api::all(client.clone()).create(&post, &review).await?.status.is_some_and(|status| status.allowed)
         } else {
-            let mut review = SubjectAccessReview::default();
-            (review.spec.user, review.spec.groups) = (Some(user.clone()), Some(groups.to_vec()));
-            review.spec.resource_attributes = Some(access);
-            Api::all(client.clone()).create(&post, &review).await?.status
+            review::is_allowed(client, &user, &groups, access).await?
         };
-        missing.extend(status.is_none_or(|status| !status.allowed).then_some(described));
+        missing.extend((!is_allowed).then_some(described));
     }
     let message = format!("{account} may not {}", text::list(&missing, 6));
-    Ok(match &missing[..] {
-        [] => Finding::ok("rbac", format!("{account} has every permission it needs")),
+    let is_optional = |access: &&String| OPTIONAL_RESOURCES.iter().any(|resource| access.ends_with(resource));
+    let needed: Vec<_> = missing.iter().filter(|access| !is_optional(access)).collect();
+    Ok(match needed[..] {
+        [] if missing.is_empty() => Finding::ok("rbac", format!("{account} has every permission it needs")),
+        [] => Finding::warning("rbac", message, "Apply the roles of this release"),
         [only] if only == "patch pods" => {
             Finding::warning("rbac", message, "Grant it, or run with --reserve-nodes=false")
         }
