@@ -24,6 +24,7 @@ pub(crate) enum Call {
     ClusterWrites(usize),
     Vm(String),
     Controller,
+    RunInGuest { vm: String, script: String },
 }
 
 /// Serves calls, and returns their URL. Its random path keeps the machine's other users out.
@@ -54,5 +55,6 @@ async fn answer(parts: Weak<Parts>, call: Call) -> Result<Value> {
         Call::ClusterWrites(first) => to_value(parts.proxy()?.writes(first)),
         Call::Vm(name) => to_value(parts.azure.vm(&name)),
         Call::Controller => to_value(parts.supervisor.status()),
+        Call::RunInGuest { vm, script } => to_value(parts.guests()?.run(&vm, &script).await?),
     }?)
 }

@@ -16,7 +16,9 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::{apply, connect, read_audit_log};
 use crate::control::Call;
 use crate::support::loopback_client;
-use crate::{AuditEntry, ControllerStatus, Fault, LoggedRequest, Resources, VmDetails, supervisor};
+use crate::{
+    AuditEntry, ControllerStatus, Fault, LoggedRequest, Resources, ScriptOutput, VmDetails, supervisor,
+};
 
 pub(crate) const INFO_FILE: &str = "sandbox.json";
 
@@ -118,6 +120,11 @@ impl Handle {
 
     pub async fn vm(&self, name: &str) -> Result<Option<VmDetails>> {
         self.call(Call::Vm(name.to_owned())).await
+    }
+
+    /// Runs a script as root in a VM's QEMU guest.
+    pub async fn run_in_guest(&self, vm: &str, script: &str) -> Result<ScriptOutput> {
+        self.call(Call::RunInGuest { vm: vm.to_owned(), script: script.to_owned() }).await
     }
 
     /// The requests that Azure got, oldest first.

@@ -1,5 +1,5 @@
 //! A local cluster for Tenon: a real Kubernetes control plane, an emulator of Azure Resource
-//! Manager, and a simulated kubelet for each VM. Everything listens on loopback.
+//! Manager, and a simulated kubelet or a QEMU guest for each VM. Everything listens on loopback.
 //!
 //! [`Sandbox`] runs all of it, [`Handle`] drives a running one from any process, and
 //! [`Emulator`] runs Azure alone.
@@ -14,6 +14,7 @@ mod kubelet;
 mod pki;
 mod process;
 mod proxy;
+mod qemu;
 mod request_log;
 mod sandbox;
 mod script;
@@ -32,6 +33,7 @@ pub use fault::{
 pub use handle::{Handle, Info};
 pub use kubelet::rules as kubelet_rules;
 pub use pki::new_ca_certificate;
+pub use qemu::{GuestOptions, ScriptOutput};
 pub use request_log::LoggedRequest;
 pub use sandbox::{CONTROLLER_USER, Manifests, Options, Sandbox};
 pub use supervisor::ControllerStatus;

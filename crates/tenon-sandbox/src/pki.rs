@@ -39,7 +39,8 @@ impl Authority {
     }
 
     pub fn loopback_server(&self) -> Result<Identity> {
-        let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
+        // The last is the Service `kubernetes`, which a guest forwards to the host's loopback.
+        let mut params = CertificateParams::new(["127.0.0.1", "localhost", "10.96.0.1"].map(str::to_owned))?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         self.issue(&params)
     }

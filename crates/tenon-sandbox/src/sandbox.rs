@@ -14,11 +14,12 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::azure::{Hooks, Machine};
-use crate::cluster::{ControlPlane, Credential, apply, service_account_token};
+use crate::cluster::{ControlPlane, Credential, FederatedCredential, apply, service_account_token};
 use crate::handle::INFO_FILE;
 use crate::kubelet::Fleet;
 use crate::process::{free_ports, log_tail};
 use crate::proxy::Proxy;
+use crate::qemu::{GuestOptions, Guests, Ports};
 use crate::supervisor::{State, Supervisor};
 use crate::support::{retry, spawn_until, write_private};
 use crate::{Emulator, EmulatorOptions, Fault, Handle, Info, binaries, control};
@@ -54,6 +55,8 @@ pub struct Options {
     pub audit_log: bool,
     /// Whether the controller reaches the API server through a proxy. It needs `manifests`.
     pub api_proxy: bool,
+    /// With these, each VM is a QEMU guest with a real kubelet.
+    pub guests: Option<GuestOptions>,
 }
 
 /// A running sandbox. Dropping it, or the future that starts it, stops all of its processes.
@@ -68,6 +71,7 @@ pub(crate) struct Parts {
     fleet: Arc<Fleet>,
     plane: ControlPlane,
     proxy: Option<Arc<Proxy>>,
+    guests: Option<Arc<Guests>>,
 }
 
 struct Running {
@@ -85,6 +89,7 @@ struct Directory {
 impl Sandbox {
     /// Returns once `sandbox.json` is written and everything is ready.
     pub async fn start(options: Options) -> Result<Self> {
+        let guest_options = options.guests.map(GuestOptions::resolve).transpose()?;
         let directory = Directory::claim(&options.dir)?;
         let (dir, stop) = (directory.path.clone(), directory.stop.clone());
         let binaries = binaries::locate().await?;
@@ -96,7 +101,7 @@ impl Sandbox {
             Some(manifests) => Some(install(&plane.client, manifests).await?),
             None => None,
         };
-        plane.start_controllers()?;
+        plane.start_controllers(guest_options.is_some())?;
         let controller_kubeconfig = dir.join("controller.kubeconfig");
 
         let azure = Emulator::start(&dir, options.azure).await?;
@@ -114,7 +119,14 @@ impl Sandbox {
             health_url: format!("http://127.0.0.1:{health_port}"),
             state: Mutex::new(State::new(options.controller_flags)),
         });
-        azure.connect(Arc::new(Surroundings { fleet: fleet.clone(), supervisor: supervisor.clone() }));
+        let ports = Ports { api_server: plane.access.port, azure: azure_ports(&azure) };
+        let guests = guest_options.map(|it| Guests::new(it, ports, dir.join("guests"))).transpose()?;
+        azure.connect(Arc::new(Surroundings {
+            fleet: fleet.clone(),
+            guests: guests.clone(),
+            supervisor: supervisor.clone(),
+            federated_credential: plane.federated_credential.clone(),
+        }));
         let mut kubeconfig = plane.access.kubeconfig(account.as_ref().unwrap_or(&administrator));
         let mut proxy = None;
         if options.api_proxy {
@@ -124,7 +136,7 @@ impl Sandbox {
         }
         write_private(&controller_kubeconfig, kubeconfig)?;
         let running =
-            Running { parts: Arc::new(Parts { azure, supervisor, fleet, plane, proxy }), directory };
+            Running { parts: Arc::new(Parts { azure, supervisor, fleet, plane, proxy, guests }), directory };
         let Parts { supervisor, plane, .. } = &*running.parts;
 
         let watched = supervisor.clone();
@@ -180,6 +192,10 @@ impl Parts {
         self.proxy.as_deref().context("the sandbox was started without --api-proxy")
     }
 
+    pub fn guests(&self) -> Result<&Guests> {
+        self.guests.as_deref().context("the sandbox was started without --guest-image")
+    }
+
     pub async fn inject(&self, fault: Fault) -> Result<()> {
         match fault {
             Fault::KillController => self.supervisor.kill()?,
@@ -200,13 +216,24 @@ impl Parts {
 
 struct Surroundings {
     fleet: Arc<Fleet>,
+    guests: Option<Arc<Guests>>,
     supervisor: Arc<Supervisor>,
+    federated_credential: FederatedCredential,
 }
 
 impl Hooks for Surroundings {
     fn run_script(&self, machine: Machine, script: String) -> BoxFuture<'static, Result<()>> {
-        let fleet = self.fleet.clone();
-        Box::pin(async move { fleet.join(machine, &script).await })
+        let (fleet, guests) = (self.fleet.clone(), self.guests.clone());
+        Box::pin(async move {
+            match guests {
+                Some(guests) => guests.bootstrap(machine, &script).await,
+                None => fleet.join(machine, &script).await,
+            }
+        })
+    }
+
+    fn accepts_token(&self, token: &str) -> bool {
+        self.federated_credential.accepts(token)
     }
 
     fn kill_controller(&self) {
@@ -219,6 +246,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.directory.stop.cancel();
         drop(self.parts.supervisor.release());
+        self.parts.guests.iter().for_each(|guests| guests.stop());
         self.parts.plane.stop();
     }
 }
@@ -251,6 +279,12 @@ async fn install(client: &Client, manifests: &Manifests) -> Result<Credential> {
         apply(client, yaml).await?;
     }
     Ok(Credential::Token(service_account_token(client, NAMESPACE, SERVICE_ACCOUNT).await?))
+}
+
+/// Where the emulator's token service and Resource Manager listen.
+fn azure_ports(azure: &Emulator) -> Vec<u16> {
+    let port = |name| reqwest::Url::parse(azure.environment().get(name)?).ok()?.port();
+    ["AZURE_AUTHORITY_HOST", "AZURE_RESOURCE_MANAGER_ENDPOINT"].into_iter().filter_map(port).collect()
 }
 
 fn controller_variables(kubeconfig: &Path, metrics_port: u16, health_port: u16) -> BTreeMap<String, String> {

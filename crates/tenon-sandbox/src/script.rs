@@ -13,12 +13,20 @@ pub(crate) const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 #[error("exit status {exit_code}: {message}")]
 pub(crate) struct ScriptFailure {
     pub exit_code: u8,
+    pub stdout: String,
+    /// Its standard error.
     pub message: String,
+}
+
+impl ScriptFailure {
+    pub fn new(exit_code: u8, message: String) -> Self {
+        Self { exit_code, stdout: String::new(), message }
+    }
 }
 
 impl From<anyhow::Error> for ScriptFailure {
     fn from(error: anyhow::Error) -> Self {
-        error.downcast().unwrap_or_else(|error| Self { exit_code: 1, message: format!("{error:#}") })
+        error.downcast().unwrap_or_else(|error| Self::new(1, format!("{error:#}")))
     }
 }
 

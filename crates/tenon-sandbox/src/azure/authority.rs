@@ -59,8 +59,10 @@ async fn token(
     let mut cloud = cloud.lock();
     let field = |name: &str| form.get(name).map_or("", String::as_str);
     let audience = field("scope").strip_suffix("/.default").unwrap_or_default().trim_end_matches('/');
+    let assertion = field("client_assertion");
+    let is_from_cluster = cloud.hooks.as_ref().is_some_and(|hooks| hooks.accepts_token(assertion));
     let federated =
-        field("client_assertion") == FEDERATED_TOKEN && field("client_assertion_type") == ASSERTION_TYPE;
+        (assertion == FEDERATED_TOKEN || is_from_cluster) && field("client_assertion_type") == ASSERTION_TYPE;
     let (status, error, description) = if tenant != TENANT {
         (400, "invalid_request", "AADSTS90002: Tenant not found.")
     } else if field("grant_type") != "client_credentials" {

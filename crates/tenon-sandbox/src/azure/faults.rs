@@ -89,11 +89,11 @@ impl Faults {
     pub fn check_script(&mut self, image_version: &str) -> Result<(), ScriptFailure> {
         if self.broken_images.contains(image_version) {
             let message = format!("the kubelet of image version {image_version} failed to start");
-            return Err(ScriptFailure { exit_code: 34, message });
+            return Err(ScriptFailure::new(34, message));
         }
         if self.scripts_to_fail > 0 {
             self.scripts_to_fail -= 1;
-            return Err(ScriptFailure { exit_code: 50, message: "no outbound connectivity".to_owned() });
+            return Err(ScriptFailure::new(50, "no outbound connectivity".to_owned()));
         }
         Ok(())
     }

@@ -91,6 +91,11 @@ pub trait Hooks: Send + Sync {
 
     /// The moment of a `kill-at-write` has come.
     fn kill_controller(&self) {}
+
+    /// Whether the identity has a federated credential for a token that a cluster issued.
+    fn accepts_token(&self, _token: &str) -> bool {
+        false
+    }
 }
 
 /// Serves until it is dropped. When it runs alone, a bootstrap script succeeds whatever it holds.

@@ -17,7 +17,7 @@ pub(super) fn failure_message(script: &str, failure: &ScriptFailure) -> String {
         let logged = json!({"level": "INFO", "msg": "provision-wait finished", "provisionOutput": report});
         (1, report, logged.to_string())
     } else {
-        (failure.exit_code, String::new(), failure.message.clone())
+        (failure.exit_code, failure.stdout.clone(), failure.message.clone())
     };
     format!(
         "Enable failed: failed to execute command: command terminated with exit status={status}\n\
@@ -28,7 +28,7 @@ pub(super) fn failure_message(script: &str, failure: &ScriptFailure) -> String {
 }
 
 /// The log is a shell trace. Escaping it makes the report longer than the extension keeps, which cuts off `ExitCode`.
-fn aks_report(ScriptFailure { exit_code, message }: &ScriptFailure) -> String {
+fn aks_report(ScriptFailure { exit_code, message, .. }: &ScriptFailure) -> String {
     let log =
         format!("{}{message}\n+ exit {exit_code}", "+ echo '{\"TaskName\": \"AKS.CSE\"}'\n".repeat(100));
     let time = "Mon 2026-08-03 10:00:00 UTC";

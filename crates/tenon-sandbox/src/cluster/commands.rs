@@ -119,11 +119,14 @@ impl Layout {
         self.spawn("kube-scheduler", command)
     }
 
-    pub fn controller_manager(&self) -> Result<Process> {
+    pub fn controller_manager(&self, has_real_nodes: bool) -> Result<Process> {
+        // A real kubelet starts no pod until it can mount the cluster's CA in it.
+        let publisher = if has_real_nodes { ",root-ca-cert-publisher" } else { "" };
         let mut command = Command::new(&self.binaries.controller_manager);
-        command.arg(format!("--controllers={}", CONTROLLERS.join(","))).args([
+        command.arg(format!("--controllers={}{publisher}", CONTROLLERS.join(","))).args([
             "--cluster-signing-cert-file=ca.crt",
             "--cluster-signing-key-file=ca.key",
+            "--root-ca-file=ca.crt",
             "--node-monitor-period=2s",
             "--node-monitor-grace-period=40s",
             "--node-eviction-rate=100",

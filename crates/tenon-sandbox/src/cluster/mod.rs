@@ -3,6 +3,7 @@
 mod access;
 mod audit;
 mod commands;
+mod federation;
 mod manifests;
 
 use std::fs;
@@ -21,6 +22,7 @@ pub(crate) use self::access::{Access, Credential, connect};
 pub use self::audit::AuditEntry;
 pub(crate) use self::audit::read_audit_log;
 use self::commands::Layout;
+pub(crate) use self::federation::FederatedCredential;
 pub(crate) use self::manifests::{apply, service_account_token};
 use crate::binaries::Binaries;
 use crate::pki::Authority;
@@ -35,6 +37,7 @@ pub(crate) struct ControlPlane {
     pub access: Access,
     pub authority: Authority,
     pub client: Client,
+    pub federated_credential: FederatedCredential,
     layout: Layout,
     api_server: Mutex<Option<Process>>,
     others: Mutex<Vec<Process>>,
@@ -86,6 +89,7 @@ impl ControlPlane {
             access,
             authority,
             client,
+            federated_credential: FederatedCredential { public_key: accounts.public_key_raw().to_vec() },
             layout,
             api_server: Mutex::new(None),
             others: Mutex::new(vec![etcd]),
@@ -97,8 +101,8 @@ impl ControlPlane {
 
     /// Starts the scheduler and the controller manager. The garbage collector looks for new kinds
     /// only every 30 s, so CRDs are best installed first.
-    pub fn start_controllers(&self) -> Result<()> {
-        let started = [self.layout.controller_manager()?, self.layout.scheduler()?];
+    pub fn start_controllers(&self, has_real_nodes: bool) -> Result<()> {
+        let started = [self.layout.controller_manager(has_real_nodes)?, self.layout.scheduler()?];
         self.others.lock().extend(started);
         Ok(())
     }

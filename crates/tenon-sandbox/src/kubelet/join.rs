@@ -39,10 +39,7 @@ impl Cluster {
             _ => payload.server.strip_suffix(&format!(":{}", self.access.port)),
         };
         if !matches!(host, Some("127.0.0.1" | "localhost")) {
-            bail!(ScriptFailure {
-                exit_code: 51,
-                message: format!("cannot reach the API server {}", payload.server)
-            });
+            bail!(ScriptFailure::new(51, format!("cannot reach the API server {}", payload.server)));
         }
         let trusted = match &payload.trust {
             Trust::Pins(pins) => pins.iter().any(|pin| pin.eq_ignore_ascii_case(&self.pin)),

@@ -76,6 +76,7 @@ async fn a_vm_joins_only_with_the_right_payload_and_runs_pods() -> Result<()> {
         start_controller: false,
         api_proxy: false,
         audit_log: true,
+        guests: None,
     };
     let sandbox = Sandbox::start(options.clone()).await?;
     assert!(Sandbox::start(options).await.is_err_and(|error| error.to_string().contains("already running")));

@@ -4,7 +4,9 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use tenon_report::output::{BOLD, Format, PLAIN, Page, Report, cost, price};
-use tenon_sandbox::{EmulatorOptions, Fault, Handle, Manifests, Options, Sandbox, binaries, parse_duration};
+use tenon_sandbox::{
+    EmulatorOptions, Fault, GuestOptions, Handle, Manifests, Options, Sandbox, binaries, parse_duration,
+};
 
 use crate::{manifests, signals::interruption};
 
@@ -67,6 +69,15 @@ struct Up {
     /// Put a proxy between the controller and the API server, for the faults that need one
     #[arg(long, conflicts_with = "no_crds")]
     api_proxy: bool,
+    /// Boot each VM as a QEMU guest with a real kubelet, from the image in this folder
+    #[arg(long, value_name = "DIR")]
+    guest_image: Option<PathBuf>,
+    /// A file that each guest can read as /dev/nvme0n2
+    #[arg(long, value_name = "FILE", requires = "guest_image")]
+    guest_data: Option<PathBuf>,
+    /// Run the guests with KVM, in place of software emulation
+    #[arg(long, requires = "guest_image")]
+    guest_kvm: bool,
     /// Flags for `tenon run`
     #[arg(last = true)]
     flags: Vec<String>,
@@ -114,6 +125,7 @@ pub fn options(dir: PathBuf) -> anyhow::Result<Options> {
         start_controller: true,
         audit_log: false,
         api_proxy: false,
+        guests: None,
     })
 }
 
@@ -131,6 +143,11 @@ async fn up(args: Up) -> anyhow::Result<()> {
         start_controller: !args.no_controller,
         audit_log: args.audit_log,
         api_proxy: args.api_proxy,
+        guests: args.guest_image.map(|image| GuestOptions {
+            image,
+            data_disk: args.guest_data,
+            kvm: args.guest_kvm,
+        }),
         ..defaults
     })
     .await?;

@@ -1,4 +1,5 @@
-//! End-to-end tests of the `tenon` binary. Those that are ignored take long, and `hack/soak` runs them.
+//! End-to-end tests of the `tenon` binary. Those that are ignored take long, and `hack/soak` or
+//! `hack/real-node` runs them.
 #![cfg(test)]
 
 mod availability;
@@ -21,8 +22,10 @@ mod install;
 mod install_aks;
 mod lifecycle;
 mod metrics;
+mod package;
 mod pools;
 mod promises;
+mod real_node;
 mod reservation;
 mod safety;
 mod safety_beside;

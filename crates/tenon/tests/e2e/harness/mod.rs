@@ -178,7 +178,15 @@ impl Cluster {
 
 /// Polls until `probe` gives `Ok`. Its `Err` describes the state: a new one is progress, which renews
 /// the patience, and the last one is shown in the failure.
-pub async fn wait_for<T, E: Debug>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, E>) -> T {
+pub async fn wait_for<T, E: Debug>(what: &str, probe: impl AsyncFnMut() -> Result<T, E>) -> T {
+    wait_within(PATIENCE, what, probe).await
+}
+
+pub async fn wait_within<T, E: Debug>(
+    patience: Duration,
+    what: &str,
+    mut probe: impl AsyncFnMut() -> Result<T, E>,
+) -> T {
     let (started, mut last) = (Instant::now(), (Instant::now(), String::new()));
     loop {
         let state = match probe().await {
@@ -188,7 +196,7 @@ pub async fn wait_for<T, E: Debug>(what: &str, mut probe: impl AsyncFnMut() -> R
         if state != last.1 {
             last = (Instant::now(), state);
         }
-        let has_time = last.0.elapsed() < PATIENCE && started.elapsed() < PATIENCE * 3;
+        let has_time = last.0.elapsed() < patience && started.elapsed() < patience * 3;
         assert!(has_time, "gave up waiting for {what}; last saw {}", last.1);
         // A large listing is not repeated so often that it starves what it waits for.
         tokio::time::sleep(POLL.max(started.elapsed() / 30).min(POLL * 8)).await;
