@@ -167,8 +167,11 @@ impl Handles {
         } else {
             // Repair removes these nodes too.
             tasks.spawn(
-                hand!(self, silent_node::Controller { cluster, reader, machines, brakes, events, errors })
-                    .run(),
+                hand!(
+                    self,
+                    silent_node::Controller { cluster, reader, writer, machines, brakes, events, errors }
+                )
+                .run(),
             );
         }
         if gates.node_overlay {

@@ -132,6 +132,7 @@ impl ManagedCluster {
         aks.network_dataplane =
             Some(if self.has_cilium { NetworkDataplane::Cilium } else { NetworkDataplane::Azure });
         aks.cluster_dns = Some(self.cluster_dns.to_string());
+        class.disk_encryption_set_id = self.disk_encryption_set.as_ref().map(|set| set.text.clone());
         if class.vnet_subnet_id.is_none() {
             class.vnet_subnet_id = self.agent_pool.subnet.as_ref().map(|subnet| subnet.text.clone());
         }

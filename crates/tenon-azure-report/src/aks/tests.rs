@@ -131,6 +131,13 @@ fn each_network_gives_the_class_its_settings() {
 }
 
 #[test]
+fn the_class_encrypts_os_disks_with_the_clusters_key() {
+    let set = format!("{SUBSCRIPTION}/resourceGroups/keys/providers/Microsoft.Compute/diskEncryptionSets/a");
+    assert_eq!(class(json!({"diskEncryptionSetId": set}))["diskEncryptionSetID"], set);
+    assert_eq!(class(json!({})).get("diskEncryptionSetID"), None);
+}
+
+#[test]
 fn nodes_of_a_private_cluster_use_the_name_that_resolves() {
     for (is_private, zone, public_name, expected) in [
         (true, "system", Some("public"), "private:443"),

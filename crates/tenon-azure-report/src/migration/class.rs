@@ -63,7 +63,7 @@ mod tests {
             "localDNS": {"mode": dns_mode, "vnetDNSOverrides": zones, "kubeDNSOverrides": zones},
         });
         let old = json!({"metadata": {"name": "a"}, "spec": spec, "status": {"localDNSState": dns_state}});
-        let Converted { manifest, findings } = convert(&old).unwrap();
+        let Converted { manifest, findings } = convert(&old, None).unwrap();
         let fields =
             findings.into_iter().map(|(field, _)| field).filter(|field| !field.contains("bootstrap"));
         (spec, manifest.unwrap()["spec"].take(), fields.collect())

@@ -73,7 +73,8 @@ fn reads_aks_only_if_the_script_starts_the_node_controller() {
         },
     });
     assert!(error(&script_writing(AKS_CONFIG, &config)).contains("nothing starts"));
-    let started = |config| script_writing(AKS_CONFIG, config) + "systemctl start aks-node-controller.service";
+    let started =
+        |config: &Value| script_writing(AKS_CONFIG, config) + "systemctl start aks-node-controller.service";
     let payload = Payload::parse(&started(&config)).unwrap();
     assert_eq!(payload.trust, Trust::Certificate("PEM".into()));
     assert_eq!(payload.version.as_deref(), Some("v1.33.2"));

@@ -19,6 +19,7 @@ use crate::{
     events::{Event, Recorder, Subject},
     machines::MeteredMachines,
     reader::Reader,
+    writer::Writer,
 };
 
 const NAME: &str = "silent-node";
@@ -28,6 +29,7 @@ const EVENT_REPEAT: Duration = Duration::from_mins(30);
 pub struct Controller {
     pub cluster: Arc<Cluster>,
     pub reader: Arc<Reader>,
+    pub writer: Arc<Writer>,
     pub machines: Arc<MeteredMachines>,
     pub brakes: Arc<BrakeWriter>,
     pub events: Arc<Recorder>,
@@ -40,7 +42,7 @@ impl Controller {
     }
 
     async fn reconcile(&self, name: String) -> Result<Requeue> {
-        let (gate, mut done) = (self.reader.gate(), Done::default());
+        let (gate, mut done) = (self.writer.gate(), Done::default());
         loop {
             let Some(claim) = &self.cluster.claim(&name) else { return Ok(None) };
             let stable_for = gate.stable_for();

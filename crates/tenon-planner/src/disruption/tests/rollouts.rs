@@ -103,7 +103,8 @@ fn at_the_spending_cap_a_replacement_may_cost_what_its_node_does() {
         cluster.commands()
     };
     assert_eq!(commands(0.0), ["Drifted: a → d2", "Drifted: b → d2"]);
-    assert!(commands(-0.01).is_empty());
+    // One d4 for both nodes would save $0.03.
+    assert_eq!(commands(-0.04), [""; 0]);
 }
 
 #[test]
