@@ -37,6 +37,21 @@ spec:
           spec:
             description: How Tenon builds Azure VMs and joins them to the cluster.
             properties:
+              artifactStreaming:
+                description: Streaming of container images. For bootstrap.mode AKS.
+                nullable: true
+                properties:
+                  enabled:
+                    description: >-
+                      Starts containers before their images are fully pulled from ACR. arm64 sizes
+                      are then not offered.
+                    nullable: true
+                    type: boolean
+                type: object
+              bootDiagnostics:
+                description: Has Azure keep each VM's serial console log, in storage that Azure manages.
+                nullable: true
+                type: boolean
               bootstrap:
                 description: How a VM becomes a node.
                 properties:
@@ -168,6 +183,18 @@ spec:
                   rule: "!has(self.aks) || self.mode == 'AKS'"
                 - message: custom and mode Custom go together
                   rule: has(self.custom) == (self.mode == 'Custom')
+              diskEncryptionSetID:
+                description: A disk encryption set, to encrypt each OS disk with your own key.
+                nullable: true
+                pattern: >-
+                  (?i)^/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/diskEncryptionSets/[^/?]+$
+                type: string
+              enableIPForwarding:
+                description: >-
+                  Lets each NIC carry traffic for other addresses, which a CNI that routes pod
+                  addresses needs.
+                nullable: true
+                type: boolean
               gpu:
                 description: GPU settings.
                 nullable: true
@@ -209,15 +236,16 @@ spec:
                 pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
                 type: string
               images:
-                description: Gallery images to boot. Each size gets the first that it can run.
+                description: Gallery or marketplace images to boot. Each size gets the first that it can run.
                 items:
                   properties:
                     id:
                       description: |-
                         `/subscriptions/S/resourceGroups/G/providers/Microsoft.Compute/galleries/GALLERY/images/IMAGE` or
                         `/CommunityGalleries/GALLERY/images/IMAGE`. Append `/versions/1.2.3` to pin a version.
+                        Or a marketplace image as `PUBLISHER:OFFER:SKU`, with `:VERSION` to pin one.
                       pattern: >-
-                        (?i)^(/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/galleries|/CommunityGalleries)/[^/?]+/images/[^/?]+(/versions/[0-9]+\.[0-9]+\.[0-9]+)?$
+                        (?i)^(/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/galleries|/CommunityGalleries)/[^/?]+/images/[^/?]+(/versions/[0-9]+\.[0-9]+\.[0-9]+)?$|^[a-z0-9][a-z0-9._-]*(:[a-z0-9][a-z0-9._-]*){2}(:latest|:[0-9]+\.[0-9]+\.[0-9]+)?$
                       type: string
                   required:
                   - id
@@ -321,6 +349,250 @@ spec:
                 nullable: true
                 pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
                 type: string
+              linuxOSConfig:
+                description: Kernel parameters, swap and huge pages. For bootstrap.mode AKS.
+                nullable: true
+                properties:
+                  swapFileSize:
+                    description: "The size of a swap file, such as 2Gi. Needs `kubelet.failSwapOn: false`."
+                    nullable: true
+                    pattern: ^[0-9]+[KMGTPE]i?$
+                    type: string
+                  sysctls:
+                    description: Kernel parameters. Unset ones keep AKS's values.
+                    nullable: true
+                    properties:
+                      fsAioMaxNr:
+                        description: fs.aio-max-nr
+                        format: int32
+                        maximum: 6553500.0
+                        minimum: 65536.0
+                        nullable: true
+                        type: integer
+                      fsFileMax:
+                        description: fs.file-max
+                        format: int32
+                        maximum: 12000500.0
+                        minimum: 8192.0
+                        nullable: true
+                        type: integer
+                      fsInotifyMaxUserWatches:
+                        description: fs.inotify.max_user_watches
+                        format: int32
+                        maximum: 2097152.0
+                        minimum: 781250.0
+                        nullable: true
+                        type: integer
+                      fsNrOpen:
+                        description: fs.nr_open
+                        format: int32
+                        maximum: 20000500.0
+                        minimum: 8192.0
+                        nullable: true
+                        type: integer
+                      kernelThreadsMax:
+                        description: kernel.threads-max
+                        format: int32
+                        maximum: 513785.0
+                        minimum: 20.0
+                        nullable: true
+                        type: integer
+                      netCoreNetdevMaxBacklog:
+                        description: net.core.netdev_max_backlog
+                        format: int32
+                        maximum: 3240000.0
+                        minimum: 1000.0
+                        nullable: true
+                        type: integer
+                      netCoreOptmemMax:
+                        description: net.core.optmem_max
+                        format: int32
+                        maximum: 4194304.0
+                        minimum: 20480.0
+                        nullable: true
+                        type: integer
+                      netCoreRmemDefault:
+                        description: net.core.rmem_default
+                        format: int32
+                        maximum: 134217728.0
+                        minimum: 212992.0
+                        nullable: true
+                        type: integer
+                      netCoreRmemMax:
+                        description: net.core.rmem_max
+                        format: int32
+                        maximum: 134217728.0
+                        minimum: 212992.0
+                        nullable: true
+                        type: integer
+                      netCoreSomaxconn:
+                        description: net.core.somaxconn
+                        format: int32
+                        maximum: 3240000.0
+                        minimum: 4096.0
+                        nullable: true
+                        type: integer
+                      netCoreWmemDefault:
+                        description: net.core.wmem_default
+                        format: int32
+                        maximum: 134217728.0
+                        minimum: 212992.0
+                        nullable: true
+                        type: integer
+                      netCoreWmemMax:
+                        description: net.core.wmem_max
+                        format: int32
+                        maximum: 134217728.0
+                        minimum: 212992.0
+                        nullable: true
+                        type: integer
+                      netIPv4IPLocalPortRange:
+                        description: net.ipv4.ip_local_port_range, such as "32768 60999".
+                        maxLength: 11
+                        nullable: true
+                        pattern: ^[0-9]+ [0-9]+$
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            the first port is from 1024 to 60999, and the last is from 32768 to 65535 and
+                            not below the first
+                          rule: >-
+                            int(self.split(' ')[0]) >= 1024 && int(self.split(' ')[0]) <= 60999 &&
+                            int(self.split(' ')[1]) >= 32768 && int(self.split(' ')[1]) <= 65535 && int(self.split('
+                            ')[0]) <= int(self.split(' ')[1])
+                      netIPv4NeighDefaultGcThresh1:
+                        description: net.ipv4.neigh.default.gc_thresh1
+                        format: int32
+                        maximum: 80000.0
+                        minimum: 128.0
+                        nullable: true
+                        type: integer
+                      netIPv4NeighDefaultGcThresh2:
+                        description: net.ipv4.neigh.default.gc_thresh2
+                        format: int32
+                        maximum: 90000.0
+                        minimum: 512.0
+                        nullable: true
+                        type: integer
+                      netIPv4NeighDefaultGcThresh3:
+                        description: net.ipv4.neigh.default.gc_thresh3
+                        format: int32
+                        maximum: 100000.0
+                        minimum: 1024.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPFinTimeout:
+                        description: net.ipv4.tcp_fin_timeout
+                        format: int32
+                        maximum: 120.0
+                        minimum: 5.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPKeepaliveIntvl:
+                        description: net.ipv4.tcp_keepalive_intvl
+                        format: int32
+                        maximum: 90.0
+                        minimum: 10.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPKeepaliveProbes:
+                        description: net.ipv4.tcp_keepalive_probes
+                        format: int32
+                        maximum: 15.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPKeepaliveTime:
+                        description: net.ipv4.tcp_keepalive_time
+                        format: int32
+                        maximum: 432000.0
+                        minimum: 30.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPMaxSynBacklog:
+                        description: net.ipv4.tcp_max_syn_backlog
+                        format: int32
+                        maximum: 3240000.0
+                        minimum: 128.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPMaxTwBuckets:
+                        description: net.ipv4.tcp_max_tw_buckets
+                        format: int32
+                        maximum: 1440000.0
+                        minimum: 8000.0
+                        nullable: true
+                        type: integer
+                      netIPv4TCPTwReuse:
+                        description: net.ipv4.tcp_tw_reuse
+                        nullable: true
+                        type: boolean
+                      netNetfilterNfConntrackBuckets:
+                        description: net.netfilter.nf_conntrack_buckets
+                        format: int32
+                        maximum: 524288.0
+                        minimum: 65536.0
+                        nullable: true
+                        type: integer
+                      netNetfilterNfConntrackMax:
+                        description: net.netfilter.nf_conntrack_max
+                        format: int32
+                        maximum: 2097152.0
+                        minimum: 131072.0
+                        nullable: true
+                        type: integer
+                      vmMaxMapCount:
+                        description: vm.max_map_count
+                        format: int32
+                        maximum: 262144.0
+                        minimum: 65530.0
+                        nullable: true
+                        type: integer
+                      vmSwappiness:
+                        description: vm.swappiness
+                        format: int32
+                        maximum: 100.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      vmVfsCachePressure:
+                        description: vm.vfs_cache_pressure
+                        format: int32
+                        maximum: 100.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: netCoreRmemDefault must not be above netCoreRmemMax
+                      rule: "!has(self.netCoreRmemDefault) || !has(self.netCoreRmemMax) || self.netCoreRmemDefault <= self.netCoreRmemMax"
+                    - message: netCoreWmemDefault must not be above netCoreWmemMax
+                      rule: "!has(self.netCoreWmemDefault) || !has(self.netCoreWmemMax) || self.netCoreWmemDefault <= self.netCoreWmemMax"
+                    - message: netIPv4NeighDefaultGcThresh1 must not be above netIPv4NeighDefaultGcThresh2
+                      rule: "!has(self.netIPv4NeighDefaultGcThresh1) || !has(self.netIPv4NeighDefaultGcThresh2) || self.netIPv4NeighDefaultGcThresh1 <= self.netIPv4NeighDefaultGcThresh2"
+                    - message: netIPv4NeighDefaultGcThresh2 must not be above netIPv4NeighDefaultGcThresh3
+                      rule: "!has(self.netIPv4NeighDefaultGcThresh2) || !has(self.netIPv4NeighDefaultGcThresh3) || self.netIPv4NeighDefaultGcThresh2 <= self.netIPv4NeighDefaultGcThresh3"
+                  transparentHugePageDefrag:
+                    description: When the kernel compacts memory to make transparent huge pages.
+                    enum:
+                    - always
+                    - defer
+                    - defer+madvise
+                    - madvise
+                    - never
+                    - null
+                    nullable: true
+                    type: string
+                  transparentHugePageEnabled:
+                    description: Which processes get transparent huge pages.
+                    enum:
+                    - always
+                    - madvise
+                    - never
+                    - null
+                    nullable: true
+                    type: string
+                type: object
               loadBalancers:
                 description: |-
                   Load balancers in the nodes' resource group whose backend pools each node joins.
@@ -329,6 +601,191 @@ spec:
                   type: string
                 maxItems: 8
                 type: array
+              localDNS:
+                description: A caching DNS proxy on each node. For bootstrap.mode AKS.
+                nullable: true
+                properties:
+                  kubeDNSOverrides:
+                    description: "Zones for pods with `dnsPolicy: ClusterFirst`."
+                    items:
+                      properties:
+                        cacheDuration:
+                          description: The longest that an answer is cached, such as 1h.
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        forwardDestination:
+                          description: Where queries are forwarded.
+                          enum:
+                          - ClusterCoreDNS
+                          - VnetDNS
+                          type: string
+                        forwardPolicy:
+                          description: How one of several servers is chosen.
+                          enum:
+                          - Sequential
+                          - RoundRobin
+                          - Random
+                          type: string
+                        maxConcurrent:
+                          description: The most queries that are forwarded at once.
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          description: How queries are forwarded.
+                          enum:
+                          - PreferUDP
+                          - ForceTCP
+                          type: string
+                        queryLogging:
+                          description: Error logs failures only. Log logs every query.
+                          enum:
+                          - Error
+                          - Log
+                          type: string
+                        serveStale:
+                          description: >-
+                            Immediate gives an expired answer at once, Verify only if the server fails, and
+                            Disable never.
+                          enum:
+                          - Verify
+                          - Immediate
+                          - Disable
+                          type: string
+                        serveStaleDuration:
+                          description: How long an expired answer may still be given, such as 1h.
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        zone:
+                          description: A domain, or `.` for all others.
+                          maxLength: 254
+                          pattern: ^(\.|([A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?(\.|$))+)$
+                          type: string
+                      required:
+                      - cacheDuration
+                      - forwardDestination
+                      - forwardPolicy
+                      - maxConcurrent
+                      - protocol
+                      - queryLogging
+                      - serveStale
+                      - serveStaleDuration
+                      - zone
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a zone of cluster.local cannot go to VnetDNS
+                        rule: self.forwardDestination != 'VnetDNS' || !self.zone.endsWith('cluster.local')
+                      - message: serveStale Verify does not work with protocol ForceTCP
+                        rule: self.serveStale != 'Verify' || self.protocol != 'ForceTCP'
+                    maxItems: 100
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - zone
+                    x-kubernetes-list-type: map
+                    x-kubernetes-validations:
+                    - message: the zones . and cluster.local are required
+                      rule: self.exists(o, o.zone == '.') && self.exists(o, o.zone == 'cluster.local')
+                  mode:
+                    description: >-
+                      Required runs the proxy, and offers only sizes with at least 4 vCPUs. Preferred
+                      and Disabled leave it off.
+                    enum:
+                    - Required
+                    - Preferred
+                    - Disabled
+                    type: string
+                  vnetDNSOverrides:
+                    description: "Zones for the node itself, and for pods with `dnsPolicy: Default`."
+                    items:
+                      properties:
+                        cacheDuration:
+                          description: The longest that an answer is cached, such as 1h.
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        forwardDestination:
+                          description: Where queries are forwarded.
+                          enum:
+                          - ClusterCoreDNS
+                          - VnetDNS
+                          type: string
+                        forwardPolicy:
+                          description: How one of several servers is chosen.
+                          enum:
+                          - Sequential
+                          - RoundRobin
+                          - Random
+                          type: string
+                        maxConcurrent:
+                          description: The most queries that are forwarded at once.
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          description: How queries are forwarded.
+                          enum:
+                          - PreferUDP
+                          - ForceTCP
+                          type: string
+                        queryLogging:
+                          description: Error logs failures only. Log logs every query.
+                          enum:
+                          - Error
+                          - Log
+                          type: string
+                        serveStale:
+                          description: >-
+                            Immediate gives an expired answer at once, Verify only if the server fails, and
+                            Disable never.
+                          enum:
+                          - Verify
+                          - Immediate
+                          - Disable
+                          type: string
+                        serveStaleDuration:
+                          description: How long an expired answer may still be given, such as 1h.
+                          pattern: ^([0-9]+[smh])+$
+                          type: string
+                        zone:
+                          description: A domain, or `.` for all others.
+                          maxLength: 254
+                          pattern: ^(\.|([A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?(\.|$))+)$
+                          type: string
+                      required:
+                      - cacheDuration
+                      - forwardDestination
+                      - forwardPolicy
+                      - maxConcurrent
+                      - protocol
+                      - queryLogging
+                      - serveStale
+                      - serveStaleDuration
+                      - zone
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a zone of cluster.local cannot go to VnetDNS
+                        rule: self.forwardDestination != 'VnetDNS' || !self.zone.endsWith('cluster.local')
+                      - message: serveStale Verify does not work with protocol ForceTCP
+                        rule: self.serveStale != 'Verify' || self.protocol != 'ForceTCP'
+                    maxItems: 100
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - zone
+                    x-kubernetes-list-type: map
+                    x-kubernetes-validations:
+                    - message: the zones . and cluster.local are required
+                      rule: self.exists(o, o.zone == '.') && self.exists(o, o.zone == 'cluster.local')
+                    - message: only zones of cluster.local can go to ClusterCoreDNS from here
+                      rule: >-
+                        self.all(o, o.forwardDestination == 'VnetDNS' ||
+                        o.zone.endsWith('cluster.local'))
+                required:
+                - mode
+                type: object
+                x-kubernetes-validations:
+                - message: mode Required needs vnetDNSOverrides and kubeDNSOverrides
+                  rule: >-
+                    self.mode != 'Required' || (has(self.vnetDNSOverrides) &&
+                    has(self.kubeDNSOverrides))
               maxPods:
                 description: >-
                   Pods per node. Defaults to 110, or on AKS to 250 (30 with the NodeSubnet
@@ -427,6 +884,14 @@ spec:
               rule: has(self.images) || self.bootstrap.mode == 'AKS'
             - message: imageFamily names AKS images and needs bootstrap.mode AKS
               rule: "!has(self.imageFamily) || self.bootstrap.mode == 'AKS'"
+            - message: linuxOSConfig needs bootstrap.mode AKS
+              rule: "!has(self.linuxOSConfig) || self.bootstrap.mode == 'AKS'"
+            - message: localDNS needs bootstrap.mode AKS
+              rule: "!has(self.localDNS) || self.bootstrap.mode == 'AKS'"
+            - message: artifactStreaming needs bootstrap.mode AKS
+              rule: "!has(self.artifactStreaming) || self.bootstrap.mode == 'AKS'"
+            - message: "linuxOSConfig.swapFileSize needs kubelet.failSwapOn: false"
+              rule: "!has(self.linuxOSConfig) || !has(self.linuxOSConfig.swapFileSize) || (has(self.kubelet) && has(self.kubelet.failSwapOn) && !self.kubelet.failSwapOn)"
           status:
             nullable: true
             properties:

@@ -44,7 +44,7 @@ rules:
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
   - apiGroups: [storage.k8s.io]
-    resources: [storageclasses, csinodes, volumeattachments]
+    resources: [storageclasses, csidrivers, csinodes, volumeattachments]
     verbs: [list, watch]
   - apiGroups: [tenon.dev]
     resources: [azurenodeclasses, disruptionpolicies]
@@ -96,6 +96,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  # For `tenon doctor` in the controller's pod, which asks what a bootstrap token may do.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   # For terminationGracePeriod.
   - apiGroups: [""]
     resources: [pods]

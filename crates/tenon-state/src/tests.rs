@@ -27,6 +27,7 @@ pub(crate) fn at(seconds: u8) -> jiff::Timestamp {
 pub(crate) fn snapshot(index: &Index) -> Snapshot {
     let size = InstanceType {
         name: "small".into(),
+        labels: [(tenon_api::names::label::INSTANCE_TYPE.into(), "small".into())].into(),
         allocatable: Resources::new(2000, 0, 10),
         offerings: vec![Offering::new("a", "spot", Some(1.0))],
         ..InstanceType::default()

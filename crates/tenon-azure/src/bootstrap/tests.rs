@@ -130,7 +130,7 @@ fn aks_is_told_its_network() {
         assert!(overlay[section][key].as_str().unwrap().contains(file), "{key}");
     }
     let network = json!({
-        "vnet_name": "v", "vnet_resource_group": "net", "subnet": "n",
+        "vnet_name": "v", "vnet_resource_group": "net", "subnet": "n", "core_dns_service_ip": "10.0.0.10",
         "security_group_name": "aks-agentpool-1-nsg", "route_table": "aks-agentpool-1-routetable",
     });
     assert_eq!(overlay["cluster_config"]["cluster_network_config"], network);

@@ -106,7 +106,7 @@ mod tests {
         #[test]
         fn fuzz_an_image_id_loses_nothing_when_split(id in r"(/CommunityGalleries|/(?i:versions)/|/|a:|.){0,20}") {
             let (definition, version) = split_version(&id);
-            let separator = if Urn::parse(definition).is_some() { ":" } else { "/versions/" };
+            let separator = if Urn::parse(&id).is_some() { ":" } else { "/versions/" };
             let joined = version.map_or(definition.to_owned(), |version| format!("{definition}{separator}{version}"));
             prop_assert!(joined.eq_ignore_ascii_case(&id));
             prop_assert!(gallery::community_path(&id).is_none_or(|rest| id.ends_with(rest)));
