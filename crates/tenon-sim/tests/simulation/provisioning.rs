@@ -134,7 +134,9 @@ fn slow_boots_and_a_controller_kill_buy_no_extra_vm() {
 
         for pod in apps.into_iter().flat_map(|(name, replicas, _)| sim.wait_for_pods(name, replicas)) {
             let claim = planned.iter().find(|claim| pods_of(claim).contains(&json!(pod.uid()))).unwrap();
-            assert!(node_of(&pod).ends_with(&claim.name), "{} left its planned node", pod.name);
+            // It need not run there: the scheduler may find it spare room on a node that opened sooner.
+            let reserved = pod.list("/spec/tolerations").iter().filter(|it| it["key"] == RESERVED);
+            assert_eq!(reserved.map(|it| &it["value"]).collect::<Vec<_>>(), [claim.uid()], "{}", pod.name);
         }
         assert_eq!(sim.vms_bought(), planned.len());
         sim.wait_until("the reservations to end", || {

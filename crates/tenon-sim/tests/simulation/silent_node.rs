@@ -11,7 +11,9 @@ const EPHEMERAL: &str = "Standard_D4ds_v5";
 
 /// Three nodes, each with one pod, that have been Ready for a while.
 fn three_nodes(sim: &Simulation, size: &str, workload: Value) -> Vec<Arc<Object>> {
-    sim.apply([pool("default", &[size]), workload]);
+    // Otherwise a silent node goes as empty, once Kubernetes has deleted its pods.
+    let pool = pool("default", &[size]).with("spec.disruption.consolidateAfter", json!("Never"));
+    sim.apply([pool, workload]);
     sim.wait_for_pods("web", 3);
     sim.wait(11 * MINUTE);
     sim.wait_for_claims(3)

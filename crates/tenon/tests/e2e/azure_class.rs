@@ -48,7 +48,7 @@ fn the_api_server_refuses_what_cannot_work(rig: &Rig) {
         ("localDNS.mode", json!("Required"), "needs vnetDNSOverrides"),
         ("localDNS", local_dns(&[("a {", "VnetDNS")]), "vnetDNSOverrides[0].zone"),
         ("localDNS", local_dns(&[(".", "VnetDNS")]), "are required"),
-        ("localDNS", local_dns(&[(".", "VnetDNS"), (".", "VnetDNS")]), "Duplicate"),
+        ("localDNS", local_dns(&[(".", "VnetDNS"), (".", "VnetDNS")]), "duplicate"),
         ("localDNS", local_dns(&[("cluster.local", "VnetDNS")]), "cannot go to VnetDNS"),
         ("localDNS", local_dns(&[(".", "ClusterCoreDNS")]), "only zones of cluster.local"),
         ("kubelet.allowedUnsafeSysctls", json!(["a --b"]), "allowedUnsafeSysctls"),

@@ -111,7 +111,10 @@ fn own_pool(class: &str) -> Value {
 #[test]
 fn diff_fails_on_a_change_that_leaves_a_class_or_a_pool_not_ready() {
     let named = |object: Value, name: &str| object.with("metadata.name", json!(name));
-    let not_ready = json!([{"type": "Ready", "status": "False", "message": "no-such-image"}]);
+    let not_ready = json!([{
+        "type": "Ready", "status": "False", "reason": "ImageNotFound", "message": "no-such-image",
+        "lastTransitionTime": "2026-01-01T00:00:00Z",
+    }]);
     let failed = named(own_class(), "failed").with("status.conditions", not_ready);
     let more = vec![
         own_class().with("status.kubernetesVersion", json!("1.35.2")),

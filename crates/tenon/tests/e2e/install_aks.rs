@@ -45,7 +45,7 @@ async fn what_az_aks_show_prints_gives_a_ready_class_and_a_first_pod() {
     })
     .await;
     // As Cilium does. kubectl fails if the node lacks the taint.
-    cluster.run(&format!("taint {} node.cilium.io/agent-not-ready-", node.trim()));
+    cluster.run(&format!("taint {} node.cilium.io/agent-not-ready-", node.trim().replace('/', " ")));
     cluster.wait_for_pods("first", 1).await;
     assert_eq!(cluster.vms_bought().await, 1);
 
