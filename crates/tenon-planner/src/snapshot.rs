@@ -141,7 +141,7 @@ pub struct PodBudget {
     pub selector: Selector,
     /// The evictions that it allows now.
     pub allowed: i32,
-    /// It has as many healthy pods as it asks for.
+    /// It asks for healthy pods, and has them. If it asks for none, the API server still protects an unready pod.
     pub is_satisfied: bool,
     /// `maxUnavailable: 0` or `minAvailable: 100%`.
     pub never_allows: bool,

@@ -213,10 +213,9 @@ impl Indexed for PodDisruptionBudget {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 name: object.metadata.name.unwrap_or_default(),
                 selector: pod::selector(spec.selector.as_ref()),
-                is_satisfied: object
-                    .status
-                    .as_ref()
-                    .is_some_and(|it| it.current_healthy.unwrap_or(0) >= it.desired_healthy.unwrap_or(0)),
+                is_satisfied: object.status.as_ref().is_some_and(|it| {
+                    (1..=it.current_healthy.unwrap_or(0)).contains(&it.desired_healthy.unwrap_or(0))
+                }),
                 allowed: object.status.and_then(|status| status.disruptions_allowed).unwrap_or(0),
                 never_allows: is(&spec.max_unavailable, "0")
                     || is(&spec.max_unavailable, "0%")

@@ -125,5 +125,9 @@ impl std::fmt::Display for Refusal {
 /// An error with its sources, which is where HTTP clients keep the cause.
 pub(crate) fn with_sources(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    // The SDK's errors quote their sources already.
+    let add = |text: String, source: String| {
+        if text.contains(&source) { text } else { format!("{text}: {source}") }
+    };
+    chain.map(ToString::to_string).reduce(add).unwrap_or_default()
 }

@@ -66,7 +66,7 @@ impl ControlPlane {
 
         let authority = Authority::new("tenon-sandbox")?;
         let (ca, server) = (authority.identity(), authority.loopback_server()?);
-        let accounts = KeyPair::generate()?;
+        let accounts = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let access = Access { port: api_port, ca: ca.certificate.clone() };
         let kubeconfig = |user| -> Result<String> {
             Ok(access.kubeconfig(&Credential::Certificate(authority.administrator(user)?)))

@@ -143,6 +143,11 @@ pub const ALL: &[Named] = &[
         ];
         from_rest([general(), unready, disruption_budget("anchor", 1)], steps)
     }),
+    ("unready-pod-under-a-budget-for-none", || {
+        let unready = annotated(web(1), "sandbox.tenon.dev/ready-after", "24h");
+        let steps = [Step::Do(Action::Delete(Kind::NodeClaim, ANY)), minutes(20)];
+        from_rest([general(), unready, disruption_budget("web", 1)], steps)
+    }),
     ("dead-zone", || {
         let workload = spread(deployment("web", 6, "1500m", "512Mi"), ZONE, "ScheduleAnyway");
         from_rest([pool("general", &[])], [lasting(Fault::DeadZone(2)), apply(workload), minutes(20)])

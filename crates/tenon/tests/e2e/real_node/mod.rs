@@ -21,8 +21,8 @@ use tenon_sim::{Kind, warning};
 use self::comparison::Behaviour;
 use crate::harness::{Cluster, objects::*, tools::read, wait_within};
 
-/// One processor, which is the cheapest to emulate.
-const SIZE: &str = "Standard_DS1_v2";
+/// The least memory of the sizes that Tenon buys, which is the quickest to boot.
+const SIZE: &str = "Standard_F2s_v2";
 /// The claim, and the class, whose preJoin fails.
 const BROKEN: &str = "broken";
 /// Under emulation on a busy machine, a node takes minutes to join.

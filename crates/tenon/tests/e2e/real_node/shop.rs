@@ -88,7 +88,7 @@ pub async fn run(cluster: &Cluster, behaviour: &mut Behaviour) -> Node {
     behaviour.note_node(&node, &lease);
     behaviour.note_pod("running pod", &pod);
 
-    for (task, cpu) in [("finished", "100m"), ("too-large", "900m")] {
+    for (task, cpu) in [("finished", "100m"), ("too-large", "1900m")] {
         let metadata = json!({"name": task, "annotations": {"sandbox.tenon.dev/run-for": "200ms"}});
         let spec =
             json!({"nodeName": name, "restartPolicy": "Never", "containers": container("exit 0", cpu)});
