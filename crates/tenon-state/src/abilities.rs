@@ -14,16 +14,18 @@ const DRIVER_PATIENCE: Duration = Duration::from_mins(5);
 /// that the last one was removed as empty. With a longer one, an upgrade of the kubelet would go unnoticed.
 const MEMORY: Duration = Duration::from_hours(6);
 
-/// A drifted node says nothing about the next one.
 fn shown_by(index: &Index, claim: &NodeClaim, node: &NodeInfo, now: Timestamp) -> Option<Abilities> {
     let conditions = claim.conditions();
-    (conditions.is_true(condition::INITIALIZED) && !conditions.is_true(condition::DRIFTED)).then(|| {
-        Abilities {
-            joined_at: node.created_at,
-            seen_at: now,
-            features: node.features,
-            missing_drivers: missing_drivers(index, node, now).cloned().collect(),
-        }
+    // A driver that has crashed, or has left a node that is shutting down, will still come to the next one.
+    let seen = index.drivers_seen.get(&node.name);
+    let never_came =
+        missing_drivers(index, node, now).filter(|it| seen.is_none_or(|seen| !seen.contains(*it)));
+    conditions.is_true(condition::INITIALIZED).then(|| Abilities {
+        joined_at: node.created_at,
+        seen_at: now,
+        is_drifted: conditions.is_true(condition::DRIFTED),
+        features: node.features,
+        missing_drivers: never_came.cloned().collect(),
     })
 }
 
@@ -34,6 +36,7 @@ pub(crate) fn remember(index: &mut Index, node: &NodeInfo) {
         Some((claim.pool()?.to_owned(), shown_by(index, claim, node, at)?))
     });
     index.departed.extend(entry);
+    index.drivers_seen.remove(&node.name);
 }
 
 /// The drivers with `preventPodSchedulingIfMissing` that the node has had time to register, and has not.
@@ -57,13 +60,17 @@ pub(crate) fn of_next_node(
     now: Timestamp,
 ) -> (NodeFeatures, BTreeSet<String>) {
     let live = index.claims_of(pool).filter_map(|claim| shown_by(index, claim, index.node_of(claim)?, now));
-    let mut known: Vec<_> = live.collect();
-    if known.is_empty() {
-        known.extend(index.departed.get(pool).filter(|it| now < time::after(it.seen_at, MEMORY)).cloned());
+    let (mut drifted, mut current): (Vec<_>, Vec<_>) = live.partition(|it| it.is_drifted);
+    if let Some(last) = index.departed.get(pool).filter(|it| now < time::after(it.seen_at, MEMORY)) {
+        let known = if last.is_drifted { &mut drifted } else { &mut current };
+        if known.is_empty() {
+            known.push(last.clone());
+        }
     }
-    let features =
-        known.iter().max_by_key(|it| it.joined_at).map_or(catalog.node_features, |newest| newest.features);
+    let newest = |nodes: &[Abilities]| nodes.iter().max_by_key(|it| it.joined_at).map(|it| it.features);
+    // The successor of a drifted node may differ from it. A guess in the pods' favour costs one node, which corrects it.
+    let features = newest(&current).unwrap_or(catalog.node_features | newest(&drifted).unwrap_or_default());
     // One node whose driver is broken must not stop the pool.
-    let missing = known.into_iter().map(|it| it.missing_drivers).reduce(|all, one| &all & &one);
+    let missing = current.into_iter().map(|it| it.missing_drivers).reduce(|all, one| &all & &one);
     (features, missing.unwrap_or_default())
 }

@@ -290,12 +290,19 @@ impl Indexed for CSINode {
     fn store(index: &mut Index, key: &str, node: Option<Self>) -> Applied {
         match node {
             Some(node) => {
+                let names = node.spec.drivers.iter().map(|driver| driver.name.clone());
+                index.drivers_seen.entry(key.to_owned()).or_default().extend(names);
                 let limits = node.spec.drivers.into_iter().map(|driver| {
                     (driver.name, driver.allocatable.and_then(|it| u32::try_from(it.count?).ok()))
                 });
                 index.csi_drivers.insert(key.to_owned(), limits.collect())
             }
-            None => index.csi_drivers.remove(key),
+            None => {
+                if index.node(key).is_none() {
+                    index.drivers_seen.remove(key);
+                }
+                index.csi_drivers.remove(key)
+            }
         };
         index.changed(Change::Other);
         Ok(())

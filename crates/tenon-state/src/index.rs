@@ -73,6 +73,8 @@ pub struct Index {
     pub(crate) storage: Arc<Storage>,
     /// By node: the CSI drivers that have registered, each with its attach limit if it has one.
     pub(crate) csi_drivers: HashMap<String, BTreeMap<String, Option<u32>>>,
+    /// By node: the CSI drivers that have registered at any time.
+    pub(crate) drivers_seen: HashMap<String, BTreeSet<String>>,
     /// The CSI drivers with `preventPodSchedulingIfMissing`.
     pub(crate) required_drivers: BTreeSet<String>,
     /// By pool: its last node to go.

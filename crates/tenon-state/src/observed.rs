@@ -52,6 +52,7 @@ impl Observation {
 pub(crate) struct Abilities {
     pub joined_at: Option<Timestamp>,
     pub seen_at: Timestamp,
+    pub is_drifted: bool,
     pub features: NodeFeatures,
     pub missing_drivers: BTreeSet<String>,
 }

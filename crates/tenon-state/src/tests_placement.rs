@@ -92,6 +92,13 @@ fn a_pod_goes_only_where_the_features_that_it_uses_are_declared() {
         apply::<core::Node>(&mut index, node);
         ["a", "b"].into_iter().for_each(|name| apply::<core::Pod>(&mut index, pod(name, Some("own"))));
         assert_eq!(fate(&index), "bought");
+
+        let mut drifted = json!(index.claim("own").unwrap());
+        let conditions = drifted["status"]["conditions"].as_array_mut().unwrap();
+        conditions.push(json!({"type": "Drifted", "status": "True", "reason": "ImageDrift", "message": "", "lastTransitionTime": at(0)}));
+        drifted["metadata"]["resourceVersion"] = "6".into();
+        apply::<tenon_api::NodeClaim>(&mut index, drifted);
+        assert_eq!(fate(&index), "bought", "a rollout needs a replacement for such pods");
     }
 }
 
@@ -123,11 +130,13 @@ fn a_pod_level_resize_counts_at_the_largest_of_spec_allocated_and_actuated() {
     for (spec, allocated, actuated, reason, millicores) in [
         ("2", "2", "4", "", 4000),
         ("2", "3", "2", "", 3000),
-        ("8", "2", "2", "Deferred", 8000),
+        ("8", "2", "2", "Deferred", 8250),
         ("64", "2", "2", "Infeasible", 2000),
     ] {
         let (mut index, mut pod) = (Index::default(), pod("resized", Some("node")));
         pod["spec"]["resources"] = json!({"requests": {"cpu": spec}});
+        // The status includes it, and the spec does not.
+        pod["spec"]["overhead"] = json!({"cpu": "250m"});
         pod["status"] = json!({
             "allocatedResources": {"cpu": allocated},
             "resources": {"requests": {"cpu": actuated}},
@@ -212,4 +221,19 @@ fn a_driver_that_keeps_pods_off_nodes_without_it_stops_purchases_where_it_never_
     assert_eq!(fate(&index), "bought");
     register(&mut index, "foreign", None);
     assert_eq!(fate(&index), "foreign");
+}
+
+#[test]
+fn a_driver_that_leaves_with_the_pools_last_node_is_expected_on_the_next() {
+    let mut index = with_volume();
+    let required = json!({"metadata": {"name": "csi"}, "spec": {"preventPodSchedulingIfMissing": true}});
+    apply::<storage::CSIDriver>(&mut index, required);
+    run(&mut index, claim("own", json!({})), "2");
+    register(&mut index, "own", None);
+    let metadata = json!({"name": "own", "deletionTimestamp": at(0)});
+    apply::<core::Node>(&mut index, json!({"metadata": metadata, "spec": {"providerID": "cloud://own"}}));
+    index.remove::<storage::CSINode>("own");
+    index.remove::<core::Node>("own");
+    index.remove::<tenon_api::NodeClaim>("own");
+    assert_eq!(fate(&index), "bought");
 }

@@ -18,6 +18,8 @@ pub struct AgentPool {
     pub vtpm: bool,
     pub secure_boot: bool,
     pub fips: bool,
+    /// Its settings that a class has in another form, and that are left to the user.
+    pub custom_settings: Vec<&'static str>,
 }
 
 impl AgentPool {
@@ -42,7 +44,13 @@ impl AgentPool {
             }
         };
         let (name, _, pool) = chosen?;
+        let mut custom_settings = Vec::new();
+        for field in ["kubeletConfig", "linuxOsConfig", "tags"] {
+            let mut values = pool.at(field)?.value().as_object().into_iter().flat_map(|it| it.values());
+            custom_settings.extend(values.any(|value| !value.is_null()).then_some(field));
+        }
         Ok(Self {
+            custom_settings,
             name: (*name).to_owned(),
             subnet: ResourceId::read_optional(&pool.at("vnetSubnetId")?, resource_id::SUBNET)?,
             image_family: image_family(pool.at("osSku")?.text()?.unwrap_or("Ubuntu")),

@@ -38,6 +38,7 @@ pub struct ManagedCluster {
     pub(crate) id: ResourceId,
     pub(crate) location: String,
     pub(crate) cloud: AzureCloud,
+    pub(crate) kubernetes_version: Option<String>,
     /// The file has none if the cluster's identity is user-assigned and its OIDC issuer is off.
     pub(crate) tenant_id: Option<String>,
     pub(crate) oidc_issuer: Option<String>,
@@ -102,6 +103,7 @@ impl ManagedCluster {
             id: ResourceId::read(&root.at("id")?, resource_id::MANAGED_CLUSTER)?,
             location,
             cloud,
+            kubernetes_version: root.at("currentKubernetesVersion")?.text()?.map(str::to_owned),
             tenant_id: root.at("identity.tenantId")?.text()?.and_then(guid).or(tenant_of_issuer),
             oidc_issuer: oidc_issuer.map(str::to_owned),
             node_resource_group: root.at("nodeResourceGroup")?.required_text()?.to_owned(),

@@ -34,6 +34,10 @@ const AUTOMATIC: Rule = Rule {
                   Base SKU",
 };
 
+const NO_PROXY: &str = "Tenon cannot set a node up to use an HTTP proxy";
+/// Of Kubernetes 1.
+const OLDEST_MINOR: u32 = 30;
+
 const OBSTACLES: &[Rule] = &[
     Rule {
         path: "nodeResourceGroupProfile.restrictionLevel",
@@ -51,11 +55,8 @@ const OBSTACLES: &[Rule] = &[
         value: Setting::Is("basic"),
         consequence: "Tenon's nodes need a Standard load balancer",
     },
-    Rule {
-        path: "httpProxyConfig.httpsProxy",
-        value: Setting::Any,
-        consequence: "Tenon cannot set a node up to use an HTTP proxy",
-    },
+    Rule { path: "httpProxyConfig.httpProxy", value: Setting::Any, consequence: NO_PROXY },
+    Rule { path: "httpProxyConfig.httpsProxy", value: Setting::Any, consequence: NO_PROXY },
     Rule {
         path: "bootstrapProfile.artifactSource",
         value: Setting::Is("Cache"),
@@ -142,6 +143,12 @@ pub fn obstacles(root: &Field, auto_provisioning: AutoProvisioning) -> Result<Ve
         if family.required_text()?.eq_ignore_ascii_case("IPv6") {
             found.push(family.error("the cluster uses IPv6, and Tenon's nodes get only IPv4 addresses"));
         }
+    }
+    let version = root.at("currentKubernetesVersion")?;
+    let minor =
+        version.text()?.and_then(|text| text.strip_prefix("1.")?.split('.').next()?.parse::<u32>().ok());
+    if minor.is_some_and(|minor| minor < OLDEST_MINOR) {
+        found.push(version.error(format!("Tenon needs Kubernetes 1.{OLDEST_MINOR} or later")));
     }
     let principal = root.at("servicePrincipalProfile.clientId")?;
     if principal.text()?.is_some_and(|id| !id.eq_ignore_ascii_case("msi")) {

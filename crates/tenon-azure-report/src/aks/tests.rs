@@ -175,9 +175,11 @@ fn a_refusal_names_every_setting_that_causes_it() {
         ("nodeResourceGroupProfile.restrictionLevel", "ReadOnly"),
         ("networkProfile.networkPlugin", "kubenet"),
         ("networkProfile.loadBalancerSku", "Basic"),
+        ("httpProxyConfig.httpProxy", "http://proxy.example.com"),
         ("httpProxyConfig.httpsProxy", "https://proxy.example.com"),
         ("bootstrapProfile.artifactSource", "Cache"),
         ("extendedLocation.name", "losangeles"),
+        ("currentKubernetesVersion", "1.29.15"),
         ("servicePrincipalProfile.clientId", "88888888-8888-8888-8888-888888888888"),
     ];
     for (path, value) in settings {

@@ -1,6 +1,7 @@
 //! What Karpenter takes from its own settings, and Tenon's classes must hold.
 
 use serde_json::Value;
+use tenon_api::text;
 use tenon_azure::{AzureNodeClassSpec, class::predicted_problem};
 
 use crate::aks::{CILIUM_TAINT, ManagedCluster};
@@ -29,9 +30,16 @@ pub fn complete_class(
         Some(_) => None,
     };
     let about_subnet = about_subnet.map(|message| ("spec.vnetSubnetID".to_owned(), message.to_owned()));
-    let problem = predicted_problem(spec, None)
+    let problem = predicted_problem(spec, cluster.kubernetes_version.as_deref())
         .map(|problem| ("spec".to_owned(), format!("the new class will not be Ready: {problem}")));
-    about_subnet.into_iter().chain(problem).collect()
+    let is_lacking = |key: &&String| !spec.tags.keys().any(|own| own.eq_ignore_ascii_case(key));
+    let lacking = text::list(cluster.tags.keys().filter(is_lacking), 5);
+    let about_tags = (!lacking.is_empty()).then(|| {
+        let message =
+            format!("AKS gives its own nodes the cluster's tags. Add those that you need: {lacking}");
+        ("spec.tags".to_owned(), message)
+    });
+    about_subnet.into_iter().chain(about_tags).chain(problem).collect()
 }
 
 /// A finding for a pool that does not expect the taint which the cluster puts on new nodes.
@@ -39,7 +47,7 @@ pub fn check_pool(manifest: &Value, cluster: &ManagedCluster) -> Option<(String,
     let mut taints = manifest["spec"]["template"]["spec"]["startupTaints"].as_array().into_iter().flatten();
     let lacks_taint = cluster.has_cilium && !taints.any(|taint| taint["key"] == CILIUM_TAINT);
     let message = format!(
-        "the cluster runs Cilium: add {CILIUM_TAINT}=true:NoExecute, so that Tenon waits for its agent"
+        "the cluster runs Cilium: add {CILIUM_TAINT}=true:NoExecute, so that no pod starts before its agent"
     );
     (manifest["kind"] == "NodePool" && lacks_taint)
         .then(|| ("spec.template.spec.startupTaints".to_owned(), message))

@@ -36,7 +36,11 @@ pub fn render(cluster: &ManagedCluster, warnings: &mut Vec<String>) -> anyhow::R
     if pool.fips {
         differs("Tenon's nodes will not run a FIPS image, unless you name one in the class's spec.images");
     }
-    if let Some(problem) = predicted_problem(&spec, None) {
+    if !pool.custom_settings.is_empty() {
+        let settings = text::list(&pool.custom_settings, 3);
+        differs(&format!("Tenon's nodes will not have its {settings}, unless you add the same to the class"));
+    }
+    if let Some(problem) = predicted_problem(&spec, cluster.kubernetes_version.as_deref()) {
         bail!("a class like the agent pool {} would not be Ready: {problem}", pool.name);
     }
 

@@ -25,6 +25,7 @@ fn the_class_takes_after_the_agent_pool_and_the_clusters_tags() {
         "pool.enableEncryptionAtHost": true,
         "pool.securityProfile.enableVtpm": true,
         "pool.enableFips": true,
+        "pool.kubeletConfig": {"cpuManagerPolicy": "static"},
         "tags": {"CostCenter": "0123", "hidden-link:/a": "b", "karpenter.sh_nodepool": "c"},
     }));
     let mut spec = yaml(&own, CLASS)["spec"].take();
@@ -36,10 +37,12 @@ fn the_class_takes_after_the_agent_pool_and_the_clusters_tags() {
     });
     assert_eq!(spec, expected);
     let warned: Vec<_> = own.warnings.iter().map(|warning| warning.split_once(':').unwrap().0).collect();
-    assert_eq!(warned, ["tags", "agentPoolProfiles"]);
+    assert_eq!(warned, ["tags", "agentPoolProfiles", "agentPoolProfiles"]);
 
     let unsuitable = read(json!({"pool.vnetSubnetId": subnet("network", "nodes_")})).unwrap();
     assert!(Setup::new(&unsuitable, "a").err().unwrap().to_string().contains("network-subnet"));
+    let withdrawn = read(json!({"pool.osSku": "AzureLinux", "currentKubernetesVersion": "1.31.9"})).unwrap();
+    assert!(Setup::new(&withdrawn, "a").err().unwrap().to_string().contains("V2"));
 }
 
 #[test]

@@ -31,11 +31,12 @@ impl GpuSupport {
         let is_nvidia = name.gpu_manufacturer() == "nvidia";
         let series = (name.capitals, name.version);
         let is_unsupported = matches!(series, ("NV", Some("2" | "4")) | ("NG" | "NP", _));
-        let has_driver = is_nvidia && sku.architecture == Some(Architecture::Amd64);
+        // Only NVIDIA's driver is ever asked for, so `gpu.mode` makes no difference to other GPUs.
+        let lacks_driver = is_nvidia && sku.architecture != Some(Architecture::Amd64);
         let needs_ubuntu = !is_nvidia
             || matches!(series, ("NC" | "ND" | "NV", None) | ("NC", Some("2")) | ("NV", Some("3")))
             || matches!(name.accelerator, Some("RTXPRO6000BSE" | "GB200" | "GB300"));
         !sku.has_gpu()
-            || !(is_unsupported || (installs_driver && !has_driver) || (is_azure_linux && needs_ubuntu))
+            || !(is_unsupported || (installs_driver && lacks_driver) || (is_azure_linux && needs_ubuntu))
     }
 }

@@ -207,7 +207,7 @@ fn on_aks_a_gpu_size_is_launched_only_where_the_image_can_drive_it() {
     });
     for (mode, family, driver, launched) in [
         ("Kubeadm", "Ubuntu", "Driver", &[0, 1, 2, 3, 4, 5, 6][..]),
-        ("AKS", "Ubuntu", "Driver", &[0, 1, 2]),
+        ("AKS", "Ubuntu", "Driver", &[0, 1, 2, 3]),
         ("AKS", "Ubuntu", "None", &[0, 1, 2, 3, 4]),
         ("AKS", "AzureLinux", "Driver", &[0]),
         ("AKS", "AzureLinux", "None", &[0]),

@@ -157,7 +157,10 @@ fn reaction_to_cause(cause: &Refusal, sku: &Sku, choice: &Choice, options: &Opti
 fn disallowed_sizes(refusal: &Refusal, size: &str) -> Option<Sizes> {
     let is_size = |value: &Value| value.as_str().is_some_and(|value| value.eq_ignore_ascii_case(size));
     let expression = refusal.policy_expressions().find(|it| is_size(&it["expressionValue"]))?;
-    let listed = expression["targetValue"].as_array().filter(|listed| !listed.iter().any(is_size));
+    // Beside another condition, a list may be one of exceptions or of forbidden sizes.
+    let is_alone = refusal.policy_expressions().all(|it| it == expression || it["expression"] == "type");
+    let listed = expression["targetValue"].as_array();
+    let listed = listed.filter(|listed| is_alone && !listed.is_empty() && !listed.iter().any(is_size));
     Some(listed.map_or(Sizes::Named(size.into()), |allowed| {
         Sizes::Except(allowed.iter().filter_map(|name| Some(name.as_str()?.to_owned())).collect())
     }))
@@ -171,14 +174,18 @@ mod tests {
 
     #[test]
     fn a_policy_rules_out_sizes_only_if_it_looked_at_the_size() {
-        for (value, target, expected) in [
-            ("D4", json!(["d2"]), Some(Sizes::Except(vec!["d2".into()]))),
-            ("d4", json!(["d4", "d8"]), Some(Sizes::Named("d4".into()))),
-            ("d4", json!("d*"), Some(Sizes::Named("d4".into()))),
-            ("eastus", json!(["westus"]), None),
+        let named = || Some(Sizes::Named("d4".into()));
+        for (other, value, target, expected) in [
+            ("type", "D4", json!(["d2"]), Some(Sizes::Except(vec!["d2".into()]))),
+            ("tags[team]", "d4", json!(["d2"]), named()),
+            ("type", "d4", json!([]), named()),
+            ("type", "d4", json!(["d4", "d8"]), named()),
+            ("type", "d4", json!("d*"), named()),
+            ("type", "eastus", json!(["westus"]), None),
         ] {
-            let details =
-                json!({"evaluatedExpressions": [7, {"expressionValue": value, "targetValue": target}]});
+            let expressions =
+                json!([{"expression": other}, {"expressionValue": value, "targetValue": target}]);
+            let details = json!({"evaluatedExpressions": expressions});
             let refusal = json!({"additionalInfo": [null, {"info": {"evaluationDetails": details}}]});
             assert_eq!(disallowed_sizes(&serde_json::from_value(refusal).unwrap(), "d4"), expected);
         }

@@ -53,10 +53,11 @@ pub(super) fn requests(spec: &PodSpec, status: Option<&PodStatus>) -> Sized {
         let requests = Resources::parse(pod_level.requests.as_ref())?;
         pod_level.requests.iter().flatten().for_each(|(name, _)| total.set(name, requests.get(name)));
     }
+    total += &Resources::parse(spec.overhead.as_ref())?;
+    // The amounts in a pod's own status include its overhead.
     if let Some(status) = status.filter(|status| status.resources.is_some()) {
         total = resized(total, status.allocated_resources.as_ref(), status.resources.as_ref())?;
     }
-    total += &Resources::parse(spec.overhead.as_ref())?;
     total.pods = 1;
     Ok(total)
 }

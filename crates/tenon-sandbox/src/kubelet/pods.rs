@@ -132,8 +132,9 @@ impl Runner {
         if self.started.is_none() {
             if let Some(resource) = self.shortage(pod).await? {
                 let message = format!("Pod was rejected: Node didn't have enough resource: {resource}");
+                let reason = format!("OutOf{resource}");
                 let status =
-                    json!({"phase": "Failed", "reason": format!("OutOf{resource}"), "message": message});
+                    json!({"phase": "Failed", "reason": reason, "message": message, "startTime": now()});
                 return self.report(pod, status).await.map(|()| Next::Wait);
             }
             if !self.fleet.volumes_attached(pod).await? {
@@ -144,12 +145,12 @@ impl Runner {
         let started = *self.started.get_or_insert(now);
         let (ready_at, ends_at) = (started + pod.ready_after(), pod.run_for().map(|time| started + time));
         if ends_at.is_some_and(|end| end <= now) {
-            return self.report(pod, status(pod, "Succeeded", false, started)).await.map(|()| Next::Wait);
+            return self.report_phase(pod, "Succeeded", false).await.map(|()| Next::Wait);
         }
         let ready = ready_at <= now && pod.can_be_ready() && !state.unready_pods;
         let report = Some((pod.resource_version(), ready));
         if (pod.status.phase != "Running" || pod.has_condition("Ready") != ready) && self.reported != report {
-            self.report(pod, status(pod, "Running", ready, started)).await?;
+            self.report_phase(pod, "Running", ready).await?;
             self.reported = report;
         }
         let wake = ends_at.into_iter().chain([ready_at]).filter(|time| *time > now).min();
@@ -167,6 +168,17 @@ impl Runner {
         Ok(self.host.room.lock().admit(&uid, &requests).err())
     }
 
+    async fn report_phase(&self, pod: &BoundPod, phase: &str, ready: bool) -> Result<()> {
+        let mut status = status(pod, phase, ready, self.started.unwrap_or_else(Timestamp::now));
+        // A pod that was created with its node's name has had no scheduler to say this.
+        if let Some(conditions) =
+            status["conditions"].as_array_mut().filter(|_| !pod.has_condition("PodScheduled"))
+        {
+            conditions.push(json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": now()}));
+        }
+        self.report(pod, status).await
+    }
+
     async fn report(&self, pod: &BoundPod, status: Value) -> Result<()> {
         let patch = json!({"metadata": {"uid": pod.uid()}, "status": status});
         let path = format!("{}/status", pod.name_any());
@@ -174,10 +186,9 @@ impl Runner {
     }
 
     async fn remove(&self, pod: &BoundPod) -> Result<Next> {
-        // A finalizer's owner, such as a Job, waits to see the pod end.
-        if !pod.finalizers().is_empty() && !pod.is_finished() {
-            self.report(pod, status(pod, "Failed", false, self.started.unwrap_or_else(Timestamp::now)))
-                .await?;
+        // A kubelet reports that a pod has ended before it removes the pod.
+        if !pod.is_finished() {
+            self.report_phase(pod, "Failed", false).await?;
         }
         let this_pod = Preconditions { uid: pod.uid(), resource_version: None };
         let params = DeleteParams::default().grace_period(0).preconditions(this_pod);
@@ -199,18 +210,31 @@ pub fn status(pod: &BoundPod, phase: &str, ready: bool, started: Timestamp) -> V
         "Succeeded" => json!({"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": time}}),
         _ => json!({"terminated": {"exitCode": 143, "reason": "Error", "finishedAt": time}}),
     };
+    let runs = phase == "Running";
     let containers = pod.spec.containers.iter().map(|it| {
-        json!({"name": it.name, "image": it.image, "imageID": "", "ready": ready, "restartCount": 0, "state": state})
+        json!({
+            "name": it.name, "image": it.image, "imageID": "", "ready": ready, "started": runs, "restartCount": 0,
+            "state": state,
+        })
     });
-    let readiness = if ready { "True" } else { "False" };
+    let completed = (phase == "Succeeded").then_some("PodCompleted");
+    let ended = completed.or((phase == "Failed").then_some("PodFailed"));
+    let condition = |kind: &str, holds: bool, reason: Option<&str>, since: &str| {
+        let mut condition = json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": since});
+        if let Some(reason) = reason {
+            condition["reason"] = reason.into();
+        }
+        condition
+    };
     json!({
         "phase": phase,
         "startTime": started,
         "containerStatuses": containers.collect::<Vec<_>>(),
         "conditions": [
-            {"type": "Initialized", "status": "True", "lastTransitionTime": started},
-            {"type": "ContainersReady", "status": readiness, "lastTransitionTime": time},
-            {"type": "Ready", "status": readiness, "lastTransitionTime": time},
+            condition("PodReadyToStartContainers", runs, None, if runs { &started } else { &time }),
+            condition("Initialized", true, completed, &started),
+            condition("ContainersReady", ready, ended, &time),
+            condition("Ready", ready, ended, &time),
         ],
     })
 }

@@ -176,6 +176,7 @@ impl Pods {
                 (_, Some(deadline)) => {
                     let end = deadline.min(*stopping.get_or_insert_with(now) + pod.kubelet.stop_time());
                     if started.is_none() || alarm.is_due(end) {
+                        report(world, &object, "Failed", false, started.unwrap_or_else(now));
                         world.store.delete(Kind::Pod, &object.name, Some(0));
                     }
                 }
@@ -191,6 +192,15 @@ impl Pods {
     }
 }
 
+fn report(world: &mut World, object: &Object, phase: &str, is_ready: bool, started: Timestamp) {
+    let mut status = rules::pod_status(&object.pod().kubelet, phase, is_ready, started);
+    status["conditions"]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|all| all.extend(object.condition("PodScheduled").cloned()));
+    world.store.merge(Kind::Pod, &object.name, &json!({"status": status}));
+}
+
 fn keep_running(world: &mut World, object: &Object, started: Timestamp, alarm: &mut Alarm) {
     let pod = &object.pod().kubelet;
     let is_over = pod.run_for().is_some_and(|time| alarm.is_due(started + time));
@@ -198,12 +208,7 @@ fn keep_running(world: &mut World, object: &Object, started: Timestamp, alarm: &
         !is_over && (object.is_ready || (alarm.is_due(started + pod.ready_after()) && pod.can_be_ready()));
     let phase = if is_over { "Succeeded" } else { "Running" };
     if pod.status.phase != phase || object.is_ready != is_ready {
-        let mut status = rules::pod_status(pod, phase, is_ready, started);
-        status["conditions"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|all| all.extend(object.condition("PodScheduled").cloned()));
-        world.store.merge(Kind::Pod, &object.name, &json!({"status": status}));
+        report(world, object, phase, is_ready, started);
     } else if let Some(cpu) = object
         .annotation(RESIZE_TO)
         .filter(|cpu| is_ready && rules::millis(cpu) != Some(object.pod().requests[0]))

@@ -115,9 +115,12 @@ fn classes_get_the_subnet_and_network_of_the_cluster() {
     assert_eq!(each(&found["findings"], "object"), json!(["AKSNodeClass own"]));
 
     // A migration starts from node auto-provisioning, so that is no refusal here.
-    let managed = aks_show().with("nodeProvisioningProfile.mode", json!("Auto"));
+    let managed =
+        aks_show().with("nodeProvisioningProfile.mode", json!("Auto")).with("tags", json!({"unit": "a"}));
     let fields = each(&migrate(&managed, "old.yaml").json(0)["findings"], "field");
-    for field in ["spec.vnetSubnetID", "spec.template.spec.startupTaints", "nodeProvisioningProfile.mode"] {
+    for field in
+        ["spec.vnetSubnetID", "spec.tags", "spec.template.spec.startupTaints", "nodeProvisioningProfile.mode"]
+    {
         assert!(fields.as_array().unwrap().contains(&json!(field)), "{field} is not in {fields}");
     }
     let kubenet = managed.with("networkProfile.networkPlugin", json!("kubenet"));

@@ -20,6 +20,9 @@ pub(crate) enum System {
 }
 
 impl System {
+    pub const AZURE_LINUX_2_WITHDRAWN: &str =
+        "AKS has withdrawn Azure Linux V2, so use Kubernetes 1.32 or later, which gets V3, or Ubuntu";
+
     /// An unknown Kubernetes version counts as the newest.
     pub fn of(spec: &AzureNodeClassSpec, kubernetes: Option<Version>) -> Self {
         match spec.image_family.unwrap_or_default() {
@@ -52,16 +55,15 @@ impl System {
 
     /// Adds the likely cause to a failure to find one of this release's images.
     pub(super) fn explain(self, mut failure: CheckFailure, arm: &Arm) -> CheckFailure {
-        failure.message += match self {
-            _ if failure.reason.as_deref() != Some("ImageNotFound") => "",
+        let cause = match self {
+            _ if failure.reason.as_deref() != Some("ImageNotFound") => return failure,
             _ if arm.options.cloud != AzureCloud::Public => {
-                "; imageFamily names galleries of Azure's public cloud, so set images instead"
+                "imageFamily names galleries of Azure's public cloud, so set images instead"
             }
-            Self::AzureLinux2 => {
-                "; AKS has withdrawn Azure Linux V2, so use Kubernetes 1.32 or later, which gets V3, or Ubuntu"
-            }
-            _ => "",
+            Self::AzureLinux2 => Self::AZURE_LINUX_2_WITHDRAWN,
+            _ => return failure,
         };
+        failure.message = format!("{}; {cause}", failure.message);
         failure
     }
 }
