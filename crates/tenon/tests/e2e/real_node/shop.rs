@@ -134,7 +134,10 @@ pub async fn replace_node(cluster: &Cluster, old: &Node, behaviour: &mut Behavio
         nodes.chain(vms).find(|name| *name == old.name_any()).map_or(Ok(()), Err)
     })
     .await;
-    assert_eq!(claims(cluster).await.len(), 1);
+    patiently(cluster, "the old claim to go", async || {
+        Some(claims(cluster).await.len()).filter(|count| *count != 1).map_or(Ok(()), Err)
+    })
+    .await;
     json!(drained)
 }
 
