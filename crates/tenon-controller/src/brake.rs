@@ -16,6 +16,7 @@ use tenon_api::{
     text, time,
 };
 use tenon_cloud::ClassState;
+use tenon_state::NodeInfo;
 
 /// As in Karpenter, `NodeRegistrationHealthy` turns false when two of the last four claims failed.
 const REMEMBERED_OUTCOMES: usize = 4;
@@ -45,11 +46,27 @@ pub fn requested_at(claim: &NodeClaim) -> Option<Timestamp> {
     claim.plan().at.or(claim.created_at())
 }
 
-/// Whether a node's failure counts against its pool. The eviction of a spot node says nothing about the pool.
-pub fn is_early_loss(claim: &NodeClaim, failed_at: Timestamp) -> bool {
+/// How a node failed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// Its kubelet says that it is not Ready, so its VM still runs.
+    Reported,
+    /// On a spot node this may be an eviction, which says nothing about the pool.
+    Other,
+}
+
+impl Loss {
+    pub fn of(node: &NodeInfo) -> Self {
+        let is_reported = node.conditions.iter().any(|it| it.kind == "Ready" && it.status == "False");
+        if is_reported { Self::Reported } else { Self::Other }
+    }
+}
+
+/// Whether a node's failure counts against its pool.
+pub fn is_early_loss(claim: &NodeClaim, loss: Loss, failed_at: Timestamp) -> bool {
     let initialized = claim.conditions().true_since(INITIALIZED);
     initialized.is_some_and(|since| failed_at < time::after(since, EARLY))
-        && claim.label(label::CAPACITY_TYPE) != Some(SPOT)
+        && (loss == Loss::Reported || claim.label(label::CAPACITY_TYPE) != Some(SPOT))
 }
 
 impl Brake {

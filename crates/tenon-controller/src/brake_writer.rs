@@ -1,14 +1,17 @@
 //! Records launches and losses in the pools' brakes, and removes nodes at the pace that those allow.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
-use tenon_api::{NodeClaim, NodePool, Record, names::annotation};
+use tenon_api::{
+    NodeClaim, NodePool, Record,
+    names::{annotation, condition::INITIALIZED},
+};
 use tenon_runtime::{Error, Requeue, Result, Write, now};
 use tokio::sync::Mutex;
 
 use crate::{
-    brake::{Brake, CREATE_REFUSED, is_early_loss, requested_at},
+    brake::{Brake, CREATE_REFUSED, Loss, is_early_loss, requested_at},
     cluster::Cluster,
     events::Recorder,
     metrics::Metrics,
@@ -22,21 +25,47 @@ pub struct BrakeWriter {
     pub metrics: Arc<Metrics>,
     /// Held while a history is read, changed and written, so that a burst of claims causes no conflicts.
     pub history_lock: Mutex<()>,
+    /// The launches that have been counted, as a claim's name and whether it became a node.
+    pub counted: parking_lot::Mutex<BTreeSet<(String, bool)>>,
 }
 
 impl BrakeWriter {
     pub async fn record_success(&self, claim: &NodeClaim) -> Result<()> {
-        self.record(claim.pool(), Brake::count_success).await
+        self.record_launch(claim, true, Brake::count_success).await
     }
 
     pub async fn record_failure(&self, claim: &NodeClaim, reason: &str, message: &str) -> Result<()> {
-        self.record(claim.pool(), |brake| brake.count_failure(requested_at(claim), reason, message, now()))
-            .await
+        let count = |brake: &mut Brake| brake.count_failure(requested_at(claim), reason, message, now());
+        self.record_launch(claim, false, count).await
+    }
+
+    /// The claim's own write comes after this one, and while that is refused its controller comes back again and again.
+    async fn record_launch(
+        &self,
+        claim: &NodeClaim,
+        is_success: bool,
+        count: impl Fn(&mut Brake) + Sync,
+    ) -> Result<()> {
+        let launch = (claim.name().to_owned(), is_success);
+        if self.counted.lock().contains(&launch) {
+            return Ok(());
+        }
+        self.record(claim.pool(), count).await?;
+        let (index, mut counted) = (self.cluster.index(), self.counted.lock());
+        counted.retain(|(name, _)| index.claim(name).is_some_and(|it| !it.conditions().is_true(INITIALIZED)));
+        counted.insert(launch);
+        Ok(())
     }
 
     /// Counts a node that failed at `failed_at`, if that was early in its life.
-    pub async fn record_loss(&self, claim: &NodeClaim, failed_at: Timestamp, message: &str) -> Result<()> {
-        let pool = claim.pool().filter(|_| is_early_loss(claim, failed_at));
+    pub async fn record_loss(
+        &self,
+        claim: &NodeClaim,
+        loss: Loss,
+        failed_at: Timestamp,
+        message: &str,
+    ) -> Result<()> {
+        let pool = claim.pool().filter(|_| is_early_loss(claim, loss, failed_at));
         self.record(pool, |brake| brake.count_early_loss(requested_at(claim), message, now())).await
     }
 

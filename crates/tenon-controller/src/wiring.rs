@@ -84,6 +84,7 @@ impl Handles {
             events: events.clone(),
             metrics: metrics.clone(),
             history_lock: Default::default(),
+            counted: Default::default(),
         });
         let buyer = Arc::new(Buyer {
             cluster: cluster.clone(),

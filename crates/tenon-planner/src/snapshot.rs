@@ -13,8 +13,11 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, NewNode, NodeFeatures, Pod, PodShape, Quota, Room, Storage, VolumeSlots, disruption::CapReason,
-    launch, pod::Selector,
+    Catalog, NewNode, NodeFeatures, Pod, PodShape, Quota, Room, Storage, VolumeSlots,
+    disruption::CapReason,
+    eviction::is_never_allowed,
+    launch,
+    pod::{Protection, Selector},
 };
 
 /// Cheap to clone: all that is large is shared.
@@ -279,6 +282,20 @@ impl Node {
 }
 
 impl Snapshot {
+    /// The pods on leaving nodes that no drain may evict, each with its node's index. They stay where they are, so
+    /// pods with an affinity to them can still run in their domain.
+    pub(crate) fn held_pods(&self) -> impl Iterator<Item = (usize, &Pod)> {
+        let is_held = |pod: &Pod| {
+            pod.shape.protection == Protection::Always
+                || is_never_allowed(pod, self.pod_budgets.iter().map(Arc::as_ref))
+        };
+        let is_draining = |node: &Node| node.claim.as_ref().is_some_and(|claim| claim.deleted_at().is_some());
+        let draining = self.nodes.iter().enumerate().filter(move |(_, node)| is_draining(node));
+        draining
+            .flat_map(|(at, node)| node.movable_pods().map(move |pod| (at, &**pod)))
+            .filter(move |(_, pod)| is_held(pod))
+    }
+
     pub fn pool(&self, name: &str) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.name() == name)
     }

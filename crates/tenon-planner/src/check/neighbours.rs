@@ -73,6 +73,7 @@ pub(super) fn check<'a>(snapshot: &'a Snapshot, options: &'a Options, hosts: &'a
         for key in terms.iter().map(|term| term.topology_key.as_str()) {
             locations.affinity(
                 &terms,
+                key,
                 &owners,
                 maps.entry(key).or_insert_with(|| locations.map(key, |_| true)),
             )?;
@@ -251,6 +252,7 @@ impl<'a> PodLocations<'a> {
     fn affinity(
         &self,
         terms: &[&AffinityTerm],
+        key: &str,
         owners: &[&ShapeGroup<'a>],
         map: &HostDomains<'a>,
     ) -> Outcome {
@@ -260,6 +262,10 @@ impl<'a> PodLocations<'a> {
         };
         let mut anchored: FxHashSet<_> =
             self.residents.iter().filter(|group| matches(group)).flat_map(settled).collect();
+        for (at, pod) in self.snapshot.held_pods().filter(|_| key != label::HOSTNAME) {
+            let domain = self.snapshot.nodes[at].label(key).map(Domain::Value);
+            anchored.extend(domain.filter(|_| terms.iter().all(|term| self.selects(term, &pod.shape))));
+        }
         let may_seed = anchored.is_empty();
         let others =
             self.added.iter().filter(|group| !owners.iter().any(|owner| std::ptr::eq(*owner, *group)));

@@ -4,6 +4,7 @@
 use std::{borrow::Borrow, cell::OnceCell, sync::Arc};
 
 use jiff::Timestamp;
+use rustc_hash::FxHashSet;
 use tenon_api::{DisruptionReason, Resources};
 
 use super::{
@@ -25,6 +26,8 @@ pub(super) struct Projection<'a> {
     pub now: Timestamp,
     pub spare_plans_left: usize,
     planner: Options,
+    /// The pending pods that have no place, as things stand.
+    unplaced: Vec<Arc<Pod>>,
     /// Pools where a consolidation has saved nothing, because kube-scheduler did not use other nodes' room as
     /// planned. Their consolidations count only on replacements, whose room is reserved.
     pools_in_setback: Vec<String>,
@@ -57,11 +60,14 @@ impl<'a> Projection<'a> {
             now,
             spare_plans_left: super::spare::MOST_SPARE_PLANS,
             planner,
+            unplaced: Vec::new(),
             pools_in_setback,
             closed,
         };
         if !snapshot.pending.is_empty() {
-            projection.apply_plan(&plan_or_unplaced(snapshot, &projection.planner));
+            let plan = plan_or_unplaced(snapshot, &projection.planner);
+            projection.apply_plan(&plan);
+            projection.unplaced = plan.unplaced.into_iter().flat_map(|group| group.pods).collect();
         }
         if !snapshot.spare.is_empty() {
             projection.set_spare_pods(projection.plan_spare_pods(None));
@@ -187,6 +193,10 @@ impl<'a> Projection<'a> {
         let plan = if what_if.pending.is_empty() {
             CheckedPlan::default()
         } else {
+            // A replacement's room is reserved.
+            if plan.new_nodes.is_empty() {
+                self.check_none_is_displaced(&what_if)?;
+            }
             approve(&what_if, &self.planner, plan)
                 .map_err(|violation| KeepReason::Unsafe(violation.to_string()))?
         };
@@ -206,6 +216,21 @@ impl<'a> Projection<'a> {
             }
         }
         Ok(CheckedCommand::new(command, purchases))
+    }
+
+    /// A move can open a place for a pod that has none now, as under a spread, and that place may be the moved pod's.
+    fn check_none_is_displaced(&self, what_if: &Snapshot) -> Result<(), KeepReason> {
+        if self.unplaced.is_empty() {
+            return Ok(());
+        }
+        let pending = self.unplaced.iter().chain(&what_if.pending).cloned().collect();
+        let plan = plan_or_unplaced(&Snapshot { pending, ..what_if.clone() }, &self.planner);
+        let moved: FxHashSet<_> = what_if.pending.iter().map(|pod| &pod.uid).collect();
+        let displaced = plan.unplaced.iter().find_map(|group| {
+            let pod = group.pods.iter().find(|pod| moved.contains(&pod.uid))?;
+            Some(KeepReason::NoPlace { pod: pod.id(), reason: group.reason.clone() })
+        });
+        displaced.map_or(Ok(()), Err)
     }
 
     /// Removes a node that has no pods to move.

@@ -130,6 +130,18 @@ impl<'a> Topology<'a> {
                 }
             }
         }
+        let reaches_beyond_host = |rule: &Rule| rule.kind == Kind::Affinity && !rule.is_per_host();
+        if owned.iter().any(reaches_beyond_host) {
+            for (at, pod) in snapshot.held_pods() {
+                for id in index.counting(&pod.shape).into_iter().filter(|id| reaches_beyond_host(&rules[*id]))
+                {
+                    if let Some(domain) = domain_index.of_node(id, at) {
+                        tallies[id].counts.entry(domain).or_default().matching += 1;
+                        tallies[id].total += 1;
+                    }
+                }
+            }
+        }
         let mut topology = Self { rules, tallies };
         for id in (0..owned.len()).filter(|id| is_multi_node_spread(&rules[*id])) {
             let domains = match domain_index.layout[id] {

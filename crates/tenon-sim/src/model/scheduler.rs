@@ -87,6 +87,26 @@ impl Scheduler {
     }
 }
 
+/// kube-scheduler judges a node with all its lower pods gone, so a pod does not preempt where it needs one of them.
+fn keeps_affinity_without(
+    pod: &Object,
+    hosts: &BTreeMap<String, Host>,
+    host: &Host,
+    lower: &[Arc<Object>],
+) -> bool {
+    pod.pod().near.iter().all(|term| {
+        let domain = |host: &Host| host.node.labels.get(&term.topology_key).cloned();
+        let has_match = |other: &&Host| {
+            other
+                .pods
+                .iter()
+                .any(|it| term.selects(&it.labels) && !lower.iter().any(|gone| gone.name == it.name))
+        };
+        let matched: Vec<_> = hosts.values().filter(has_match).map(domain).collect();
+        matched.contains(&domain(host)) || (matched.is_empty() && term.selects(&pod.labels))
+    })
+}
+
 /// Returns whether the pod is now bound.
 fn schedule(world: &mut World, hosts: &mut BTreeMap<String, Host>, pod: &Arc<Object>) -> bool {
     let filter = Filter::new(pod, hosts, &world.store);
@@ -114,6 +134,9 @@ fn schedule(world: &mut World, hosts: &mut BTreeMap<String, Host>, pod: &Arc<Obj
     });
     let victims_on = |host: &Host| {
         let mut lower: Vec<_> = host.pods.iter().filter(is_lower).cloned().collect();
+        if !keeps_affinity_without(pod, hosts, host, &lower) {
+            return None;
+        }
         lower.sort_by_key(|it| (it.pod().priority, Reverse(it.pod().requests)));
         let enough = (1..=lower.len()).find(|count| host.has_room(pod, &lower[..*count]))?;
         Some((host.node.name.clone(), lower[..enough].to_vec()))

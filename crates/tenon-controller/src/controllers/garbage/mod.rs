@@ -16,6 +16,7 @@ use tracing::Instrument;
 
 use self::decision::{Finding, Step, View};
 use crate::{
+    brake::Loss,
     brake_writer::BrakeWriter,
     cluster::Cluster,
     events::Recorder,
@@ -92,7 +93,7 @@ impl Controller {
             }
         };
         self.events.warning(claim, "InstanceGone", format!("{cause}, so the claim is released"));
-        self.brakes.record_loss(claim, now(), cause).await?;
+        self.brakes.record_loss(claim, Loss::Other, now(), cause).await?;
         self.writer.delete_claim(claim).await?;
         self.metrics.claim_disrupted(claim, "GarbageCollected");
         Ok(())

@@ -166,7 +166,7 @@ impl Controller {
         if let Some(failed_at) = upkeep.failed_at {
             // Its pods will be bought another node, which may fare the same.
             let message = format!("Node {} turned NotReady soon after it joined", upkeep.node);
-            self.brakes.record_loss(claim, failed_at, &message).await?;
+            self.brakes.record_loss(claim, upkeep.loss, failed_at, &message).await?;
         }
         if upkeep.consistency.status == Status::False {
             self.events.warning(claim, "FailedConsistencyCheck", &upkeep.consistency.message);

@@ -12,6 +12,8 @@ use tenon_planner::{Pod, pod::Protection};
 use tenon_runtime::Requeue;
 use tenon_state::{Index, NodeInfo, surge};
 
+use crate::brake::Loss;
+
 /// A busy node's `lastPodEventTime` is written this often at most, as in Karpenter.
 const POD_EVENT_SPACING: Duration = Duration::from_secs(10);
 /// A node that is NotReady for this long has failed. It is longer than a reboot, and shorter than the five minutes
@@ -26,6 +28,7 @@ pub struct Upkeep {
     pub consistency: Condition,
     /// Since when the node has been NotReady, once that counts as its failure.
     pub failed_at: Option<Timestamp>,
+    pub loss: Loss,
 }
 
 pub fn next(
@@ -57,6 +60,7 @@ pub fn next(
         is_consolidatable: consolidatable_at.is_some_and(|at| at <= now),
         consistency: consistency(claim, node),
         failed_at: not_ready_since.filter(|_| until_failed.is_none()),
+        loss: Loss::of(node),
     };
     let waits = [until_failed, until_written, consolidatable_at.and_then(|at| time::until(at, now))];
     (upkeep, waits.into_iter().flatten().min())

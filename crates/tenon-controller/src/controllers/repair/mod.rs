@@ -13,6 +13,7 @@ use tenon_state::NodeInfo;
 
 use self::decision::{Step, View};
 use crate::{
+    brake::Loss,
     brake_writer::BrakeWriter,
     cluster::Cluster,
     events::{Event, Recorder, Subject},
@@ -75,7 +76,7 @@ impl Controller {
                 return Ok(Some(Duration::ZERO));
             }
             let message = format!("Node {} had {}={}", node.name, policy.condition, policy.status);
-            self.brakes.record_loss(claim, failed_at, &message).await?;
+            self.brakes.record_loss(claim, Loss::of(node), failed_at, &message).await?;
             if let Some(delay) = self.brakes.remove(claim, "Unhealthy").await? {
                 return Ok(Some(delay));
             }

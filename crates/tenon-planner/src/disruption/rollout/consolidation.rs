@@ -14,8 +14,10 @@ use crate::{
     disruption::{CapReason, command::price_of, price::PRICE_EPSILON},
 };
 
+/// A pod that was made smaller in place counts at its successor's size, so that moving it changes nothing.
 fn total_requests(snapshot: &Snapshot) -> TotalRequests {
-    let requested: Resources = live_pods(snapshot).map(|pod| &pod.shape.requests).sum();
+    let shapes = live_pods(snapshot).map(|pod| pod.successor_shape.as_ref().unwrap_or(&pod.shape));
+    let requested: Resources = shapes.map(|shape| &shape.requests).sum();
     (requested.cpu, requested.memory)
 }
 
@@ -62,9 +64,11 @@ pub(super) fn advance(
         |before: &mut ConsolidationBaseline| after(before.since, timeouts.timeout) <= now || !is_running();
     let Some(before) = record.consolidating.take_if(is_over) else { return };
 
-    let ConsolidationBaseline { demand, cost, .. } = baseline(snapshot, now);
+    let (demand, latest) = (before.demand, baseline(snapshot, now));
     record.setback.take_if(|earlier| earlier.demand != demand);
-    if before.demand == demand && cost >= before.cost {
+    // The requests can seem less for a while, as when a successor was bound to the node that has gone.
+    let has_grown = latest.demand.0 > demand.0 || latest.demand.1 > demand.1;
+    if !has_grown && latest.cost >= before.cost {
         let count = record.setback.as_ref().map_or(0, |earlier| earlier.count).saturating_add(1);
         record.setback = Some(Setback { demand, count, until: timeouts.retry_at(count, now) });
     }

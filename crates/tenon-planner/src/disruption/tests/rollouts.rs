@@ -305,6 +305,43 @@ fn after_a_setback_the_same_pods_move_only_to_reserved_room() {
 }
 
 #[test]
+fn a_setback_is_seen_while_a_moved_pod_is_missing_or_not_yet_resized() {
+    let resized = crate::Pod { successor_shape: Some(pod("web", 3).shape), ..pod("web", 1) };
+    for (successors, is_setback) in
+        [(vec![pod("web", 3)], true), (vec![], true), (vec![pod("web", 4)], false)]
+    {
+        let mut cluster = Cluster::new();
+        cluster.add("a", "d8", [resized.clone()]);
+        cluster.rollout(|rollout, snapshot, _, now| rollout::begin_consolidation(rollout, snapshot, now));
+        cluster.remove("a");
+        cluster.add("b", "d8", successors);
+        cluster.advance("1");
+        assert_eq!(cluster.pool().rollout().or_default().setback.is_some(), is_setback);
+    }
+}
+
+#[test]
+fn a_node_stays_if_a_waiting_pod_would_take_its_pods_place() {
+    let one_in_each_zone = super::reshaped(pod("web", 1), |shape| {
+        shape.anti_affinities = vec![crate::pod::AffinityTerm {
+            topology_key: label::ZONE.into(),
+            selector: crate::pod::Selector(Some(vec![tenon_api::Requirement::equals("app", "web")])),
+            namespaces: ["default".into()].into(),
+            namespace_selector: crate::pod::Selector(None),
+            weight: None,
+        }];
+    });
+    let mut cluster = Cluster::new();
+    cluster.add("a", "d2", [one_in_each_zone.clone()]);
+    cluster.drift("a", "ImageDrift");
+    cluster.add("roomy", "d8", []);
+    cluster.node("roomy").do_not_disrupt = true;
+    assert_eq!(cluster.commands(), ["Drifted: a"]);
+    cluster.snapshot.pending.push(Arc::new(one_in_each_zone));
+    assert!(matches!(cluster.kept("a"), KeepReason::NoPlace { .. }));
+}
+
+#[test]
 fn a_command_waits_for_its_replacement_and_drains_one_node_at_a_time() {
     let mut cluster = Cluster::new();
     ["a", "b"].into_iter().for_each(|name| cluster.add(name, "d4", [pod("web", 1)]));

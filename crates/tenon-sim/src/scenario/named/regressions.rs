@@ -148,6 +148,17 @@ pub const ALL: &[Named] = &[
         let steps = [Step::Do(Action::Delete(Kind::NodeClaim, ANY)), minutes(20)];
         from_rest([general(), unready, disruption_budget("web", 1)], steps)
     }),
+    ("affinity-to-a-pod-that-never-leaves", || {
+        let affinity = json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [pods_of("web", ZONE)]}});
+        let follower = deployment("follower", 1, "100m", "128Mi").with_pod("affinity", affinity);
+        let steps =
+            [Step::Do(Action::Delete(Kind::NodeClaim, ANY)), minutes(5), apply(follower), minutes(15)];
+        from_rest([general(), web(1), disruption_budget("web", 0)], steps)
+    }),
+    ("preemption-of-the-affinity-target", || {
+        let affinity = json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [pods_of("web", ZONE)]}});
+        from_rest([one_node_pool(), web(1)], [apply(urgent("3").with_pod("affinity", affinity)), minutes(10)])
+    }),
     ("dead-zone", || {
         let workload = spread(deployment("web", 6, "1500m", "512Mi"), ZONE, "ScheduleAnyway");
         from_rest([pool("general", &[])], [lasting(Fault::DeadZone(2)), apply(workload), minutes(20)])
@@ -183,6 +194,21 @@ pub const ALL: &[Named] = &[
         let steps = [lasting(Fault::NewNodesFail), apply(web(1)), Step::HoldStill, few];
         from_rest([general()], steps)
             .with_flags(&["--feature-gates=NodeRepair=true", "--node-repair-toleration=10s"])
+    }),
+    ("new-spot-nodes-fail", || {
+        let requirements = [requirement("karpenter.sh/capacity-type", &["spot"])];
+        let spot = general().with("spec.template.spec.requirements", json!(requirements));
+        let few = Step::Expect(7, "purchases to slow down", |it| it.vms_bought <= 6);
+        from_rest([spot], [lasting(Fault::NewNodesFail), apply(web(1)), Step::HoldStill, few])
+    }),
+    ("claim-writes-refused", || {
+        let refusal = Fault::Admission { kind: Kind::NodeClaim, method: Method::PATCH, code: 500 };
+        let soon = |seconds| Step::Wait(Duration::from_secs(seconds));
+        // Some claims can never be marked as initialized, and the later ones never as failed.
+        let steps = [apply(web(6)), soon(75), lasting(refusal), scale("web", 12), Step::HoldStill];
+        let mut scenario = from_rest([general()], steps);
+        scenario.setup.node_startup = Duration::from_mins(1);
+        scenario
     }),
     ("expiry-while-launches-fail", || {
         let expiring = general().with("spec.template.spec.expireAfter", json!("30m"));
