@@ -140,6 +140,19 @@ fn shows_disruption(index: &Index, claim: &NodeClaim, phase: ClaimPhase) -> bool
     !phase.is_leaving() && (is_tainted || claim.conditions().is_true(condition::DISRUPTION_REASON))
 }
 
+/// Kubernetes deletes the pods of a vanished Node after about a minute, and its VM's deletion comes before that.
+const LONGEST_STRANDING: Duration = Duration::from_mins(5);
+
+/// Whether a new pod was bound to a node that has since gone. It is in no snapshot and has no successor yet, so the
+/// cluster seems to have more room than it does.
+pub fn has_stranded_pod(index: &Index, now: Timestamp) -> bool {
+    index.pods().any(|pod| {
+        pod.created_at.is_some_and(|at| time::left(at, LONGEST_STRANDING, now).is_some())
+            && pod.node.as_ref().is_some_and(|node| index.node(node).is_none())
+            && pod.is_reschedulable()
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use tenon_api::names::annotation::DISRUPTION;
@@ -148,6 +161,16 @@ mod tests {
     use crate::fixtures::{World, annotated, at, claim_with, deleted, running_claim};
 
     const TIMEOUT: Duration = Duration::from_mins(10);
+
+    #[test]
+    fn a_pod_is_stranded_while_it_is_new_and_its_node_is_gone() {
+        for (node, second, expected) in
+            [(Some("gone"), 299, true), (Some("gone"), 300, false), (Some("a"), 1, false), (None, 1, false)]
+        {
+            let world = World::running().with(crate::fixtures::pod("web", 100, node));
+            assert_eq!(has_stranded_pod(&world.index, at(second)), expected, "{node:?} {second}");
+        }
+    }
 
     fn view(progress: Progress) -> View {
         View {

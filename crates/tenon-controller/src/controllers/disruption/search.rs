@@ -10,6 +10,7 @@ use tenon_planner::{
 use tenon_runtime::{Result, compute, now};
 use tokio::time::Instant;
 
+use super::decision::has_stranded_pod;
 use crate::{cluster::Cluster, metrics::Metrics};
 
 #[derive(Debug, Default)]
@@ -31,7 +32,10 @@ impl Searcher {
         reasons: &[DisruptionReason],
     ) -> Result<Option<(Snapshot, Decision)>> {
         let (cluster, options, metrics) = (cluster.clone(), options.clone(), metrics.clone());
-        let (reasons, round) = (reasons.to_vec(), self.round);
+        let (mut reasons, round) = (reasons.to_vec(), self.round);
+        if has_stranded_pod(&cluster.index(), now()) {
+            reasons.retain(|reason| *reason != DisruptionReason::Underutilized);
+        }
         let exhausted = (self.rounds_left == 0).then(|| self.last_input.clone());
         let found = compute(move || {
             let snapshot = cluster.snapshot();
