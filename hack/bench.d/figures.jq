@@ -1,7 +1,7 @@
 # One run's figures, from the audit log (the inputs), Azure's request log and the samples of /proc.
 
 def seconds: (.[:19] + "Z" | fromdate) + ("0" + .[19:-1] | tonumber);
-def mark($name): first($samples[] | select(.mark == $name));
+def mark($name): last($samples[] | select(.mark == $name));
 def during($from; $to): mark($from).time as $a | mark($to).time as $b | map(select(.time >= $a and .time < $b));
 def cpu($from; $to): mark($to).cpu - mark($from).cpu;
 def span($from; $to): mark($to).time - mark($from).time;
