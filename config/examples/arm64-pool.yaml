@@ -10,6 +10,8 @@ spec:
       requirements:
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
         - {key: kubernetes.io/arch, operator: In, values: [arm64]}
+        - {key: karpenter.azure.com/sku-family, operator: In, values: [D, E]}
+        - {key: karpenter.azure.com/sku-storage-premium-capable, operator: In, values: ["true"]}
       taints:
         - {key: kubernetes.io/arch, value: arm64, effect: NoSchedule}
   limits:

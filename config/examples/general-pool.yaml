@@ -11,7 +11,10 @@ spec:
       requirements:
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
+        # Not B, whose burstable sizes slow down once their CPU credits are spent.
         - {key: karpenter.azure.com/sku-family, operator: In, values: [D, E, F]}
+        # A pod with a Premium disk cannot start on any other size, and kube-scheduler does not know that.
+        - {key: karpenter.azure.com/sku-storage-premium-capable, operator: In, values: ["true"]}
         - {key: karpenter.azure.com/sku-version, operator: Gt, values: ["2"]}
   limits:
     cpu: 200

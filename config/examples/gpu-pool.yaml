@@ -11,6 +11,16 @@ spec:
       requirements:
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
         - {key: karpenter.azure.com/sku-gpu-manufacturer, operator: In, values: [nvidia]}
+        - {key: karpenter.azure.com/sku-storage-premium-capable, operator: In, values: ["true"]}
+        # These have a fraction of a GPU, which pods see as a whole one.
+        - key: karpenter.azure.com/sku-name
+          operator: NotIn
+          values:
+            - Standard_NV6ads_A10_v5
+            - Standard_NV12ads_A10_v5
+            - Standard_NV18ads_A10_v5
+        # So do the smaller sizes with this GPU.
+        - {key: karpenter.azure.com/sku-gpu-name, operator: NotIn, values: [RTXPRO6000BSE]}
       taints:
         - {key: nvidia.com/gpu, value: "true", effect: NoSchedule}
   limits:

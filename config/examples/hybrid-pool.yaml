@@ -15,6 +15,7 @@ spec:
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
         - {key: karpenter.azure.com/sku-family, operator: In, values: [D, E, F]}
+        - {key: karpenter.azure.com/sku-storage-premium-capable, operator: In, values: ["true"]}
       # Only pods that can run away from the home site tolerate this.
       taints:
         - {key: example.com/site, value: azure, effect: NoSchedule}

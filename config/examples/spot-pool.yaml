@@ -11,6 +11,7 @@ spec:
         - {key: karpenter.sh/capacity-type, operator: In, values: [spot, on-demand]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
         - {key: karpenter.azure.com/sku-family, operator: In, values: [D, E, F]}
+        - {key: karpenter.azure.com/sku-storage-premium-capable, operator: In, values: ["true"]}
   # Preferred to pools of lower weight, such as general.
   weight: 10
   limits:

@@ -21,6 +21,8 @@ pub mod label {
     pub const ARCH: &str = "kubernetes.io/arch";
     pub const OS: &str = "kubernetes.io/os";
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
+    /// Not a label: the one field of a Node that `matchFields` can select.
+    pub const NODE_NAME: &str = "metadata.name";
     pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
     /// Older or driver-specific keys, each with the key that it stands for.
@@ -36,6 +38,12 @@ pub mod label {
     /// The key that `key` stands for: itself, unless it is an alias.
     pub fn canonical(key: &str) -> &str {
         ALIASES.iter().find(|(alias, _)| *alias == key).map_or(key, |(_, canonical)| canonical)
+    }
+
+    /// A node's value for `key`. Its name is listed among its labels only where that differs from its hostname.
+    pub fn value<'a>(labels: &'a crate::Labels, key: &str) -> Option<&'a str> {
+        let hostname = || if key == NODE_NAME { labels.get(HOSTNAME) } else { None };
+        labels.get(key).or_else(hostname).map(String::as_str)
     }
 }
 
@@ -89,6 +97,8 @@ pub mod resource {
     pub const PODS: &str = "pods";
     pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
     pub const NODES: &str = "nodes";
+    /// The start of names such as `hugepages-2Mi`.
+    pub const HUGE_PAGES: &str = "hugepages-";
 }
 
 pub mod condition {
@@ -97,6 +107,7 @@ pub mod condition {
     pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
     pub const NODE_CLASS_READY: &str = "NodeClassReady";
     pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
+    pub const REQUIREMENTS_RECOGNIZED: &str = "RequirementsRecognized";
     pub const ROLLOUT_HALTED: &str = "RolloutHalted";
     pub const REPLICAS_LAUNCHED: &str = "ReplicasLaunched";
 

@@ -123,7 +123,7 @@ impl Requirement {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.allows(labels.get(&self.key).map(String::as_str))
+        self.allows(label::value(labels, &self.key))
     }
 }
 

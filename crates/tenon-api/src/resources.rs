@@ -83,6 +83,12 @@ impl Resources {
         self.extended.iter().map(|(name, amount)| (&**name, *amount))
     }
 
+    /// The bytes of huge pages of every size.
+    pub fn huge_pages(&self) -> i64 {
+        let pages = self.extended().filter(|(name, _)| name.starts_with(resource::HUGE_PAGES));
+        pages.fold(0, |sum, (_, amount)| sum.saturating_add(amount))
+    }
+
     /// Whether `room` has enough of each resource that this asks for.
     pub fn fits_in(&self, room: &Self) -> bool {
         let fits = |wanted: i64, available: i64| wanted <= 0 || wanted <= available;

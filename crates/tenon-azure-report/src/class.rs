@@ -6,6 +6,7 @@ use serde_json::Value;
 use tenon_azure::{
     AzureNodeClass, AzureNodeClassSpec,
     class::{AzureNodeClassStatus, aks},
+    labels,
     offline::Settings,
 };
 use tenon_report::input::{FieldError, normalize, parse};
@@ -51,8 +52,11 @@ impl Class {
                 ));
             }
         }
-        let settings =
+        let mut settings =
             Settings::from_class(&spec).map_err(|error| FieldError::new("spec", error.to_string()))?;
+        if aks_only.get("spec.fipsMode").is_some_and(|mode| mode == "FIPS") {
+            settings.add_label(labels::FIPS, "true");
+        }
         Ok(Self { spec, aks_only, settings, status: None })
     }
 

@@ -1,8 +1,9 @@
 //! What is known of Azure without asking it.
 
+use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::Value;
 use tenon_api::{
-    NodeClaim, NodePool, Operator, Requirement,
+    Labels, NodeClaim, NodePool, Operator, Requirement,
     names::{ON_DEMAND, label},
     validation::Problem,
 };
@@ -12,7 +13,7 @@ use tenon_azure::{
     labels,
     offline::{self, Settings},
 };
-use tenon_planner::{Catalog, drift::Drift};
+use tenon_planner::{Catalog, InstanceType, drift::Drift};
 use tenon_report::{ClassApi, OfflineCloud, input::FieldError};
 
 use crate::class::Class;
@@ -64,13 +65,23 @@ impl OfflineCloud for OfflineAzure {
         labels::pool_problems(pool)
     }
 
+    fn pool_warnings(pool: &NodePool) -> Vec<Problem> {
+        labels::pool_warnings(pool)
+    }
+
+    fn drawback(size: &InstanceType) -> Option<String> {
+        offline::drawback(size)
+    }
+
     fn general_purpose_requirements() -> (Vec<Requirement>, &'static str) {
         let requirements = vec![
             Requirement::new(labels::SKU_FAMILY, Operator::In, ["D", "E", "F"]),
             Requirement::equals(label::ARCH, "amd64"),
             Requirement::equals(label::CAPACITY_TYPE, ON_DEMAND),
+            // A catalog file may lack the label.
+            Requirement::new(labels::PREMIUM_STORAGE, Operator::NotIn, ["false"]),
         ];
-        (requirements, "on-demand amd64 sizes of the D, E and F families")
+        (requirements, "on-demand amd64 sizes of the D, E and F families, with premium storage")
     }
 
     fn catalog_settings(kind: &str, class: Option<&Class>) -> Settings {
@@ -83,16 +94,31 @@ impl OfflineCloud for OfflineAzure {
         }
     }
 
-    fn builtin_catalog(settings: &Settings, region: Option<&str>) -> Catalog {
-        offline::catalog(settings, region.unwrap_or(DEFAULT_REGION))
+    fn builtin_catalog(settings: &Settings, region: Option<&str>, nodes: &[&Labels]) -> Catalog {
+        let mut settings = settings.clone();
+        let of_aks = nodes.iter().copied().filter(|node| node.contains_key(labels::CLUSTER));
+        settings.guess_cluster_labels(of_aks.max_by_key(|node| node.contains_key(labels::VNET_GUID)));
+        offline::catalog(&settings, region.unwrap_or(DEFAULT_REGION))
+    }
+
+    fn complete_catalog(catalog: &mut Catalog) {
+        offline::add_disk_types(catalog);
     }
 
     /// Goes by the names of the StorageClasses that AKS installs.
-    fn guess_csi_driver(storage_class: &str) -> &'static str {
-        match storage_class {
-            name if name.starts_with("azurefile") => "file.csi.azure.com",
-            name if name.starts_with("azureblob") => "blob.csi.azure.com",
-            _ => "disk.csi.azure.com",
+    fn guess_storage_class(name: &str) -> StorageClass {
+        let (driver, disk_type) = match name {
+            _ if name.starts_with("azurefile") => ("file", None),
+            _ if name.starts_with("azureblob") => ("blob", None),
+            _ if name.contains("ultra") => ("disk", Some("UltraSSD_LRS")),
+            _ if name.contains("premium-v2") || name.contains("premium2") => ("disk", Some("PremiumV2_LRS")),
+            _ if name.contains("premium") => ("disk", Some("Premium_LRS")),
+            _ => ("disk", None),
+        };
+        StorageClass {
+            provisioner: format!("{driver}.csi.azure.com"),
+            parameters: disk_type.map(|it| [("skuName".to_owned(), it.to_owned())].into()),
+            ..StorageClass::default()
         }
     }
 }

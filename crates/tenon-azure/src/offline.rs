@@ -2,12 +2,13 @@
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tenon_planner::Catalog;
+use tenon_planner::{Catalog, InstanceType};
 
-pub use crate::catalog::{CatalogInputs as Settings, CatalogInputs, InvalidReservedAmount};
+pub use crate::catalog::{CatalogInputs as Settings, CatalogInputs, InvalidReservedAmount, add_disk_types};
 use crate::{
     catalog::{Builder, Prices, Sku},
-    sizes,
+    labels,
+    sizes::{self, SizeName},
 };
 
 /// The built-in sizes in three zones of `location`, at East US list prices.
@@ -29,6 +30,29 @@ pub fn catalog_of_reply(
     let reply: Reply<'_> = serde_json::from_str(reply)?;
     let skus = reply.value.iter().filter_map(|item| Sku::parse(item.get(), location));
     Ok(build(skus.collect(), inputs, &location.to_lowercase()))
+}
+
+/// What makes a size a poor choice for workloads that did not ask for it, and a requirement that avoids it.
+pub fn drawback(size: &InstanceType) -> Option<String> {
+    let name = SizeName::parse(&size.name)?;
+    Some(if name.family() == "B" {
+        format!(
+            "are burstable, and slow down once their CPU credits are spent; require {} NotIn [B]",
+            labels::SKU_FAMILY
+        )
+    } else if name.has_part_of_a_gpu(size.capacity.cpu / 1000) {
+        format!(
+            "have a fraction of a GPU, which pods see as a whole one; list them under {} NotIn",
+            labels::SKU_NAME
+        )
+    } else if size.labels.get(labels::PREMIUM_STORAGE).is_some_and(|has| has == "false") {
+        format!(
+            "have no premium storage, so a pod with a Premium disk cannot start there; require {} In [\"true\"]",
+            labels::PREMIUM_STORAGE
+        )
+    } else {
+        return None;
+    })
 }
 
 fn build(skus: Vec<Sku>, inputs: &CatalogInputs, location: &str) -> Catalog {

@@ -27,6 +27,11 @@ pub trait Classes: Send + Sync {
     /// What this cloud refuses in a pool, such as labels that it restricts.
     fn pool_problems(&self, pool: &NodePool) -> Vec<Problem>;
 
+    /// What is likely a mistake in a pool and does not stop it, such as another cloud's labels.
+    fn pool_warnings(&self, _pool: &NodePool) -> Vec<Problem> {
+        Vec::new()
+    }
+
     /// Whether a launched claim still matches its class. `Unknown` for a kind that Tenon does not manage.
     fn drift(&self, claim: &NodeClaim) -> Drift;
 }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use tenon_api::{Choice, Labels, Resources, names::label};
+use tenon_api::{Choice, Labels, Requirement, Resources, names::label};
 
 /// The most volumes that a node can attach, by CSI driver. A driver that is not listed has no limit.
 pub type VolumeSlots = BTreeMap<String, u32>;
@@ -23,6 +23,17 @@ pub struct Catalog {
     pub prices_are_guessed: bool,
     /// What the kubelet of a new node is expected to declare.
     pub node_features: crate::NodeFeatures,
+    /// The same for every class of a region.
+    pub disk_types: Arc<[DiskType]>,
+}
+
+/// A type of disk that not every node can attach. kube-scheduler knows nothing of this.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DiskType {
+    /// As a StorageClass names it, in any letter case.
+    pub name: &'static str,
+    /// Each with the words that complete "its disk needs ...". A node that lacks the label passes.
+    pub needs: Vec<(Requirement, &'static str)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -98,6 +109,14 @@ impl Catalog {
 }
 
 impl InstanceType {
+    /// The capacity as one number, in CPUs, to rank sizes that cost the same. The weights are those of typical prices.
+    pub fn bulk(&self) -> f64 {
+        let gpus = self.capacity.extended().filter(|(name, _)| name.ends_with("/gpu"));
+        self.capacity.cpu as f64 / 1e3
+            + self.capacity.memory as f64 / 8e9
+            + gpus.map(|(_, count)| 16.0 * count as f64).sum::<f64>()
+    }
+
     pub fn choice(&self, offering: &Offering) -> Choice {
         Choice {
             instance_type: self.name.clone(),

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{Pod, PodBudget, pod::Phase};
+use crate::{
+    Pod, PodBudget,
+    pod::{IndexedSelector, Phase, SelectorIndex},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict<'a> {
@@ -16,15 +19,32 @@ pub enum Verdict<'a> {
     SeveralBudgets(Vec<&'a PodBudget>),
 }
 
+/// Finds the budgets that select a pod, for a caller that asks about many pods.
+pub struct BudgetIndex<'a> {
+    budgets: &'a [Arc<PodBudget>],
+    selectors: SelectorIndex<'a>,
+}
+
+impl<'a> BudgetIndex<'a> {
+    pub fn new(budgets: &'a [Arc<PodBudget>]) -> Self {
+        let selectors = budgets.iter().enumerate().filter_map(|(id, budget)| {
+            let namespaces = Some(std::slice::from_ref(&budget.namespace));
+            Some(IndexedSelector { id, namespaces, requirements: budget.selector.0.as_ref()? })
+        });
+        Self { budgets, selectors: SelectorIndex::new(&selectors.collect::<Vec<_>>()) }
+    }
+
+    pub fn covering(&self, pod: &Pod) -> Vec<&'a PodBudget> {
+        covering(pod, self.selectors.candidates(&pod.shape).into_iter().map(|at| &*self.budgets[at]))
+    }
+}
+
 /// `budgets` may include those that do not select the pod.
 pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a PodBudget>) -> Verdict<'a> {
     verdict_under(pod, &covering(pod, budgets))
 }
 
-pub(crate) fn covering<'a>(
-    pod: &Pod,
-    budgets: impl IntoIterator<Item = &'a PodBudget>,
-) -> Vec<&'a PodBudget> {
+fn covering<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a PodBudget>) -> Vec<&'a PodBudget> {
     budgets.into_iter().filter(|budget| budget.covers(pod)).collect()
 }
 

@@ -96,16 +96,17 @@ pub fn choices(claim: &NodeClaim, catalog: &Catalog, ledger: &Ledger) -> Vec<Cho
             let meets =
                 requirements.iter().all(|r| r.allows(sold(&r.key).or(own.get(&r.key)).map(String::as_str)));
             if meets && own.iter().all(|(key, value)| sold(key).is_none_or(|sold| sold == value)) {
-                found.push((offering.price.unwrap_or(f64::INFINITY), size.choice(offering)));
+                found.push((offering.price.unwrap_or(f64::INFINITY), size.bulk(), size.choice(offering)));
             }
         }
     }
     // At one price a zone beats regional placement, which cannot attach zonal disks.
     let rank = |choice: &Choice| (Some(choice) != planned.as_ref(), choice.zone == names::NO_ZONE);
-    found.sort_by(|(a_price, a), (b_price, b)| {
-        rank(a).0.cmp(&rank(b).0).then(a_price.total_cmp(b_price)).then(rank(a).1.cmp(&rank(b).1))
+    found.sort_by(|(a_price, a_bulk, a), (b_price, b_bulk, b)| {
+        let by_price = rank(a).0.cmp(&rank(b).0).then(a_price.total_cmp(b_price));
+        by_price.then(rank(a).1.cmp(&rank(b).1)).then(a_bulk.total_cmp(b_bulk))
     });
-    found.into_iter().map(|(_, choice)| choice).collect()
+    found.into_iter().map(|(.., choice)| choice).collect()
 }
 
 #[cfg(test)]

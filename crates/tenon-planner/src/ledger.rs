@@ -10,7 +10,7 @@ use tenon_api::{
     names::{condition, resource},
 };
 
-use crate::{InstanceType, Node, Offering, Snapshot, disruption::Command};
+use crate::{InstanceType, Node, Offering, Snapshot, Stage, disruption::Command};
 
 /// Cheap to clone, since the planner copies it for each alternative that it tries. The default is unlimited.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +18,8 @@ pub struct Ledger {
     accounts: Arc<Accounts>,
     /// What is left in each account: the limits first, then the quotas. It may be negative.
     left: Vec<i64>,
+    /// For each limit.
+    leaving: Arc<Vec<Leaving>>,
     /// USD an hour. It may be negative.
     spend_left: Option<f64>,
 }
@@ -30,6 +32,27 @@ struct Accounts {
     /// The resource that each limit is on.
     limited: Vec<String>,
     quotas: FxHashMap<String, usize>,
+}
+
+/// What a pool's leaving nodes take of one of its limits.
+///
+/// They do not count against it, so that a pool at its limit can start their replacements first. But drains can be
+/// stuck for ever and would then pile up, so only as much as the limit itself goes uncounted. If one node is larger than the
+/// limit, that much goes uncounted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Leaving {
+    uncounted: i64,
+    total: i64,
+}
+
+impl Leaving {
+    /// Adds a node, and returns how much more counts against the limit.
+    fn add(&mut self, amount: i64) -> i64 {
+        let counted = |it: &Self| it.total.saturating_sub(it.uncounted).max(0);
+        let before = counted(self);
+        *self = Self { uncounted: self.uncounted.max(amount), total: self.total.saturating_add(amount) };
+        counted(self) - before
+    }
 }
 
 /// What stands in the way of buying a node.
@@ -55,10 +78,12 @@ pub(crate) fn credit_spend(snapshot: &mut Snapshot, replaced: &[usize]) {
 /// A replacement may exceed the cap by the price of the node that it replaces, so such a node is left out. Any
 /// other node counts until its VM is being deleted, because a drain can last for ever.
 fn billed_price(node: &Node) -> f64 {
-    let is_billed = |claim: &NodeClaim| {
-        claim.disruption().is_absent() && !claim.conditions().is_true(condition::INSTANCE_TERMINATING)
-    };
+    let is_billed = |claim: &NodeClaim| claim.disruption().is_absent() && !is_being_deleted(claim);
     node.price.filter(|_| node.claim.as_deref().is_some_and(is_billed)).unwrap_or(0.0)
+}
+
+fn is_being_deleted(claim: &NodeClaim) -> bool {
+    claim.conditions().is_true(condition::INSTANCE_TERMINATING)
 }
 
 /// What one node takes from a limit on `name`.
@@ -69,19 +94,35 @@ fn usage_of(capacity: &Resources, name: &str) -> i64 {
 impl Ledger {
     /// What is left beside the snapshot's nodes.
     pub fn new(snapshot: &Snapshot) -> Self {
-        let (mut accounts, mut left) = (Accounts::default(), Vec::new());
+        let (mut accounts, mut left, mut all_leaving) = (Accounts::default(), Vec::new(), Vec::new());
+        let by_pool = std::cell::LazyCell::new(|| snapshot.nodes_by_pool());
         for pool in &snapshot.pools {
-            let (limits, first) = (&pool.object.spec.limits, left.len());
-            let usage = if limits.is_empty() { Resources::default() } else { snapshot.usage(pool.name()) };
-            for (name, limit) in limits {
+            let first = left.len();
+            for (name, limit) in &pool.object.spec.limits {
+                let mut room = limit.amount(name);
+                let mut leaving = Leaving { uncounted: room, total: 0 };
+                for node in by_pool.get(pool.name()).into_iter().flatten() {
+                    let amount = usage_of(&node.capacity, name);
+                    room = room.saturating_sub(match node.stage {
+                        Stage::Leaving if node.claim.as_deref().is_some_and(is_being_deleted) => 0,
+                        Stage::Leaving => leaving.add(amount),
+                        _ => amount,
+                    });
+                }
                 accounts.limited.push(name.clone());
-                left.push(limit.amount(name).saturating_sub(usage.get(name)));
+                left.push(room);
+                all_leaving.push(leaving);
             }
             accounts.pools.push((pool.name().to_owned(), first..left.len()));
         }
         accounts.quotas.extend(snapshot.quota.keys().cloned().zip(left.len()..));
         left.extend(snapshot.quota.values());
-        Self { accounts: Arc::new(accounts), left, spend_left: snapshot.spend_left }
+        Self {
+            accounts: Arc::new(accounts),
+            left,
+            leaving: Arc::new(all_leaving),
+            spend_left: snapshot.spend_left,
+        }
     }
 
     /// Whether the pool may buy one more such node. A pool that the ledger does not know has no limits.
@@ -110,7 +151,11 @@ impl Ledger {
         }
         let mut after = self.clone();
         for node in &command.nodes {
-            after.book_limits(node.pool().and_then(|pool| self.place_of(pool)), &node.capacity, -1);
+            for at in self.limits_of(node.pool().and_then(|pool| self.place_of(pool))) {
+                let amount = usage_of(&node.capacity, &self.accounts.limited[at]);
+                let freed = amount - Arc::make_mut(&mut after.leaving)[at].add(amount);
+                after.left[at] = after.left[at].saturating_add(freed);
+            }
             after.spend_left = after.spend_left.map(|left| left + billed_price(node));
         }
         for new in &command.replacements {
@@ -158,19 +203,15 @@ impl Ledger {
 
     /// Charges so many `nodes`, or refunds them if the number is negative.
     pub(crate) fn book(&mut self, pool: Option<usize>, size: &InstanceType, offering: &Offering, nodes: i32) {
-        self.book_limits(pool, &size.capacity, nodes);
+        for at in self.limits_of(pool) {
+            let each = usage_of(&size.capacity, &self.accounts.limited[at]);
+            self.left[at] = self.left[at].saturating_sub(each.saturating_mul(nodes.into()));
+        }
         for at in offering.quotas.iter().filter_map(|name| self.accounts.quotas.get(name)) {
             self.left[*at] = self.left[*at].saturating_sub(size.quota_units.saturating_mul(nodes.into()));
         }
         if let Some(left) = &mut self.spend_left {
             *left -= offering.price.unwrap_or(0.0) * f64::from(nodes);
-        }
-    }
-
-    fn book_limits(&mut self, pool: Option<usize>, capacity: &Resources, nodes: i32) {
-        for at in self.limits_of(pool) {
-            let each = usage_of(capacity, &self.accounts.limited[at]);
-            self.left[at] = self.left[at].saturating_sub(each.saturating_mul(nodes.into()));
         }
     }
 
@@ -187,10 +228,7 @@ mod tests {
     use tenon_api::{Condition, DisruptionReason, names::annotation};
 
     use super::*;
-    use crate::{
-        Stage,
-        disruption::tests::{Cluster, at, size},
-    };
+    use crate::disruption::tests::{Cluster, at, size};
 
     /// One node of the only size: 4 CPUs, 4 units of the quota `d`, and $1 an hour.
     fn cluster(limits: Value, quota: i64, cap: f64) -> Cluster {
@@ -257,6 +295,23 @@ mod tests {
             assert_eq!(ledger.book_replacement(&command), fits, "{before:?}");
             assert_eq!(ledger != before, fits && replacements > 0, "{before:?}");
         }
+    }
+
+    #[test]
+    fn leaving_nodes_take_a_pool_to_twice_its_limit_at_most() {
+        for (limit, leaving, admitted) in [(8, 2, 2), (8, 3, 1), (8, 4, 0), (4, 1, 1), (4, 2, 0)] {
+            let mut cluster = cluster(json!({"cpu": limit.to_string()}), 99, 99.0);
+            (1..leaving).for_each(|number| cluster.add(&number.to_string(), "d4", []));
+            cluster.snapshot.nodes.iter_mut().for_each(|node| Arc::make_mut(node).stage = Stage::Leaving);
+            assert_eq!(Ledger::new(&cluster.snapshot).left[0], 4000 * admitted, "{limit} {leaving}");
+        }
+        let mut lowered = cluster(json!({"cpu": "1"}), 99, 99.0);
+        lowered.node("old").stage = Stage::Leaving;
+        assert_eq!(
+            Ledger::new(&lowered.snapshot).left[0],
+            1000,
+            "a node above the limit can give way to one within it"
+        );
     }
 
     #[test]

@@ -6,6 +6,7 @@
 //! | Is that plan safe to buy? | [`checked_plan`], in `check` |
 //! | What may still be bought? | [`ledger`] |
 //! | What is a claim made of, and which offerings can launch it? | [`launch`] |
+//! | Which of a pool's requirements match nothing on sale? | [`mismatch`] |
 //! | How many nodes does a static pool lack? | [`replicas`] |
 //! | Does a node still match its pool? | [`drift`] |
 //! | Which nodes are removed or replaced, and why do the others stay? | [`disruption`] |
@@ -22,6 +23,7 @@ pub mod eviction;
 mod features;
 pub mod launch;
 pub mod ledger;
+pub mod mismatch;
 pub mod overlay;
 mod pack;
 mod plan;
@@ -32,7 +34,7 @@ mod schedule;
 mod snapshot;
 mod storage;
 
-pub use catalog::{Catalog, InstanceType, Offering, Quota, VolumeSlots};
+pub use catalog::{Catalog, DiskType, InstanceType, Offering, Quota, VolumeSlots};
 pub use check::{CheckedPlan, Purchase, Violation, check, checked_plan};
 pub use features::NodeFeatures;
 pub use ledger::Ledger;
@@ -41,4 +43,4 @@ pub use pod::{Pod, PodShape};
 pub use room::Room;
 pub use schedule::plan;
 pub use snapshot::{DaemonSet, Node, Observed, PodBudget, Pool, Snapshot, Stage};
-pub use storage::{PodVolumes, Storage, VolumeProblem};
+pub use storage::{PodVolumes, Storage, VolumeProblem, storage_class_of};

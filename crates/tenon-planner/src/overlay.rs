@@ -70,6 +70,9 @@ fn cover(layers: &[Layer], pool: &Labels, size: &InstanceType) -> Option<Instanc
         covered.capacity.set(name, quantity.amount(name));
         covered.allocatable.set(name, quantity.amount(name));
     }
+    // The kubelet takes huge pages out of the memory that it offers.
+    let added = covered.allocatable.huge_pages().saturating_sub(size.allocatable.huge_pages());
+    covered.allocatable.memory = covered.allocatable.memory.saturating_sub(added).max(0);
     Some(covered)
 }
 
@@ -116,7 +119,9 @@ mod tests {
 
     fn overlaid(specs: &[(&str, Value)]) -> Overlaid {
         let offerings = ["spot", "on-demand"].map(|kind| Offering::new("a", kind, Some(1.0))).into();
-        let size = InstanceType { name: "D2".into(), offerings, ..InstanceType::default() };
+        let [capacity, allocatable] = [10, 9].map(|memory| tenon_api::Resources::new(1, memory, 1));
+        let size =
+            InstanceType { name: "D2".into(), offerings, capacity, allocatable, ..InstanceType::default() };
         let catalog = Arc::new(Catalog::new([size]));
         let spec = || NodeSpec::new(NodeClassRef::new("g", "K", "n"), Vec::new());
         let pools = ["p", "q"]
@@ -148,6 +153,15 @@ mod tests {
         let room =
             |pool: &str| ["x/a", "x/b"].map(|r| found.catalogs[pool].instance_types()[0].allocatable.get(r));
         assert_eq!([room("p"), room("q")], [[1, 1], [8, 1]]);
+    }
+
+    #[test]
+    fn huge_pages_of_every_size_come_out_of_allocatable_memory() {
+        let spec =
+            json!({"requirements": [], "capacity": {"hugepages-2Mi": 4, "hugepages-1Gi": 2, "x/a": 1}});
+        let found = overlaid(&[("huge", spec)]);
+        let size = &found.catalogs["p"].instance_types()[0];
+        assert_eq!((size.capacity.memory, size.allocatable.memory), (10, 3));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use rustc_hash::FxHashMap;
 use tenon_api::{
     Choice, ClaimPhase, DisruptionPolicy, DisruptionRecord, Labels, NodeClaim, NodePool, PlanRecord,
     Resources, Taint,
@@ -13,9 +14,10 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, NewNode, NodeFeatures, Pod, PodShape, Quota, Room, Storage, VolumeSlots,
+    Catalog, DiskType, InstanceType, NewNode, NodeFeatures, Pod, PodShape, PodVolumes, Quota, Room, Storage,
+    VolumeSlots,
     disruption::CapReason,
-    eviction::is_never_allowed,
+    eviction::{BudgetIndex, is_never_allowed},
     launch,
     pod::{Protection, Selector},
 };
@@ -33,6 +35,7 @@ pub struct Snapshot {
     pub spare: Vec<Arc<Pod>>,
     pub daemon_sets: Vec<DaemonSet>,
     pub storage: Arc<Storage>,
+    pub disk_types: Arc<[DiskType]>,
     /// The labels of each namespace.
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     /// What is left once every claim in `nodes` has launched.
@@ -77,7 +80,7 @@ pub enum Stage {
     Booting,
     /// An initialized node, or one that no claim made.
     Running,
-    /// Being deleted, or chosen for disruption. It takes no pods and does not count against limits.
+    /// Being deleted, or chosen for disruption. It takes no pods.
     Leaving,
 }
 
@@ -122,6 +125,8 @@ pub struct Node {
     pub allocatable: Resources,
     pub volume_slots: VolumeSlots,
     pub features: NodeFeatures,
+    /// The catalog's entry for a node that no claim made, and that therefore lacks the labels of its size.
+    pub size: Option<Arc<InstanceType>>,
     /// USD an hour, if known.
     pub price: Option<f64>,
     /// The unfinished pods that are bound to the node, and the unbound ones assigned to it.
@@ -134,6 +139,8 @@ pub struct DaemonSet {
     pub id: String,
     /// Its pod, with the tolerations that the DaemonSet controller adds.
     pub shape: Arc<PodShape>,
+    /// What its template requests before admission adds to it.
+    pub written_requests: Resources,
 }
 
 /// A PodDisruptionBudget.
@@ -193,6 +200,7 @@ impl Node {
             allocatable: Resources::default(),
             volume_slots: VolumeSlots::new(),
             features: NodeFeatures::default(),
+            size: None,
             price: None,
             pods: Vec::new(),
         }
@@ -220,6 +228,7 @@ impl Node {
             volume_slots: new.instance_type.volume_slots.clone(),
             // It may declare more, but these are certain.
             features: new.pods.iter().fold(NodeFeatures::default(), |all, pod| all | pod.shape.node_features),
+            size: None,
             price: new.offering.price,
             pods: new.pods.iter().map(|pod| pod.bound_to(name)).collect(),
             claim: Some(Arc::new(claim)),
@@ -247,7 +256,12 @@ impl Node {
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.labels.get(key).map(String::as_str)
+        label::value(&self.labels, key)
+    }
+
+    pub fn attaches(&self, disk: &DiskType) -> bool {
+        let of_size = |key: &str| self.size.as_ref()?.labels.get(key).map(String::as_str);
+        disk.needs.iter().all(|(need, _)| need.allows(self.label(&need.key).or_else(|| of_size(&need.key))))
     }
 
     /// What the node was bought as, if its labels say.
@@ -284,23 +298,38 @@ impl Node {
 impl Snapshot {
     /// The pods on leaving nodes that no drain may evict, each with its node's index. They stay where they are, so
     /// pods with an affinity to them can still run in their domain.
-    pub(crate) fn held_pods(&self) -> impl Iterator<Item = (usize, &Pod)> {
+    pub(crate) fn held_pods(&self) -> Vec<(usize, &Pod)> {
+        let budgets = std::cell::LazyCell::new(|| BudgetIndex::new(&self.pod_budgets));
         let is_held = |pod: &Pod| {
-            pod.shape.protection == Protection::Always
-                || is_never_allowed(pod, self.pod_budgets.iter().map(Arc::as_ref))
+            pod.shape.protection == Protection::Always || is_never_allowed(pod, budgets.covering(pod))
         };
         let is_draining = |node: &Node| node.claim.as_ref().is_some_and(|claim| claim.deleted_at().is_some());
-        let draining = self.nodes.iter().enumerate().filter(move |(_, node)| is_draining(node));
-        draining
-            .flat_map(|(at, node)| node.movable_pods().map(move |pod| (at, &**pod)))
-            .filter(move |(_, pod)| is_held(pod))
+        let draining = self.nodes.iter().enumerate().filter(|(_, node)| is_draining(node));
+        let pods = draining.flat_map(|(at, node)| node.movable_pods().map(move |pod| (at, &**pod)));
+        pods.filter(|(_, pod)| is_held(pod)).collect()
+    }
+
+    /// The types among a pod's disks that not every node can attach.
+    pub(crate) fn disk_types_of(&self, volumes: &PodVolumes) -> Vec<&DiskType> {
+        let is_used =
+            |known: &&DiskType| volumes.disk_types.iter().any(|name| name.eq_ignore_ascii_case(known.name));
+        self.disk_types.iter().filter(is_used).collect()
+    }
+
+    /// Tenon's nodes, by the name of their pool.
+    pub fn nodes_by_pool(&self) -> FxHashMap<&str, Vec<&Arc<Node>>> {
+        let mut by_pool = FxHashMap::<_, Vec<_>>::default();
+        for (pool, node) in self.nodes.iter().filter_map(|node| Some((node.pool()?, node))) {
+            by_pool.entry(pool).or_default().push(node);
+        }
+        by_pool
     }
 
     pub fn pool(&self, name: &str) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.name() == name)
     }
 
-    /// What counts against a pool's limits: the capacity and number of its nodes that are staying.
+    /// The capacity and number of a pool's nodes that are staying.
     pub fn usage(&self, pool: &str) -> Resources {
         let staying = || self.nodes.iter().filter(|n| n.stage != Stage::Leaving && n.pool() == Some(pool));
         let count = i64::try_from(staying().count()).unwrap_or(i64::MAX);

@@ -59,7 +59,7 @@ impl CatalogReport {
                 cluster.index.pools().next()
             }
         };
-        let catalogs = Catalogs::<C>::new(source, &cluster.classes, None)?;
+        let catalogs = Catalogs::<C>::new(source, &cluster.classes, Vec::new())?;
         let all =
             catalogs.of_class(&pool.map_or_else(|| cluster.default_class(), |pool| pool.class().clone()));
 

@@ -1,8 +1,9 @@
 //! What the read-only commands need to know about a cloud.
 
+use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::Value;
-use tenon_api::{NodeClaim, NodePool, Requirement, validation::Problem};
-use tenon_planner::{Catalog, drift::Drift};
+use tenon_api::{Labels, NodeClaim, NodePool, Requirement, validation::Problem};
+use tenon_planner::{Catalog, InstanceType, drift::Drift};
 
 use crate::input::FieldError;
 
@@ -50,14 +51,24 @@ pub trait OfflineCloud {
     /// What is wrong with a pool on this cloud, beyond [`NodePool::problems`].
     fn pool_problems(pool: &NodePool) -> Vec<Problem>;
 
+    /// What is likely a mistake in a pool and does not stop it.
+    fn pool_warnings(pool: &NodePool) -> Vec<Problem>;
+
+    /// Why a size may surprise someone who did not ask for it, worded to follow "Such sizes".
+    fn drawback(size: &InstanceType) -> Option<String>;
+
     /// The requirements of the pool that is assumed when the input has none, and a phrase that describes them.
     fn general_purpose_requirements() -> (Vec<Requirement>, &'static str);
 
     /// For a class that the input lacks, the defaults of its kind.
     fn catalog_settings(kind: &str, class: Option<&Self::Class>) -> Self::CatalogSettings;
 
-    fn builtin_catalog(settings: &Self::CatalogSettings, region: Option<&str>) -> Catalog;
+    /// `nodes` has the labels of the cluster's nodes, which show those that every node of that cluster gets.
+    fn builtin_catalog(settings: &Self::CatalogSettings, region: Option<&str>, nodes: &[&Labels]) -> Catalog;
 
-    /// The likely CSI driver of a StorageClass that the input names but does not have.
-    fn guess_csi_driver(storage_class: &str) -> &'static str;
+    /// Adds what holds for the whole cloud, and so is in no catalog file.
+    fn complete_catalog(catalog: &mut Catalog);
+
+    /// What a StorageClass is likely to be, if the input names it but does not have it.
+    fn guess_storage_class(name: &str) -> StorageClass;
 }

@@ -1,17 +1,20 @@
 //! `tenon plan`: the nodes that a set of workloads needs, how full they are, and what they cost.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::Context;
 use jiff::Timestamp;
 use serde::Serialize;
 use tenon_api::{NodePool, NodeSpec, ResourceList, Resources, text};
-use tenon_planner::{CheckedPlan, NewNode, Options, Pod, Snapshot, checked_plan};
+use tenon_planner::{CheckedPlan, NewNode, Options, Pod, Snapshot, checked_plan, mismatch};
 
 use crate::{
     OfflineCloud,
-    cluster::{CatalogSource, Cluster},
-    output::{self, BAD, BOLD, DIM, PLAIN, Page, Report},
+    cluster::{CatalogSource, Cluster, LeftOut, Scale},
+    output::{self, BAD, BOLD, DIM, PLAIN, Page, Report, WARNING},
 };
 
 pub(crate) const FAILED_CHECK: &str = "the plan failed its own check, which is a bug in Tenon";
@@ -27,6 +30,7 @@ pub fn plan_workloads<C: OfflineCloud>(
         let (requirements, description) = C::general_purpose_requirements();
         let spec = NodeSpec::new(cluster.default_class(), requirements);
         cluster.index.apply(NodePool::with_defaults("default", spec))?;
+        cluster.has_assumed_pool = true;
         cluster.note(format!("Assumed a general-purpose NodePool, since the input has none: {description}."));
     }
     let static_pools = cluster.index.pools().filter(|pool| pool.is_static());
@@ -35,7 +39,17 @@ pub fn plan_workloads<C: OfflineCloud>(
         let names = text::list(names, 5);
         cluster.note(format!("Static pools buy nothing for pods, and are not in the cost: {names}."));
     }
-    let snapshot = cluster.snapshot_with_all_demand(source, now)?;
+    plan_at(Scale::AsWritten, cluster, source, options, now)
+}
+
+fn plan_at<C: OfflineCloud>(
+    scale: Scale,
+    cluster: &mut Cluster<C>,
+    source: &CatalogSource,
+    options: &Options,
+    now: Timestamp,
+) -> anyhow::Result<(Snapshot, CheckedPlan)> {
+    let snapshot = cluster.snapshot_with_all_demand(source, scale, now)?;
     let plan = checked_plan(&snapshot, options).context(FAILED_CHECK)?;
     Ok((snapshot, plan))
 }
@@ -48,7 +62,41 @@ pub struct PlanReport {
     unschedulable: Vec<Unschedulable>,
     hourly_cost: f64,
     monthly_cost: f64,
+    #[serde(flatten)]
+    autoscaled: Option<CostRange>,
+    left_out: Vec<LeftOut>,
+    warnings: Vec<String>,
     notes: Vec<String>,
+}
+
+/// The plan with every HorizontalPodAutoscaler at one of its bounds.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CostRange {
+    hourly_cost_at_min_replicas: f64,
+    hourly_cost_at_max_replicas: Option<f64>,
+    unschedulable_at_max_replicas: Vec<Unschedulable>,
+}
+
+/// The pools' likely mistakes, and the sizes in the plan that their owners may not want.
+fn warnings<C: OfflineCloud>(snapshot: &Snapshot, plan: &CheckedPlan, has_assumed_pool: bool) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for pool in snapshot.pools.iter().filter(|_| !has_assumed_pool) {
+        let problems =
+            C::pool_warnings(&pool.object).into_iter().chain(mismatch::all(&pool.object, &pool.catalog));
+        warnings.extend(problems.map(|problem| format!("NodePool {}: {problem}.", pool.name())));
+    }
+    let (mut seen, mut drawbacks) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
+    for node in plan.new_nodes.iter().filter(|node| seen.insert((&node.pool, &node.instance_type.name))) {
+        if let Some(drawback) = C::drawback(&node.instance_type) {
+            drawbacks.entry((&node.pool, drawback)).or_default().push(&node.instance_type.name);
+        }
+    }
+    let described = drawbacks.into_iter().map(|((pool, drawback), sizes)| {
+        format!("NodePool {pool} picks {}. Such sizes {drawback}.", text::list(sizes, 3))
+    });
+    warnings.extend(described);
+    warnings
 }
 
 #[derive(Serialize)]
@@ -172,15 +220,40 @@ impl Unschedulable {
         entries
     }
 
-    fn write_all(entries: &[Self], page: &mut Page) {
+    fn write_all(heading: &str, entries: &[Self], page: &mut Page) {
         let lines =
             entries.iter().map(|e| format!("{} ({}): {}", e.workload, text::count(e.count, "pod"), e.reason));
-        page.section(BAD, "Cannot be placed", lines);
+        page.section(BAD, heading, lines);
     }
 }
 
 impl PlanReport {
-    pub fn new(snapshot: &Snapshot, plan: &CheckedPlan, mut notes: Vec<String>) -> Self {
+    /// `snapshot` and `plan` are what [`plan_workloads`] made of the other arguments.
+    pub fn of<C: OfflineCloud>(
+        cluster: &mut Cluster<C>,
+        snapshot: &Snapshot,
+        plan: &CheckedPlan,
+        source: &CatalogSource,
+        options: &Options,
+        now: Timestamp,
+    ) -> anyhow::Result<Self> {
+        let (mut notes, mut autoscaled) = (cluster.notes.clone(), None);
+        if cluster.has_autoscalers() {
+            let (_, least) = plan_at(Scale::Least, cluster, source, options, now)?;
+            // People write a huge maxReplicas for "no limit", which must not cost them the plan.
+            let most = plan_at(Scale::Most, cluster, source, options, now).map(|(_, most)| most);
+            notes.extend(
+                most.as_ref().err().map(|error| format!("There is no plan at maxReplicas: {error:#}.")),
+            );
+            autoscaled = Some(CostRange {
+                hourly_cost_at_min_replicas: output::rounded(least.hourly_cost()),
+                hourly_cost_at_max_replicas: most
+                    .as_ref()
+                    .ok()
+                    .map(|most| output::rounded(most.hourly_cost())),
+                unschedulable_at_max_replicas: most.map(|most| Unschedulable::all(&most)).unwrap_or_default(),
+            });
+        }
         let mut existing_nodes: Vec<_> = (plan.existing.iter())
             .filter_map(|placed| {
                 Some(ExistingNode {
@@ -197,14 +270,17 @@ impl PlanReport {
                 text::count(unpriced, "node")
             ));
         }
-        Self {
+        Ok(Self {
             node_claims: PlannedNode::all(plan.new_nodes.iter().map(|purchase| &**purchase)),
             existing_nodes,
             unschedulable: Unschedulable::all(plan),
             hourly_cost: output::rounded(plan.hourly_cost()),
             monthly_cost: output::monthly(plan.hourly_cost()),
+            autoscaled,
+            left_out: cluster.left_out(),
+            warnings: warnings::<C>(snapshot, plan, cluster.has_assumed_pool),
             notes,
-        }
+        })
     }
 }
 
@@ -213,7 +289,7 @@ impl Report for PlanReport {
         PlannedNode::write_all(&self.node_claims, page);
         let rows = self.existing_nodes.iter().map(|node| (PLAIN, [node.name.clone(), summary(&node.pods)]));
         page.table(["EXISTING NODE", "NEW PODS"], rows);
-        Unschedulable::write_all(&self.unschedulable, page);
+        Unschedulable::write_all("Cannot be placed", &self.unschedulable, page);
 
         let on_new: usize = self.node_claims.iter().map(|node| total(&node.pods)).sum();
         let on_existing: usize = self.existing_nodes.iter().map(|node| total(&node.pods)).sum();
@@ -230,6 +306,26 @@ impl Report for PlanReport {
                 format_args!("Existing nodes have room for {}.", text::count(on_existing, "pod")),
             );
         }
+        if let Some(range) = &self.autoscaled {
+            page.line(
+                PLAIN,
+                format_args!(
+                    "At the autoscalers' minReplicas: {}.",
+                    output::cost(range.hourly_cost_at_min_replicas)
+                ),
+            );
+            if let Some(cost) = range.hourly_cost_at_max_replicas {
+                page.line(PLAIN, format_args!("At their maxReplicas: {}.", output::cost(cost)));
+            }
+            Unschedulable::write_all(
+                "Cannot be placed at maxReplicas",
+                &range.unschedulable_at_max_replicas,
+                page,
+            );
+        }
+        let left_out = self.left_out.iter().map(|it| format!("{} {}: {}", it.kind, it.name, it.reason));
+        page.section(WARNING, "Not in the cost", left_out);
+        page.section(WARNING, "Warnings", &self.warnings);
         page.section(DIM, "Notes", &self.notes);
     }
 }

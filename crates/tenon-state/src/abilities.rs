@@ -56,10 +56,11 @@ pub(crate) fn missing_drivers<'a>(
 pub(crate) fn of_next_node(
     index: &Index,
     pool: &str,
+    claims: &[&NodeClaim],
     catalog: &Catalog,
     now: Timestamp,
 ) -> (NodeFeatures, BTreeSet<String>) {
-    let live = index.claims_of(pool).filter_map(|claim| shown_by(index, claim, index.node_of(claim)?, now));
+    let live = claims.iter().filter_map(|claim| shown_by(index, claim, index.node_of(claim)?, now));
     let (mut drifted, mut current): (Vec<_>, Vec<_>) = live.partition(|it| it.is_drifted);
     if let Some(last) = index.departed.get(pool).filter(|it| now < time::after(it.seen_at, MEMORY)) {
         let known = if last.is_drifted { &mut drifted } else { &mut current };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::{
     api::{
-        apps::v1::{DaemonSet, Deployment},
+        apps::v1::Deployment,
         core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
         policy::v1::PodDisruptionBudget,
         storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
@@ -44,7 +44,11 @@ fn is_older<K: Resource>(incoming: Option<&K>, stored: Option<&Arc<K>>) -> bool 
 }
 
 /// Sets or removes an entry, and says whether that changed anything.
-fn put<V: PartialEq>(map: &mut std::collections::BTreeMap<String, V>, key: &str, value: Option<V>) -> bool {
+pub(crate) fn put<V: PartialEq>(
+    map: &mut std::collections::BTreeMap<String, V>,
+    key: &str,
+    value: Option<V>,
+) -> bool {
     let changed = map.get(key) != value.as_ref();
     match value {
         Some(value) => map.insert(key.to_owned(), value),
@@ -166,8 +170,9 @@ impl Indexed for Node {
 impl Indexed for Pod {
     fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
         let mut pod = object.as_ref().map(|object| index.shapes.pod(object)).transpose()?;
-        if let Some((new, old)) = pod.as_mut().zip(index.pods.all.get(key)) {
-            new.remember_size_of(old, &mut index.shapes);
+        if let Some(new) = &mut pod {
+            index.pods.all.get(key).into_iter().for_each(|old| new.remember_size_of(old));
+            new.size_successor(index.templates.requests_for(new), &mut index.shapes);
         }
         let is_unschedulable_daemon =
             pod.as_ref().is_some_and(|p| p.unschedulable && p.shape.is_owned_by("DaemonSet"));
@@ -185,19 +190,6 @@ fn pinned_node(pod: &Pod) -> Option<&String> {
     let term =
         affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms.first()?;
     term.match_fields.as_ref()?.first()?.values.as_ref()?.first()
-}
-
-impl Indexed for DaemonSet {
-    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
-        let daemon_set = object.map(|object| index.shapes.daemon_set(&object)).transpose()?;
-        if put(&mut index.daemon_sets, key, daemon_set) {
-            index.observed.forget_daemon_set(key);
-            // It may be a driver's, or a sign of an upgrade.
-            index.departed.clear();
-            index.changed(Change::DaemonSets);
-        }
-        Ok(())
-    }
 }
 
 impl Indexed for PodDisruptionBudget {
@@ -335,6 +327,7 @@ impl Indexed for VolumeAttachment {
 impl Indexed for Deployment {
     fn store(index: &mut Index, key: &str, deployment: Option<Self>) -> Applied {
         let spec = deployment.filter(|it| it.metadata.deletion_timestamp.is_none()).map(|it| it.spec);
+        index.set_template("Deployment", key, spec.as_ref().and_then(|spec| spec.template.spec.as_ref()))?;
         let info = spec.map(|spec| DeploymentInfo {
             replicas: spec.replicas.unwrap_or(1),
             has_recreate_strategy: spec.strategy.and_then(|strategy| strategy.type_).as_deref()

@@ -26,6 +26,7 @@ use crate::{
     observed::{Abilities, ObservedNodes},
     overlays::Overlays,
     pods::Pods,
+    templates::Templates,
 };
 
 pub(crate) type Applied = Result<(), QuantityError>;
@@ -62,6 +63,7 @@ pub struct Index {
     pub(crate) nodes_by_id: HashMap<String, BTreeSet<String>>,
     pub(crate) pods: Pods,
     pub(crate) shapes: Shapes,
+    pub(crate) templates: Templates,
     pub(crate) daemon_sets: BTreeMap<String, DaemonSet>,
     pub(crate) deployments: BTreeMap<String, DeploymentInfo>,
     pub(crate) pod_budgets: BTreeMap<String, Arc<PodBudget>>,
@@ -143,6 +145,7 @@ impl Index {
 
     /// Call this once the first listing of every kind is in. Later updates are reported as changes.
     pub fn track_changes(&mut self) {
+        self.apply_templates();
         self.changes.get_or_insert_default();
     }
 
@@ -362,6 +365,11 @@ impl Index {
             patched.reservations.push(claim_uid.to_owned());
             self.set_pod(&id, Some(patched));
         }
+    }
+
+    /// Stores a pod that is already converted, in place of any of its name.
+    pub fn put_pod(&mut self, pod: Pod) {
+        self.set_pod(&pod.id(), Some(pod));
     }
 
     /// `None` removes the pod.

@@ -1,6 +1,8 @@
 //! The kinds that the index keeps. The controller watches them, and the commands list them.
 
-use k8s_openapi::api::{apps::v1 as apps, core::v1 as core, policy::v1 as policy, storage::v1 as storage};
+use k8s_openapi::api::{
+    apps::v1 as apps, core::v1 as core, node::v1 as node, policy::v1 as policy, storage::v1 as storage,
+};
 use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
 
 use crate::index::Indexed;
@@ -40,4 +42,7 @@ pub fn for_each_kind(visitor: &mut impl KindVisitor) {
     visitor.visit::<storage::CSINode>(Always);
     visitor.visit::<storage::VolumeAttachment>(Always);
     visitor.visit::<apps::Deployment>(Always);
+    visitor.visit::<apps::StatefulSet>(IfPermitted);
+    visitor.visit::<core::LimitRange>(IfPermitted);
+    visitor.visit::<node::RuntimeClass>(IfPermitted);
 }

@@ -22,10 +22,13 @@ mod pods;
 pub mod rollout_copy;
 mod snapshot;
 pub mod surge;
+mod templates;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod tests_placement;
+#[cfg(test)]
+mod tests_templates;
 
 pub use assignment::{Assignments, BINDING_TIMEOUT, has_waited};
 pub use buffer::{Buffer, BufferPods, Unresolved};

@@ -34,7 +34,9 @@ impl Observation {
         let is_unexpected = |shape: &PodShape| {
             let mut requirements = shape.node_selector.iter().chain(shape.required_terms.iter().flatten());
             !shape.selects(predicted_labels)
-                && requirements.all(|requirement| requirement.key != label::HOSTNAME)
+                && requirements.all(|requirement| {
+                    !matches!(requirement.key.as_str(), label::HOSTNAME | label::NODE_NAME)
+                })
         };
         let unexpected =
             daemon_sets.filter(|set| set.shape.selects(&node.labels) && is_unexpected(&set.shape));
@@ -83,8 +85,8 @@ impl ObservedNodes {
         live: impl Iterator<Item = Observation>,
         catalog: &Catalog,
     ) -> BTreeMap<String, Observed> {
-        let past =
-            self.0.iter().filter(|((of, _), _)| of == pool).map(|(_, observation)| observation.clone());
+        let past = self.0.range((pool.to_owned(), String::new())..).take_while(|((of, _), _)| of == pool);
+        let past = past.map(|(_, observation)| observation.clone());
         let mut corrections = BTreeMap::<String, Observed>::new();
         for Observation { size, predicted, observed } in past.chain(live) {
             if catalog.get(&size).is_some_and(|size| size.allocatable == predicted) {

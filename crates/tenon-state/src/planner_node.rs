@@ -44,7 +44,9 @@ pub(crate) fn from_node(index: &Index, info: &NodeInfo, now: Timestamp) -> Node 
     }
     // Pods' keys are canonical, so a node that has only an alias needs the key it stands for.
     let aliased = label::ALIASES.iter().filter_map(|(alias, key)| Some((*key, info.label(alias)?)));
-    add_missing(&mut node.labels, aliased.chain([(label::HOSTNAME, info.name.as_str())]));
+    let has_other_hostname = info.label(label::HOSTNAME).is_some_and(|hostname| hostname != info.name);
+    let name = if has_other_hostname { label::NODE_NAME } else { label::HOSTNAME };
+    add_missing(&mut node.labels, aliased.chain([(name, info.name.as_str())]));
     node
 }
 

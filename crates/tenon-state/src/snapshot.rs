@@ -6,9 +6,15 @@ use std::{
 };
 
 use jiff::Timestamp;
-use tenon_api::{Labels, NodePool, names::condition};
+use tenon_api::{
+    Labels, NodeClaim, NodePool,
+    names::{condition, label},
+};
 use tenon_planner::{
-    Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage, disruption::CapReason, eviction, ledger,
+    Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage,
+    disruption::CapReason,
+    eviction::{self, BudgetIndex},
+    ledger,
     overlay::Overlaid,
 };
 
@@ -25,7 +31,12 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
     let (mut nodes, mut claimed) = (Vec::new(), BTreeSet::new());
     let mut catalogs = HashMap::new();
     let pools = index.pools().filter(|pool| inputs.manages(pool.class()));
-    let pools: Vec<_> = pools.map(|pool| planner_pool(index, pool, inputs, now)).collect();
+    let mut claims = HashMap::<_, Vec<_>>::new();
+    index.claims().for_each(|claim| claims.entry(claim.pool()).or_default().push(&**claim));
+    let claims_of = |pool: &NodePool| claims.get(&Some(pool.name())).map_or(&[][..], Vec::as_slice).to_vec();
+    let pools: Vec<_> = pools.map(|pool| planner_pool(index, pool, &claims_of(pool), inputs, now)).collect();
+    let budgets: Vec<_> = index.pod_budgets().cloned().collect();
+    let budgets = std::cell::LazyCell::new(|| BudgetIndex::new(&budgets));
     for entry in index.claims.values().filter(|entry| inputs.manages(entry.object.class())) {
         let class = entry.object.class();
         let catalog = catalogs.entry(class).or_insert_with(|| inputs.catalog(class).unwrap_or_default());
@@ -37,12 +48,19 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
             node.features = node.features | pool.map_or(catalog.node_features, |pool| pool.node_features);
         }
         if node.stage == Stage::Leaving {
-            pending.extend(node.pods.iter().filter(|pod| will_move(index, pod, now)).map(Pod::as_successor));
+            pending
+                .extend(node.pods.iter().filter(|pod| will_move(&budgets, pod, now)).map(Pod::as_successor));
         }
         nodes.push(Arc::new(node));
     }
     let foreign = index.nodes().filter(|info| !claimed.contains(&info.name));
-    nodes.extend(foreign.map(|info| Arc::new(planner_node::from_node(index, info, now))));
+    // A foreign node lacks the labels that say which disks it can attach, so its size is looked up. Any catalog will do.
+    let any_catalog = pools.iter().map(|pool| &pool.catalog).find(|catalog| !catalog.disk_types.is_empty());
+    nodes.extend(foreign.map(|info| {
+        let size = info.label(label::INSTANCE_TYPE).and_then(|name| any_catalog?.get(name)).cloned();
+        Arc::new(Node { size, ..planner_node::from_node(index, info, now) })
+    }));
+    let disk_types = any_catalog.map(|catalog| catalog.disk_types.clone()).unwrap_or_default();
     pending.retain(|pod| !assignments.pods.contains(&pod.uid));
     add_preemptors(index, &mut nodes, &assignments);
 
@@ -64,6 +82,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
             .collect(),
         daemon_sets: sized_daemon_sets(index),
         storage: index.storage.clone(),
+        disk_types,
         namespaces: index.namespaces.clone(),
         pod_budgets: surge::budgets_after_surges(index),
         policies: index.policies.values().cloned().collect(),
@@ -103,6 +122,9 @@ fn apply_overlays(overlaid: &Overlaid, snapshot: &mut Snapshot) {
         let node = Arc::make_mut(node);
         node.price = offering.price.or(node.price);
         if node.claim.as_ref().is_some_and(|claim| !claim.conditions().is_true(condition::INITIALIZED)) {
+            if size.allocatable.huge_pages() > 0 {
+                node.allocatable.memory = node.allocatable.memory.min(size.allocatable.memory);
+            }
             for (name, amount) in size.allocatable.extended() {
                 node.capacity.set(name, node.capacity.get(name).max(amount));
                 node.allocatable.set(name, node.allocatable.get(name).max(amount));
@@ -111,7 +133,13 @@ fn apply_overlays(overlaid: &Overlaid, snapshot: &mut Snapshot) {
     }
 }
 
-fn planner_pool(index: &Index, object: &Arc<NodePool>, inputs: &dyn SnapshotInputs, now: Timestamp) -> Pool {
+fn planner_pool(
+    index: &Index,
+    object: &Arc<NodePool>,
+    claims: &[&NodeClaim],
+    inputs: &dyn SnapshotInputs,
+    now: Timestamp,
+) -> Pool {
     let (name, catalog) = (object.name(), inputs.catalog(object.class()));
     let problem = object.launch_problems().first().map(ToString::to_string);
     let backing_off = inputs.why_backing_off(object, now);
@@ -125,13 +153,12 @@ fn planner_pool(index: &Index, object: &Arc<NodePool>, inputs: &dyn SnapshotInpu
         inputs.why_not_ready(object).or(backing_off.clone()).or_else(no_sizes)
     };
     let catalog = catalog.unwrap_or_default();
-    let live = index
-        .claims_of(name)
-        .filter_map(|claim| Observation::of(claim, index.node_of(claim)?, index.daemon_sets()));
+    let live =
+        claims.iter().filter_map(|claim| Observation::of(claim, index.node_of(claim)?, index.daemon_sets()));
     let observed = Arc::new(index.observed.corrections(name, live, &catalog));
     let mut disruption_blocks = unreadable_objects(index, object);
     disruption_blocks.extend(backing_off.map(|cause| CapReason::BackingOff { pool: name.to_owned(), cause }));
-    let (node_features, missing_drivers) = abilities::of_next_node(index, name, &catalog, now);
+    let (node_features, missing_drivers) = abilities::of_next_node(index, name, claims, &catalog, now);
     Pool {
         blocked,
         observed,
@@ -172,10 +199,10 @@ fn add_preemptors(index: &Index, nodes: &mut [Arc<Node>], assignments: &Assignme
 }
 
 /// Capacity is not bought for a pod that no drain will move.
-fn will_move(index: &Index, pod: &Pod, now: Timestamp) -> bool {
+fn will_move(budgets: &BudgetIndex, pod: &Pod, now: Timestamp) -> bool {
     pod.is_reschedulable()
         && !pod.is_protected(now)
-        && !eviction::is_never_allowed(pod, index.pod_budgets().map(Arc::as_ref))
+        && !eviction::is_never_allowed(pod, budgets.covering(pod))
 }
 
 /// A live pod shows what admission added to the template, so a DaemonSet counts at the larger size.
@@ -193,7 +220,7 @@ fn sized_daemon_sets(index: &Index) -> Vec<DaemonSet> {
         let Some(pod) = set.id.split_once('/').and_then(|id| newest.get(&id)) else { return set.clone() };
         let mut requests = set.shape.requests.clone();
         requests.combine(&pod.shape.requests, i64::max);
-        DaemonSet { id: set.id.clone(), shape: Arc::new(PodShape { requests, ..(*set.shape).clone() }) }
+        DaemonSet { shape: Arc::new(PodShape { requests, ..(*set.shape).clone() }), ..set.clone() }
     };
     index.daemon_sets().map(sized).collect()
 }

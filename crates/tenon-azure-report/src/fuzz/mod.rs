@@ -109,7 +109,7 @@ impl Files {
             ("2026-01-02T00:00:00Z".parse()?, DisruptionOptions::default(), &mut Page::default());
         let mut cluster = Cluster::<OfflineAzure>::from_files(&self.cluster, "default", drop)?;
         let (mut snapshot, plan) = plan_workloads(&mut cluster, &source, &options.planner, now)?;
-        let plan = PlanReport::new(&snapshot, &plan, Vec::new());
+        let plan = PlanReport::of(&mut cluster, &snapshot, &plan, &source, &options.planner, now)?;
         plan.write(page);
 
         snapshot.pending.clear();

@@ -19,7 +19,9 @@ const AGENT_POOL_LABELS: [&str; 2] = ["agentpool", "kubernetes.azure.com/agentpo
 pub fn pod_spec_path(kind: &Kind) -> Option<&'static str> {
     match kind.name.as_str() {
         "Pod" => Some("spec"),
-        "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" | "Job" => Some("spec.template.spec"),
+        "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" | "ReplicationController" | "Job" => {
+            Some("spec.template.spec")
+        }
         "CronJob" => Some("spec.jobTemplate.spec.template.spec"),
         _ => None,
     }

@@ -13,7 +13,7 @@ use crate::{
         AzureNodeClassSpec, BootstrapMode, DEFAULT_CLUSTER_DNS, ImageFamily, NetworkDataplane, NetworkPlugin,
         System, Version,
     },
-    labels::{CLUSTER, DATAPLANE, KUBELET_IDENTITY, OS_SKU},
+    labels::{CLUSTER, DATAPLANE, KUBELET_IDENTITY, OS_SKU, OVERLAY, SUBNET, VNET_GUID},
 };
 
 pub(super) const WAIT_COMMAND: &str = "/opt/azure/containers/aks-node-controller provision-wait";
@@ -94,15 +94,15 @@ pub(crate) fn labels(
     let overlay = settings.network_plugin.unwrap_or_default() == NetworkPlugin::Overlay;
     if overlay {
         let stateless = version.is_none_or(|version| version.is_at_least(1, 34));
-        labels.push(("kubernetes.azure.com/azure-cni-overlay", "true".into()));
+        labels.push((OVERLAY, "true".into()));
         labels.push(("kubernetes.azure.com/podnetwork-type", "overlay".into()));
         labels.push(("kubernetes.azure.com/network-stateless-cni", stateless.to_string()));
     }
     if let Some(cluster) = cluster {
         labels.push((CLUSTER, cluster_label(&cluster.resource_group)));
         if overlay {
-            labels.push(("kubernetes.azure.com/network-subnet", cluster.subnet_part("subnets").into()));
-            labels.push(("kubernetes.azure.com/nodenetwork-vnetguid", cluster.vnet_guid.clone()));
+            labels.push((SUBNET, cluster.subnet_part("subnets").into()));
+            labels.push((VNET_GUID, cluster.vnet_guid.clone()));
         }
     }
     labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()

@@ -45,6 +45,7 @@ impl<'a> Builder<'a> {
         catalog.node_features = self.inputs.node_features;
         catalog.label_keys.extend(labels::DECIDED.map(String::from));
         catalog.selectable_labels.insert(labels::MODE.into(), vec!["user".into(), "system".into()]);
+        super::add_disk_types(&mut catalog);
         catalog
     }
 

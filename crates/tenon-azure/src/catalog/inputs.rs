@@ -12,6 +12,7 @@ use super::{
 use crate::{
     bootstrap,
     class::{Architecture, AzureNodeClassSpec, OsDiskType, ResolvedImage},
+    labels,
     sizes::SizeName,
 };
 
@@ -60,6 +61,26 @@ impl CatalogInputs {
             system_reserved: amounts("systemReserved", &kubelet.system_reserved)?,
             ..Self::with_default_reserved(spec)
         })
+    }
+
+    /// Adds the labels of an AKS node whose values only Azure can tell. They are copied from a `node` of the cluster.
+    /// Without one they get a stand-in, which is enough for the add-ons, since those ask only that a label exists.
+    pub fn guess_cluster_labels(&mut self, node: Option<&Labels>) {
+        if !self.labels.contains_key("kubernetes.azure.com/role") {
+            return;
+        }
+        let of_overlay = [labels::SUBNET, labels::VNET_GUID]
+            .into_iter()
+            .filter(|_| self.labels.contains_key(labels::OVERLAY));
+        for key in Vec::from_iter(of_overlay.chain([labels::CLUSTER, labels::KUBELET_IDENTITY])) {
+            let known = node.and_then(|node| node.get(key)).map_or("unknown", String::as_str);
+            self.labels.entry(key.to_owned()).or_insert_with(|| known.to_owned());
+        }
+    }
+
+    /// For a label that follows from a field which only an AKSNodeClass has.
+    pub fn add_label(&mut self, key: &str, value: &str) {
+        self.labels.insert(key.to_owned(), value.to_owned());
     }
 
     fn with_default_reserved(spec: &AzureNodeClassSpec) -> Self {

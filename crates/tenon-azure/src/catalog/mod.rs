@@ -1,6 +1,7 @@
 //! What Azure sells, at what price, and how much of it the subscription may have.
 
 mod build;
+mod disks;
 mod gpus;
 mod inputs;
 mod live;
@@ -13,11 +14,14 @@ mod tests;
 mod unavailable;
 mod zones;
 
-pub use self::inputs::{CatalogInputs, InvalidReservedAmount};
 pub(crate) use self::{
     build::{Builder, capacity_type, zone_label},
     live::{LiveCatalog, QuotaHold, list_sizes},
     prices::Prices,
     sku::{Placement, Sku},
     unavailable::{Reaction, UnavailableOfferings, reaction_to},
+};
+pub use self::{
+    disks::add_disk_types,
+    inputs::{CatalogInputs, InvalidReservedAmount},
 };

@@ -209,6 +209,7 @@ impl From<&Size> for Sku {
             (Placement::Cache, size.cache_disk_mib),
             (Placement::Resource, size.temp_disk_mib),
         ];
+        let zones: Vec<_> = ["1", "2", "3"].map(String::from).into();
         Self {
             name: size.name.clone(),
             family: size.family.to_lowercase(),
@@ -227,7 +228,9 @@ impl From<&Size> for Sku {
             encryption_at_host: size.premium_storage,
             trusted_launch: size.arch == Architecture::Amd64,
             spot: true,
-            zones: ["1", "2", "3"].map(String::from).into(),
+            // The table does not say where Ultra Disks are on offer.
+            ultra_ssd_zones: if size.premium_storage { zones.clone() } else { Vec::new() },
+            zones,
             ..Self::default()
         }
     }

@@ -45,6 +45,10 @@ impl Classes for AzureClasses {
         labels::pool_problems(pool)
     }
 
+    fn pool_warnings(&self, pool: &NodePool) -> Vec<Problem> {
+        labels::pool_warnings(pool)
+    }
+
     fn drift(&self, claim: &NodeClaim) -> Drift {
         match self.cache.get(claim.class()) {
             (ClassState::Ready { .. }, Some(class)) => class::drift(claim, &class),

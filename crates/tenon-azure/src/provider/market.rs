@@ -33,7 +33,9 @@ impl Market for AzureMarket {
         // it has AKS's defaults.
         let migrated = CLASS_KIND.named(&class.name);
         of_class(&migrated).or_else(|| {
-            self.catalog.for_class(&CatalogInputs::from_class(&AzureNodeClassSpec::of_aks()).ok()?)
+            let mut inputs = CatalogInputs::from_class(&AzureNodeClassSpec::of_aks()).ok()?;
+            inputs.guess_cluster_labels(None);
+            self.catalog.for_class(&inputs)
         })
     }
 

@@ -45,6 +45,18 @@ impl<'a> SizeName<'a> {
         matches!(self.capitals, "DC" | "EC" | "NCC")
     }
 
+    /// Azure's listing counts a fraction of a GPU as one, so this goes by the vCPUs that come with a whole one.
+    pub fn has_part_of_a_gpu(&self, vcpus: i64) -> bool {
+        let whole = match (self.capitals, self.accelerator, self.version) {
+            ("NV", Some("A10"), _) => 36,
+            ("NV", Some("V710"), _) => 24,
+            ("NV", None, Some("4")) | ("NG", Some("V620"), _) => 32,
+            ("NC", Some("RTXPRO6000BSE"), _) => 128,
+            _ => 0,
+        };
+        vcpus < whole
+    }
+
     /// The vendor of the GPU, for a size that has one. Azure's listing does not say.
     pub fn gpu_manufacturer(&self) -> &'static str {
         let amd = matches!(self.accelerator, Some("MI300X" | "V710" | "V620"))

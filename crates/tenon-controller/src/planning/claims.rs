@@ -35,13 +35,25 @@ pub fn describe_pods(pods: &[Arc<Pod>]) -> String {
     format!("{} of {}", text::count(pods.len(), "pod"), text::list(workloads, 3))
 }
 
-/// A node that waits for a DaemonSet to initialize must not keep that DaemonSet out.
+/// False if a reservation would keep out a pod that the node, or one of its planned pods, waits for.
 pub fn can_reserve(index: &Index, pool: &NodePool, node: &NewNode) -> bool {
-    let spec = &pool.spec.template.spec;
+    let (spec, reservation) = (&pool.spec.template.spec, Taint::reserved("any"));
+    // The successor of the pod that a follower needs is bound before Tenon can give it the toleration, and so would
+    // be kept off the only node that has room for both.
+    let is_moving_follower = |pod: &Arc<Pod>| pod.node.is_some() && pod.shape.needs_neighbour();
+    let needs_barred_daemon = |pod: &Arc<Pod>| {
+        pod.shape.required_affinities().any(|term| {
+            let mut daemons = index.daemon_sets().map(|set| &set.shape);
+            daemons
+                .any(|it| term.selector.matches(&it.labels) && !reservation.is_tolerated_by(&it.tolerations))
+        })
+    };
+    if node.pods.iter().any(|pod| is_moving_follower(pod) || needs_barred_daemon(pod)) {
+        return false;
+    }
     if spec.startup_taints().is_empty() && node.requests.extended().next().is_none() {
         return true;
     }
-    let reservation = Taint::reserved("any");
     // Selectors are not consulted: a device plugin often selects a label that only another DaemonSet adds.
     index.daemon_sets().map(|set| &set.shape.tolerations).all(|tolerations| {
         reservation.is_tolerated_by(tolerations)

@@ -3,16 +3,16 @@
 
 use std::{borrow::Cow, collections::BTreeSet, ptr, rc::Rc, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::{
-    Effect, Labels, Operator, Resources, Taint,
+    Effect, Labels, Operator, Requirement, Resources, Taint,
     names::{label, resource},
 };
 
-use super::{Violation, violation};
+use super::{Violation, limits::Limits, violation};
 use crate::{
-    DaemonSet, InstanceType, MinValuesPolicy, NewNode, Node, NodeFeatures, Offering, Options, Plan, Pod,
-    PodShape, Pool, Snapshot, Stage, VolumeSlots,
+    DaemonSet, DiskType, InstanceType, MinValuesPolicy, NewNode, Node, NodeFeatures, Offering, Options, Plan,
+    Pod, PodShape, Pool, Snapshot, Stage, VolumeSlots,
 };
 
 pub(super) struct Host<'a> {
@@ -21,12 +21,16 @@ pub(super) struct Host<'a> {
     pub possible_nodes: Rc<[Rc<PossibleNode<'a>>]>,
     pub residents: &'a [Arc<Pod>],
     pub added: Cow<'a, [Arc<Pod>]>,
+    /// The labels in which its possible nodes can differ.
+    varying: Option<&'a BTreeSet<String>>,
 }
 
 /// One node that a host could turn out to be.
 pub(super) struct PossibleNode<'a> {
     offer: Option<(&'a InstanceType, &'a Offering)>,
-    pub labels: Cow<'a, Labels>,
+    /// Those of the existing node, or those that a claim adds to its offering's.
+    labels: &'a Labels,
+    existing: Option<&'a Node>,
     pub taints: &'a [Taint],
     /// What residents and DaemonSets leave.
     pub room: Resources,
@@ -38,7 +42,50 @@ pub(super) struct PossibleNode<'a> {
     pub daemons: Vec<&'a PodShape>,
 }
 
-impl Host<'_> {
+impl<'a> PossibleNode<'a> {
+    pub fn label(&self, key: &str) -> Option<&'a str> {
+        match (self.offer, key) {
+            (None, _) => label::value(self.labels, key),
+            (_, label::REGISTERED | label::INITIALIZED) => Some("true"),
+            (_, label::HOSTNAME | label::NODE_NAME) => Some("?"),
+            (Some((size, offering)), _) => [&*offering.labels, &size.labels, self.labels]
+                .into_iter()
+                .find_map(|all| all.get(key))
+                .map(String::as_str),
+        }
+    }
+
+    pub fn meets(&self, term: &[Requirement]) -> bool {
+        term.iter().all(|requirement| requirement.allows(self.label(&requirement.key)))
+    }
+
+    pub fn is_selected_by(&self, shape: &PodShape) -> bool {
+        let terms = &shape.required_terms;
+        self.meets(&shape.node_selector) && (terms.is_empty() || terms.iter().any(|term| self.meets(term)))
+    }
+
+    pub fn untolerated_taint(&self, shape: &PodShape) -> Option<&'a Taint> {
+        let mut hard = self.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
+        hard.find(|taint| !taint.is_tolerated_by(&shape.tolerations))
+    }
+
+    pub fn attaches(&self, disk: &DiskType) -> bool {
+        let of_size = |key: &str| self.existing?.size.as_ref()?.labels.get(key).map(String::as_str);
+        disk.needs.iter().all(|(need, _)| need.allows(self.label(&need.key).or_else(|| of_size(&need.key))))
+    }
+
+    fn runs(&self, set: &DaemonSet) -> bool {
+        self.is_selected_by(&set.shape) && self.untolerated_taint(&set.shape).is_none()
+    }
+}
+
+impl<'a> Host<'a> {
+    /// The possible nodes to look at for a label: all of them if they can differ in it, and else one.
+    pub fn showing(&self, key: &str) -> &[Rc<PossibleNode<'a>>] {
+        let varies = self.varying.is_some_and(|keys| keys.contains(key));
+        &self.possible_nodes[..if varies { self.possible_nodes.len() } else { 1 }]
+    }
+
     pub fn name(&self, possible: &PossibleNode) -> String {
         let bought = |(size, offering): (&InstanceType, &Offering)| {
             format!("{} as {} {} in {}", self.title, offering.capacity_type(), size.name, offering.zone())
@@ -55,6 +102,7 @@ impl Host<'_> {
 pub(super) fn all<'a>(
     snapshot: &'a Snapshot,
     options: &Options,
+    limits: &Limits,
     plan: &'a Plan,
 ) -> Result<Vec<Host<'a>>, Violation> {
     let mut added = FxHashMap::<usize, Vec<_>>::default();
@@ -69,7 +117,7 @@ pub(super) fn all<'a>(
         staying.map(|(at, node)| existing(snapshot, node, added.remove(&at).unwrap_or_default())).collect();
 
     let (mut by_claim, mut launcher) =
-        (FxHashMap::default(), Launcher { snapshot, options, made: FxHashMap::default() });
+        (FxHashMap::default(), Launcher { snapshot, options, limits, made: FxHashMap::default() });
     for (at, node) in plan.new_nodes.iter().enumerate() {
         let title = format!("new node {} of NodePool {}", at + 1, node.pool);
         let key = (&node.pool, &node.labels, &node.requirements, node.min_values_relaxed);
@@ -96,48 +144,45 @@ pub(super) fn all<'a>(
             possible_nodes,
             residents: &[],
             added: node.pods.as_slice().into(),
+            varying: snapshot.pool(&node.pool).map(|pool| &pool.catalog.label_keys),
         });
     }
     Ok(hosts)
 }
 
-fn runs_on(set: &DaemonSet, labels: &Labels, taints: &[Taint]) -> bool {
-    let mut hard = taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
-    set.shape.selects(labels) && hard.all(|taint| taint.is_tolerated_by(&set.shape.tolerations))
-}
-
 fn existing<'a>(snapshot: &'a Snapshot, node: &'a Node, added: Vec<Arc<Pod>>) -> Host<'a> {
-    let (mut room, mut daemons) = (Resources::default(), Vec::new());
-    if !added.is_empty() {
-        let present: Vec<_> = node.pods.iter().filter_map(|pod| pod.shape.daemon_set()).collect();
-        let absent = snapshot.daemon_sets.iter().filter(|set| !present.contains(&set.id));
-        daemons.extend(absent.filter(|set| runs_on(set, &node.labels, &node.taints)).map(|set| &*set.shape));
-        room = node.allocatable.clone();
-        room -= &node.requested();
-        daemons.iter().for_each(|shape| room -= &shape.requests);
-    }
-    let labels = Cow::Borrowed(&*node.labels);
-    let possible = PossibleNode {
+    let mut possible = PossibleNode {
         offer: None,
-        labels,
+        labels: &node.labels,
+        existing: Some(node),
         taints: &node.taints,
-        room,
+        room: Resources::default(),
         volume_slots: &node.volume_slots,
         missing_drivers: None,
         features: node.features,
-        daemons,
+        daemons: Vec::new(),
     };
+    if !added.is_empty() {
+        let present: FxHashSet<_> = node.pods.iter().filter_map(|pod| pod.shape.daemon_set()).collect();
+        let absent = snapshot.daemon_sets.iter().filter(|set| !present.contains(&set.id));
+        possible.daemons = absent.filter(|set| possible.runs(set)).map(|set| &*set.shape).collect();
+        possible.room = node.allocatable.clone();
+        possible.room -= &node.requested();
+        possible.daemons.iter().for_each(|shape| possible.room -= &shape.requests);
+    }
     Host {
         title: node.name.as_str().into(),
         possible_nodes: [Rc::new(possible)].into(),
         residents: &node.pods,
         added: added.into(),
+        varying: None,
     }
 }
 
 struct Launcher<'a, 'o> {
     snapshot: &'a Snapshot,
     options: &'o Options,
+    limits: &'o Limits<'o>,
     /// By the claim's labels, which name its pool, and then by offering.
     made: FxHashMap<&'a Labels, FxHashMap<*const Offering, Rc<PossibleNode<'a>>>>,
 }
@@ -162,11 +207,6 @@ impl<'a> Launcher<'a, '_> {
             .partition(|r| r.key == label::INSTANCE_TYPE && r.operator == Operator::In);
         let (first, rest) = named.split_first().ok_or("its requirements list no sizes")?;
         let others: Vec<_> = others.iter().chain(rest).map(|r| (*r).clone().canonical()).collect();
-        let usage = if pool.object.spec.limits.is_empty() {
-            Resources::default()
-        } else {
-            snapshot.usage(pool.name())
-        };
 
         let made = self.made.entry(&node.labels).or_default();
         let mut possible_nodes = Vec::new();
@@ -183,7 +223,7 @@ impl<'a> Launcher<'a, '_> {
                 if let Some(possible) = made.get(&ptr::from_ref(offering)) {
                     possible_nodes.push(Rc::clone(possible));
                 } else if let Some(possible) = launch(snapshot, pool, &node.labels, size, offering)? {
-                    if !is_affordable_alone(snapshot, pool, &usage, size, offering) {
+                    if !self.limits.allow_alone(pool, size, offering) {
                         return Err(format!("{} alone exceeds a limit or the cap on spending", size.name));
                     }
                     possible_nodes.push(Rc::clone(made.entry(offering).or_insert(Rc::new(possible))));
@@ -200,51 +240,39 @@ impl<'a> Launcher<'a, '_> {
     }
 }
 
-/// Whether the pool's limits and the cap on spending allow this node if nothing else is bought.
-fn is_affordable_alone(
-    snapshot: &Snapshot,
-    pool: &Pool,
-    usage: &Resources,
-    size: &InstanceType,
-    offering: &Offering,
-) -> bool {
-    let is_within_limits = pool.object.spec.limits.iter().all(|(name, limit)| {
-        let added = if name == resource::NODES { 1 } else { size.capacity.get(name) };
-        added <= limit.amount(name).saturating_sub(usage.get(name)).max(0)
-    });
-    is_within_limits
-        && snapshot.spend_left.is_none_or(|left| offering.price.is_some_and(|price| price <= left.max(0.0)))
-}
-
 /// `None` if the offering contradicts the claim's labels, which rules it out at launch.
 fn launch<'a>(
     snapshot: &'a Snapshot,
     pool: &'a Pool,
-    own: &Labels,
+    own: &'a Labels,
     size: &'a InstanceType,
     offering: &'a Offering,
 ) -> Result<Option<PossibleNode<'a>>, String> {
-    let mut labels = size.labels_with(offering);
-    for (key, value) in own {
-        if labels.entry(key.clone()).or_insert_with(|| value.clone()) != value {
-            return Ok(None);
-        }
-    }
-    let later = [(label::REGISTERED, "true"), (label::INITIALIZED, "true"), (label::HOSTNAME, "?")];
-    labels.extend(later.map(|(key, value)| (key.to_owned(), value.to_owned())));
     let spec = &pool.object.spec.template.spec;
-    if let Some(broken) = spec.requirements.iter().find(|r| !(*r).clone().canonical().matches(&labels)) {
+    let possible = PossibleNode {
+        offer: Some((size, offering)),
+        labels: own,
+        existing: None,
+        taints: spec.taints(),
+        room: Resources::default(),
+        volume_slots: &size.volume_slots,
+        missing_drivers: Some(&pool.missing_drivers),
+        features: pool.node_features,
+        daemons: Vec::new(),
+    };
+    if own.iter().any(|(key, value)| possible.label(key) != Some(value)) {
+        return Ok(None);
+    }
+    if let Some(broken) = spec.requirements.iter().find(|r| !possible.meets(&[(*r).clone().canonical()])) {
         return Err(format!(
             "{} in {} would break the pool's requirement {broken}",
             size.name,
             offering.zone()
         ));
     }
-    let taints = spec.taints();
     let observed = pool.observed.get(&size.name);
-    let runs = |set: &&DaemonSet| {
-        runs_on(set, &labels, taints) || observed.is_some_and(|o| o.daemon_sets.contains(&set.id))
-    };
+    let runs =
+        |set: &&DaemonSet| possible.runs(set) || observed.is_some_and(|o| o.daemon_sets.contains(&set.id));
     let daemons: Vec<_> = snapshot.daemon_sets.iter().filter(runs).map(|set| &*set.shape).collect();
     let mut room = size.allocatable.clone();
     for name in [resource::CPU, resource::MEMORY, resource::PODS, resource::EPHEMERAL_STORAGE] {
@@ -256,10 +284,7 @@ fn launch<'a>(
         return Err(format!("{} has no room for its DaemonSets", size.name));
     }
     room -= &overhead;
-    let (offer, volume_slots) = (Some((size, offering)), &size.volume_slots);
-    let (labels, missing_drivers, features) =
-        (Cow::Owned(labels), Some(&pool.missing_drivers), pool.node_features);
-    Ok(Some(PossibleNode { offer, labels, taints, room, volume_slots, missing_drivers, features, daemons }))
+    Ok(Some(PossibleNode { room, daemons, ..possible }))
 }
 
 fn has_min_values(pool: &Pool, possible_nodes: &[Rc<PossibleNode>]) -> Result<(), String> {
@@ -275,7 +300,8 @@ fn has_min_values(pool: &Pool, possible_nodes: &[Rc<PossibleNode>]) -> Result<()
                 size.offerings
                     .iter()
                     .filter_map(|offering| offering.labels.get(key))
-                    .chain(possible.labels.get(key))
+                    .map(String::as_str)
+                    .chain(possible.label(key))
             });
         if values.collect::<BTreeSet<_>>().len() < least.try_into().unwrap_or(0) {
             return Err(format!("has fewer than {least} values of {key}"));

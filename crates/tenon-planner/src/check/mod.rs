@@ -2,18 +2,20 @@
 //! rules and from what a claim's requirements would let the cloud launch.
 
 mod host;
+mod limits;
+mod lookup;
 mod neighbours;
 mod purchase;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenon_api::{Effect, Resources, names::resource};
+use tenon_api::Resources;
 
 use self::host::{Host, PossibleNode};
 pub(crate) use self::purchase::approve;
 pub use self::purchase::{CheckedPlan, Purchase, checked_plan};
-use crate::{Options, Plan, Pod, PodShape, Snapshot, pod::NodeTerm};
+use crate::{Options, Plan, Pod, PodShape, Snapshot};
 
 /// The first rule that a plan breaks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,8 +36,9 @@ fn violation(subject: impl ToString, problem: impl ToString) -> Violation {
 /// and that the chosen offerings stay within limits, quota and the cap on spending.
 pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), Violation> {
     accounts_for_each_pod(snapshot, plan)?;
-    within_limits(snapshot, plan)?;
-    let hosts = host::all(snapshot, options, plan)?;
+    let limits = limits::Limits::new(snapshot);
+    limits.allow(plan)?;
+    let hosts = host::all(snapshot, options, &limits, plan)?;
     let mut suited = FxHashSet::default();
     for host in hosts.iter().filter(|host| !host.added.is_empty()) {
         for pod in host.added.chunk_by(|a, b| Arc::ptr_eq(&a.shape, &b.shape)).map(|run| &run[0]) {
@@ -72,52 +75,18 @@ fn accounts_for_each_pod(snapshot: &Snapshot, plan: &Plan) -> Outcome {
     missing.map_or(Ok(()), |pod| Err(violation(pod.id(), "is missing from the plan")))
 }
 
-fn within_limits(snapshot: &Snapshot, plan: &Plan) -> Outcome {
-    for pool in snapshot.pools.iter().filter(|pool| !pool.object.spec.limits.is_empty()) {
-        let new = || plan.new_nodes.iter().filter(|node| node.pool == pool.name());
-        let added: Resources = new().map(|node| &node.instance_type.capacity).sum();
-        let added = added.with(resource::NODES, new().count() as i64);
-        for (name, limit) in pool.object.spec.limits.iter().filter(|(name, _)| added.get(name) > 0) {
-            if snapshot.usage(pool.name()).get(name).saturating_add(added.get(name)) > limit.amount(name) {
-                return Err(violation(
-                    format!("NodePool {}", pool.name()),
-                    format!("exceeds its limit on {name}"),
-                ));
-            }
-        }
-    }
-    let mut quota = snapshot.quota.clone();
-    for node in &plan.new_nodes {
-        for name in node.offering.quotas.iter() {
-            let Some(left) = quota.get_mut(name) else { continue };
-            *left = left.saturating_sub(node.instance_type.quota_units);
-            if *left < 0 {
-                return Err(violation(format!("quota {name}"), "is exceeded"));
-            }
-        }
-    }
-    let cost: f64 = plan.new_nodes.iter().map(|node| node.offering.price.unwrap_or(f64::INFINITY)).sum();
-    match snapshot.spend_left {
-        Some(left) if cost > left.max(0.0) + 1e-6 => {
-            Err(violation("the plan", "exceeds the cap on spending"))
-        }
-        _ => Ok(()),
-    }
-}
-
 fn suits(host: &Host, pod: &Pod) -> Outcome {
     let broken = |possible: &PossibleNode, problem: String| {
         Err(violation(host.name(possible), format!("{} {problem}", pod.id())))
     };
     for possible in host.possible_nodes.iter() {
-        let mut taints = possible.taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
-        if let Some(unsupported) = pod.shape.unsupported {
+        if let Some(unsupported) = &pod.shape.unsupported {
             return broken(possible, format!("cannot be planned: {unsupported}"));
-        } else if let Some(taint) = taints.find(|taint| !taint.is_tolerated_by(&pod.shape.tolerations)) {
+        } else if let Some(taint) = possible.untolerated_taint(&pod.shape) {
             return broken(possible, format!("does not tolerate {taint}"));
         } else if let Some(features) = pod.shape.node_features.missing_from(possible.features) {
             return broken(possible, format!("needs the feature {features}"));
-        } else if !pod.shape.selects(&possible.labels) {
+        } else if !possible.is_selected_by(&pod.shape) {
             return broken(possible, "does not select it".to_owned());
         }
     }
@@ -128,8 +97,10 @@ fn suits(host: &Host, pod: &Pod) -> Outcome {
 fn has_room(snapshot: &Snapshot, host: &Host) -> Outcome {
     let asked: Resources = host.added.iter().map(|pod| &pod.shape.requests).sum();
     let (mut topologies, mut attached) = (FxHashSet::default(), BTreeMap::<_, FxHashSet<_>>::new());
+    let mut disks = FxHashSet::default();
     for pod in host.added.iter().filter(|pod| !pod.volume_claims.is_empty()) {
         let volumes = snapshot.storage.resolve(pod).map_err(|problem| violation(pod.id(), problem))?;
+        disks.extend(snapshot.disk_types_of(&volumes));
         topologies.extend(volumes.topologies);
         for (driver, id) in volumes.attachments {
             attached.entry(driver).or_default().insert(id);
@@ -147,9 +118,11 @@ fn has_room(snapshot: &Snapshot, host: &Host) -> Outcome {
             let mut short = asked.iter().filter(|(name, amount)| *amount > possible.room.get(name));
             return broken(format!("has too little {}", short.next().unwrap_or_default().0));
         }
-        let meets = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&possible.labels));
-        if !topologies.iter().all(|terms| terms.iter().any(meets)) {
+        if !topologies.iter().all(|terms| terms.iter().any(|term| possible.meets(term))) {
             return broken("is out of reach of a volume".to_owned());
+        }
+        if let Some(disk) = disks.iter().find(|disk| !possible.attaches(disk)) {
+            return broken(format!("cannot attach a {} disk", disk.name));
         }
         for (driver, ids) in &attached {
             if possible.missing_drivers.is_some_and(|missing| missing.contains(driver)) {

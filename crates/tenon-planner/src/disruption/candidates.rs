@@ -21,8 +21,8 @@ use super::{
     settling::{overdue_nodes, settling_until},
 };
 use crate::{
-    Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, drift,
-    eviction::{self, Verdict},
+    Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, Storage, drift,
+    eviction::{self, BudgetIndex, Verdict},
 };
 
 /// One of Tenon's nodes that may be disrupted for at least one reason, as far as its pods and annotations go.
@@ -100,11 +100,12 @@ impl<'a> Candidates<'a> {
                 let shape = shapes
                     .entry(Arc::as_ptr(&pod.shape))
                     .or_insert_with(|| FxBuildHasher.hash_one(&pod.shape));
-                (&pod.uid, shape, pod.deleted_at).hash(h);
+                (&pod.uid, shape, pod.deleted_at, pod.successor_shape.as_ref().map(|it| &it.requests))
+                    .hash(h);
             }
         };
         // Destructured without `..`, so that a new field does not compile until it is hashed or ruled out. The
-        // fields left out act only through the candidates and caps, which are hashed below.
+        // fields left out act only through the candidates and caps, which are hashed below, or follow from others.
         let Snapshot {
             pools,
             nodes,
@@ -112,6 +113,7 @@ impl<'a> Candidates<'a> {
             spare,
             daemon_sets,
             storage,
+            disk_types,
             namespaces,
             quota,
             spend_left,
@@ -133,6 +135,7 @@ impl<'a> Candidates<'a> {
                 allocatable,
                 volume_slots,
                 features,
+                size: _,
                 price,
                 pods,
             } = &**node;
@@ -159,7 +162,7 @@ impl<'a> Candidates<'a> {
             format!("{:?}", (observed, &object.metadata.labels)).hash(h);
         }
         daemon_sets.iter().for_each(|set| set.shape.hash(h));
-        (quota, spend_left.map(f64::to_bits), namespaces, storage.revision).hash(h);
+        (quota, spend_left.map(f64::to_bits), namespaces, storage.revision, disk_types).hash(h);
         policies.iter().for_each(|policy| (&policy.metadata.uid, policy.metadata.generation).hash(h));
         for candidate in &self.candidates {
             (
@@ -248,8 +251,9 @@ pub fn obstacle(
     Guards::new(snapshot, now).check(node, reason).err()
 }
 
-struct Guards<'a> {
-    by_namespace: FxHashMap<&'a str, Vec<&'a PodBudget>>,
+pub(super) struct Guards<'a> {
+    storage: &'a Storage,
+    budgets: BudgetIndex<'a>,
     /// Equal pods share a shape, so each selector is matched once for all of them.
     by_shape: FxHashMap<*const PodShape, Vec<&'a PodBudget>>,
     local_claims: BTreeMap<&'a str, &'a str>,
@@ -257,20 +261,17 @@ struct Guards<'a> {
 }
 
 impl<'a> Guards<'a> {
-    fn new(snapshot: &'a Snapshot, now: Timestamp) -> Self {
-        let mut by_namespace = FxHashMap::<_, Vec<_>>::default();
-        for budget in &snapshot.pod_budgets {
-            by_namespace.entry(budget.namespace.as_str()).or_default().push(&**budget);
-        }
+    pub fn new(snapshot: &'a Snapshot, now: Timestamp) -> Self {
         Self {
-            by_namespace,
+            storage: &snapshot.storage,
+            budgets: BudgetIndex::new(&snapshot.pod_budgets),
             by_shape: FxHashMap::default(),
             local_claims: snapshot.storage.local_claims(),
             now,
         }
     }
 
-    fn check(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), KeepReason> {
+    pub fn check(&mut self, node: &Node, reason: DisruptionReason) -> Result<(), KeepReason> {
         if node.do_not_disrupt {
             return Err(KeepReason::NodeProtected);
         }
@@ -279,6 +280,9 @@ impl<'a> Guards<'a> {
             .find_map(|name| self.local_claims.get(name?))
         {
             return Err(KeepReason::LocalVolume((*claim).to_owned()));
+        }
+        if let Some(claim) = node.movable_pods().find_map(|pod| self.storage.host_path_claim(pod)) {
+            return Err(KeepReason::LocalVolume(claim));
         }
         // With a `terminationGracePeriod`, pods can only delay a drain, so they do not keep a drifted node. A
         // node that is only close to expiry is the exception: its protected pods have until it expires.
@@ -317,12 +321,11 @@ impl<'a> Guards<'a> {
     }
 
     fn check_budgets(&mut self, pod: &Pod) -> Result<(), KeepReason> {
-        let Some(nearby) = self.by_namespace.get(pod.shape.namespace.as_str()) else { return Ok(()) };
         if pod.deleted_at.is_some() || pod.is_finished() || pod.shape.outlasts_drain() {
             return Ok(());
         }
-        let find = || eviction::covering(pod, nearby.iter().copied());
-        let covering = self.by_shape.entry(Arc::as_ptr(&pod.shape)).or_insert_with(find);
+        let covering =
+            self.by_shape.entry(Arc::as_ptr(&pod.shape)).or_insert_with(|| self.budgets.covering(pod));
         let id = |budget: &&PodBudget| format!("{}/{}", budget.namespace, budget.name);
         match eviction::verdict_under(pod, covering) {
             Verdict::Allowed => Ok(()),

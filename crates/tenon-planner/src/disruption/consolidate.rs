@@ -11,7 +11,8 @@ use super::{
     KeepReason,
     candidates::{Candidate, disruption_cost},
     caps::LONGEST_QUEUE,
-    decide::Search,
+    decide::{MOST_PLANS, Search},
+    hazards,
     lower_bound::LowerBound,
     price::{self, is_spot},
     projection::{Projection, Trial},
@@ -36,7 +37,9 @@ struct Ranked<'a> {
 /// hour.
 pub(super) fn evaluate(projection: &Projection, set: &[usize]) -> Result<(f64, Trial), KeepReason> {
     let mut trial = projection.attempt(set, Underutilized).placing_all()?;
-    Ok((price::judge(projection, &mut trial.command)?, trial))
+    let surplus = price::judge(projection, &mut trial.command)?;
+    hazards::check_disks(&projection.snapshot, set)?;
+    Ok((surplus, trial))
 }
 
 fn better(best: (f64, Trial), next: (f64, Trial)) -> (f64, Trial) {
@@ -165,6 +168,9 @@ impl<'a> Search<'a> {
         }
         let turn = self.round % groups.len().max(1);
         groups.rotate_left(turn);
+        groups.retain(|group| group.len() > 1);
+        // No search gets to more groups than this. The rotation gives the others their turn.
+        groups.truncate(MOST_PLANS);
 
         let (mut prefixes, mut mixed) = (Vec::new(), Vec::new());
         for group in &groups {

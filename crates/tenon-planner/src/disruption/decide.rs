@@ -22,7 +22,7 @@ use crate::{Effort, Snapshot};
 /// in plans, within the bounds below. The size is the number of pods, and 10 for each node.
 const WORK: usize = 8_000_000;
 const FEWEST_PLANS: usize = 12;
-const MOST_PLANS: usize = 48;
+pub(super) const MOST_PLANS: usize = 48;
 
 #[derive(Clone, Debug, Default)]
 pub struct Decision {

@@ -7,8 +7,8 @@ use rustc_hash::FxHashSet;
 use tenon_api::DisruptionReason::{Drifted, Empty, Underutilized};
 
 use super::{
-    Candidates, Command, DisruptionOptions, KeepReason, caps::DisruptionCaps, command::price_of, obstacle,
-    projection::Projection, replace,
+    Candidates, Command, DisruptionOptions, KeepReason, candidates::Guards, caps::DisruptionCaps,
+    command::price_of, projection::Projection, replace,
 };
 use crate::{Effort, NewNode, Node, Snapshot, Stage};
 
@@ -35,11 +35,11 @@ pub struct Preview {
 pub fn preview(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp, nodes: &[&str]) -> Preview {
     let wanted: FxHashSet<&str> = nodes.iter().copied().collect();
     let mut projection = Projection::new(snapshot, options, Effort::Full, now);
-    let caps = DisruptionCaps::new(snapshot, options, now);
+    let (caps, mut guards) = (DisruptionCaps::new(snapshot, options, now), Guards::new(snapshot, now));
     let (mut preview, mut commands, mut dynamic) = (Preview::default(), Vec::new(), Vec::new());
     let chosen = snapshot.nodes.iter().enumerate().filter(|(_, node)| wanted.contains(node.name.as_str()));
     for (index, node) in chosen.filter(|(_, node)| node.stage != Stage::Leaving) {
-        let keep_reason = obstacle(snapshot, node, Drifted, now).or(caps.admits(node, Drifted).err());
+        let keep_reason = guards.check(node, Drifted).err().or(caps.admits(node, Drifted).err());
         preview.blocked.extend(keep_reason.map(|kept| (node.name.clone(), kept)));
         match node.pool().and_then(|name| snapshot.pool(name)).filter(|pool| pool.object.is_static()) {
             None => dynamic.push(index),

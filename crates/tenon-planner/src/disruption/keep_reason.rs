@@ -45,6 +45,8 @@ pub enum KeepReason {
     NoPlace { pod: String, reason: String },
     #[error("nothing can replace it: {0}")]
     NoReplacement(String),
+    #[error("kube-scheduler could bind pod {pod} to node {node}, which cannot attach its {disk} disk")]
+    UnattachableDisk { pod: String, node: String, disk: &'static str },
     #[error("the price of {0} is not known")]
     NoPrice(String),
     #[error(
@@ -129,6 +131,7 @@ impl KeepReason {
             Self::Settling(_) => "Settling",
             Self::Buffer(_) => "CapacityBuffer",
             Self::NoPlace { .. } | Self::NoReplacement(_) | Self::MinValues { .. } => "NoReplacement",
+            Self::UnattachableDisk { .. } => "UnattachableDisk",
             Self::NoPrice(_) => "NoPrice",
             Self::WellUsed { .. } | Self::NoCheaper { .. } => "NoCheaper",
             Self::SmallSaving { .. } | Self::Unbalanced { .. } => "SmallSaving",

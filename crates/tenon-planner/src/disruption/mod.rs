@@ -18,6 +18,7 @@ mod command;
 mod consolidate;
 mod decide;
 mod forecast;
+mod hazards;
 mod keep_reason;
 mod lower_bound;
 mod price;

@@ -9,9 +9,8 @@ use tenon_api::{DisruptionReason, DisruptionRecord, HaltReason, names::condition
 
 use super::{
     CapReason, Command, DisruptionOptions, KeepReason,
-    candidates::{disruption_cost, drifted_since},
+    candidates::{Guards, disruption_cost, drifted_since},
     caps::{DisruptionCaps, disruption_blocks, name_of, policies},
-    obstacle,
 };
 use crate::{Node, Snapshot, Stage, plan};
 
@@ -192,8 +191,9 @@ fn next(
     for node in &running.waiting {
         still_wanted(snapshot, node, reason, now)?;
     }
+    let mut guards = Guards::new(snapshot, now);
     for (place, node) in running.waiting.iter().enumerate() {
-        match obstacle(snapshot, node, reason, now) {
+        match guards.check(node, reason).err() {
             // A PodDisruptionBudget is used up for a while whenever pods move, so it is waited for and does
             // not abort the command.
             Some(KeepReason::PodBudget { budget, .. } | KeepReason::TolerantPods { budget, .. })

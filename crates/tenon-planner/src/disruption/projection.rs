@@ -11,6 +11,7 @@ use super::{
     CheckedCommand, Command, DisruptionOptions, KeepReason,
     candidates::drifted_since,
     caps::policies,
+    hazards::may_split_neighbours,
     rollout,
     settling::{has_long_been_idle, settling_until},
 };
@@ -157,11 +158,15 @@ impl<'a> Projection<'a> {
         let pools = nodes().filter_map(|node| self.snapshot.pool(node.pool()?));
         let mut policies = pools.flat_map(|pool| policies(&self.snapshot, &pool.object));
         let foreign_allowed = policies.all(|policy| policy.spec.use_foreign_nodes != Some(false));
-        let pods = nodes().flat_map(|node| node.movable_pods()).map(Pod::as_successor).collect();
+        let pods: Vec<_> = nodes().flat_map(|node| node.movable_pods()).map(Pod::as_successor).collect();
         let is_in_setback = reason == DisruptionReason::Underutilized
             && nodes().any(|node| self.pools_in_setback.iter().any(|pool| node.pool() == Some(pool)));
-        let what_if = self
-            .what_if(removed, pods, |node| !is_in_setback && self.receives(node, reason, foreign_allowed));
+        // Then no existing node is counted on, and the replacements hold every pod. That keeps them the emptiest nodes,
+        // which are those that the scheduler prefers.
+        let is_self_contained = is_in_setback || may_split_neighbours(&self.snapshot, removed, &pods);
+        let what_if = self.what_if(removed, pods, |node| {
+            !is_self_contained && self.receives(node, reason, foreign_allowed)
+        });
         self.plan_what_if(removed, reason, what_if)
     }
 

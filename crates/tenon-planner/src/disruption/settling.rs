@@ -31,11 +31,10 @@ pub(super) fn has_long_been_idle(node: &Node, pool: &Pool, now: Timestamp) -> bo
 /// of that one's CPU and memory free.
 pub(super) fn overdue_nodes(snapshot: &Snapshot, now: Timestamp) -> FxHashSet<&str> {
     let mut overdue = FxHashSet::default();
+    let by_pool = snapshot.nodes_by_pool();
     for pool in &snapshot.pools {
-        let working = snapshot
-            .nodes
-            .iter()
-            .filter(|node| node.stage == Stage::Running && node.ready && node.pool() == Some(pool.name()));
+        let members = by_pool.get(pool.name()).into_iter().flatten().copied();
+        let working = members.filter(|node| node.stage == Stage::Running && node.ready);
         let (mut idle, busy): (Vec<_>, Vec<_>) =
             working.partition(|node| has_long_been_idle(node, pool, now));
         idle.retain(|node| settling_until(node, pool, now).is_some());

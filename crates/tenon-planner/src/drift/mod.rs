@@ -206,9 +206,12 @@ pub fn from_daemon(node: &Node, unscheduled: &Pod, daemon_sets: &[DaemonSet]) ->
         set.shape.selects(&node.labels)
             && node.taints.iter().filter(keeps_out).all(|taint| taint.is_tolerated_by(&set.shape.tolerations))
     };
-    let overhead: Resources = daemon_sets.iter().filter(runs_here).map(|set| &set.shape.requests).sum();
+    let admitted: Resources = daemon_sets.iter().filter(runs_here).map(|set| &set.shape.requests).sum();
+    let written: Resources = daemon_sets.iter().filter(runs_here).map(|set| &set.written_requests).sum();
+    // Format version 1 recorded the overhead without what admission adds, and an upgrade must drift no node.
+    let is_kept = |planned: i64| admitted.get(resource) <= planned || written.get(resource) == planned;
     let planned = DaemonOverhead::read(&node.claim.as_ref()?.metadata).valid();
-    if planned.is_some_and(|planned| overhead.get(resource) <= Resources::from(&planned.0).get(resource)) {
+    if planned.is_some_and(|planned| is_kept(Resources::from(&planned.0).get(resource))) {
         return None;
     }
     let shown = |amount: i64| tenon_api::Quantity::of(resource, amount.max(0)).to_string();

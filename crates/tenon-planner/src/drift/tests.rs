@@ -78,7 +78,11 @@ fn a_daemon_set_drifts_a_node_only_if_it_grew_past_the_free_room() {
         cluster.annotate("n", annotation::DAEMON_OVERHEAD, format!(r#"{{"cpu": "{planned}"}}"#));
         let owner = Some(Owner { kind: "DaemonSet".into(), name: "logs".into() });
         let unscheduled = reshaped(pod("logs", cpu), |shape| shape.owner = owner);
-        let sets = [DaemonSet { id: "default/logs".into(), shape: Arc::clone(&unscheduled.shape) }];
+        let sets = [DaemonSet {
+            id: "default/logs".into(),
+            shape: Arc::clone(&unscheduled.shape),
+            written_requests: unscheduled.shape.requests.clone(),
+        }];
         from_daemon(cluster.node("n"), &unscheduled, &sets).map(|drift| drift.to_string())
     };
     assert_eq!(verdict(0, 1), None);

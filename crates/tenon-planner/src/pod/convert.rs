@@ -14,10 +14,13 @@ use tenon_api::{
 };
 
 use super::{
-    AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread, Surge,
-    Unsupported, size,
+    Admission, AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread,
+    Surge, Unsupported, size,
 };
 use crate::{DaemonSet, NodeFeatures};
+
+/// The VerticalPodAutoscaler's webhook puts this on each pod whose requests it has set.
+const SIZED_BY_VPA: &str = "vpaUpdates";
 
 /// Makes pods, giving equal ones the same shape.
 #[derive(Debug, Default)]
@@ -39,6 +42,10 @@ impl Shapes {
                 None => volume.ephemeral.as_ref().map(|_| format!("{name}-{}", volume.name)),
             });
         let reservations = spec.tolerations.iter().flatten().filter(|toleration| is_reservation(toleration));
+        let reservations: Vec<_> = reservations.filter_map(|toleration| toleration.value.clone()).collect();
+        // Each change to the spec adds one to the generation, and each reservation was such a change.
+        let is_unchanged = metadata.generation.is_some_and(|count| count <= 1 + reservations.len() as i64);
+        let has_autoscaler = metadata.annotations.as_ref().is_some_and(|all| all.contains_key(SIZED_BY_VPA));
         Ok(Pod {
             uid: metadata.uid.clone().unwrap_or_default(),
             shape: self.intern(shape(metadata, spec, status)?),
@@ -55,19 +62,40 @@ impl Shapes {
             unschedulable: refused && nominated_node.is_none(),
             nominated_node,
             is_resize_infeasible: size::is_resize_infeasible(status),
+            may_be_resized: !is_unchanged && !has_autoscaler,
+            earlier_requests: None,
             successor_shape: None,
             created_at: metadata.creation_timestamp.as_ref().map(|time| time.0),
             started_at: status.and_then(|status| status.start_time.as_ref()).map(|time| time.0),
             deleted_at: metadata.deletion_timestamp.as_ref().map(|time| time.0),
-            reservations: reservations.filter_map(|toleration| toleration.value.clone()).collect(),
+            reservations,
             name,
         })
     }
 
-    pub fn daemon_set(&mut self, daemon_set: &apps::DaemonSet) -> Result<DaemonSet, QuantityError> {
+    /// A pod that no API server has seen yet, as it will be once one has.
+    pub fn admitted_pod(&mut self, mut pod: core::Pod, admission: &Admission) -> Result<Pod, QuantityError> {
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let refusal = admission.admit(namespace, pod.spec.get_or_insert_default())?;
+        let mut pod = self.pod(&pod)?;
+        if let Some(cause) = refusal {
+            let unsupported = Some(Unsupported::Refused(cause));
+            pod.shape = self.intern(PodShape { unsupported, ..PodShape::clone(&pod.shape) });
+        }
+        Ok(pod)
+    }
+
+    pub fn daemon_set(
+        &mut self,
+        daemon_set: &apps::DaemonSet,
+        admission: &Admission,
+    ) -> Result<DaemonSet, QuantityError> {
         let template = daemon_set.spec.template.clone();
         let namespace = daemon_set.metadata.namespace.clone();
-        let spec = template.spec.unwrap_or_default();
+        let mut spec = template.spec.unwrap_or_default();
+        let written_requests = size::template_requests(&spec)?;
+        // Room is kept even for pods that are refused now, since someone is likely to put that right.
+        admission.admit(namespace.as_deref().unwrap_or_default(), &mut spec)?;
         let mut shape =
             shape(&ObjectMeta { namespace, ..template.metadata.unwrap_or_default() }, &spec, None)?;
         let name = daemon_set.metadata.name.clone().unwrap_or_default();
@@ -84,7 +112,7 @@ impl Shapes {
             value: None,
             effect: Some(effect),
         }));
-        Ok(DaemonSet { id, shape: self.intern(shape) })
+        Ok(DaemonSet { id, shape: self.intern(shape), written_requests })
     }
 
     pub fn intern(&mut self, shape: PodShape) -> Arc<PodShape> {
@@ -125,6 +153,7 @@ fn shape(
         limits: size::limits(spec)?,
         node_selector: node_selector
             .map(|(key, value)| Requirement::equals(key, value).canonical())
+            .chain(spec.os.as_ref().map(|os| os_requirement(&os.name)))
             .collect(),
         tolerations: tolerations.map(Toleration::from).collect(),
         host_ports: host_ports(spec),
@@ -156,15 +185,21 @@ fn shape(
     Ok(shape)
 }
 
+/// kube-scheduler ignores `spec.os`, but the kubelet of another system refuses the pod.
+fn os_requirement(name: &str) -> Requirement {
+    match name {
+        // A handwritten Node may lack the label.
+        "linux" => Requirement::new(label::OS, Operator::NotIn, ["windows"]),
+        other => Requirement::equals(label::OS, other),
+    }
+}
+
 fn add_affinity(shape: &mut PodShape, affinity: &core::Affinity) {
     // A DaemonSet's pod is pinned to its node by name, which would give each a shape of its own.
     if let Some(node) = affinity.node_affinity.as_ref().filter(|_| !shape.is_owned_by("DaemonSet")) {
         let required = node.required_during_scheduling_ignored_during_execution.iter();
-        let terms: Vec<_> = required.flat_map(|selector| &selector.node_selector_terms).collect();
-        if terms.iter().any(|term| term.match_fields.iter().flatten().next().is_some()) {
-            shape.unsupported.get_or_insert(Unsupported::MatchFields);
-        }
-        shape.required_terms = terms.into_iter().map(node_term).collect();
+        shape.required_terms =
+            required.flat_map(|selector| &selector.node_selector_terms).map(node_term).collect();
         let preferred = node.preferred_during_scheduling_ignored_during_execution.iter().flatten();
         shape.preferred_terms = preferred.map(|term| (term.weight, node_term(&term.preference))).collect();
         shape.preferred_terms.sort_by_key(|(weight, _)| Reverse(*weight));
@@ -249,9 +284,9 @@ fn requirement(key: &str, operator: &str, values: &Option<Vec<String>>) -> Requi
 pub(crate) fn node_term(term: &core::NodeSelectorTerm) -> NodeTerm {
     let on_labels =
         term.match_expressions.iter().flatten().map(|e| requirement(&e.key, &e.operator, &e.values));
-    // The only field that a term can match is the node's name, which its hostname label repeats.
+    // The only field that a term can match is the node's name.
     let on_name =
-        term.match_fields.iter().flatten().map(|e| requirement(label::HOSTNAME, &e.operator, &e.values));
+        term.match_fields.iter().flatten().map(|e| requirement(label::NODE_NAME, &e.operator, &e.values));
     let all: NodeTerm = on_labels.chain(on_name).map(Requirement::canonical).collect();
     // An empty term matches no node.
     if all.is_empty() { vec![Requirement::new::<String>(label::OS, Operator::In, [])] } else { all }

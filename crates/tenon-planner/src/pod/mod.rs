@@ -1,17 +1,22 @@
 //! Pods, reduced to what decisions need. Equal pods share one [`PodShape`].
 
+mod admission;
 mod convert;
+mod selector_index;
 mod size;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tenon_api::{Labels, Operator, Requirement, Resources, Toleration, names::label};
+use tenon_api::{Effect, Labels, Operator, Requirement, Resources, Taint, Toleration, names::label};
 
 use crate::NodeFeatures;
 
+pub use admission::Admission;
 pub(crate) use convert::node_term;
 pub use convert::{Shapes, selector};
+pub(crate) use selector_index::{IndexedSelector, SelectorIndex};
+pub use size::template_requests;
 
 /// The kind that owns a pod which only stands for spare room.
 pub const SPARE_OWNER: &str = "CapacityBuffer";
@@ -33,7 +38,11 @@ pub struct Pod {
     pub nominated_node: Option<String>,
     /// Its spec asks for a size that its node can never give it.
     pub is_resize_infeasible: bool,
-    /// Its shape before it was made smaller in place. Its successor will start with that.
+    /// Its size may have been changed in place, and no autoscaler will size its successor.
+    pub may_be_resized: bool,
+    /// What it was seen to request before it was made smaller in place.
+    pub earlier_requests: Option<Box<Resources>>,
+    /// The shape that its successor will start with, if that is larger than its own.
     pub successor_shape: Option<Arc<PodShape>>,
     pub created_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
@@ -95,12 +104,13 @@ pub struct Owner {
     pub name: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Unsupported {
     #[error("it has resource claims (dynamic resource allocation), which Tenon cannot plan for")]
     ResourceClaims,
-    #[error("its node affinity uses matchFields, which a new node cannot meet")]
-    MatchFields,
+    /// Only a pod that is yet to be made from a template can have this.
+    #[error("the API server would refuse it: {0}")]
+    Refused(String),
 }
 
 /// The `karpenter.sh/do-not-disrupt` annotation.
@@ -170,6 +180,15 @@ impl Selector {
     }
 }
 
+impl AffinityTerm {
+    /// `namespaces` has the labels of each namespace.
+    pub fn selects(&self, shape: &PodShape, namespaces: &BTreeMap<String, Labels>) -> bool {
+        let by_label =
+            || self.namespace_selector.matches(namespaces.get(&shape.namespace).unwrap_or(&Labels::new()));
+        self.selector.matches(&shape.labels) && (self.namespaces.contains(&shape.namespace) || by_label())
+    }
+}
+
 impl HostPort {
     pub fn clashes_with(&self, other: &Self) -> bool {
         self.port == other.port
@@ -196,7 +215,7 @@ impl PodShape {
 
     /// Whether the scheduler can still put such a pod on a node that is being drained.
     pub fn tolerates_disruption(&self) -> bool {
-        tenon_api::Taint::disrupted().is_tolerated_by(&self.tolerations)
+        Taint::disrupted().is_tolerated_by(&self.tolerations)
     }
 
     /// Whether a drain leaves the pod alone: a mirror pod, or a DaemonSet's pod that would come straight
@@ -217,6 +236,21 @@ impl PodShape {
     pub(crate) fn takes_default_spreads(&self) -> bool {
         let kinds = ["Deployment", "ReplicaSet", "ReplicationController", "StatefulSet"];
         self.spreads.is_empty() && kinds.iter().any(|kind| self.is_owned_by(kind))
+    }
+
+    pub fn required_affinities(&self) -> impl Iterator<Item = &AffinityTerm> {
+        self.affinities.iter().filter(|term| term.weight.is_none())
+    }
+
+    /// Whether the pod can run only on a node that has a certain other pod.
+    pub fn needs_neighbour(&self) -> bool {
+        self.required_affinities().any(|term| term.topology_key == label::HOSTNAME)
+    }
+
+    /// Whether a node with these labels and taints would take the pod, if it had room.
+    pub fn may_run_on(&self, labels: &Labels, taints: &[Taint]) -> bool {
+        let mut hard = taints.iter().filter(|taint| taint.effect != Effect::PreferNoSchedule);
+        self.selects(labels) && hard.all(|taint| taint.is_tolerated_by(&self.tolerations))
     }
 
     /// Whether the node selector and required node affinity accept these labels.
@@ -269,17 +303,24 @@ impl Pod {
     }
 
     /// Keeps the largest requests that this pod has had, given its `earlier` version.
-    pub fn remember_size_of(&mut self, earlier: &Self, shapes: &mut Shapes) {
+    pub fn remember_size_of(&mut self, earlier: &Self) {
         // The version before the kubelet's refusal still counted the size that was asked for.
-        let granted = (!self.is_resize_infeasible).then_some(&earlier.shape);
-        let Some(largest) = earlier.successor_shape.as_ref().or(granted).map(|shape| &shape.requests) else {
-            return;
-        };
-        if earlier.uid == self.uid && !largest.fits_in(&self.shape.requests) {
-            let mut shape = PodShape::clone(&self.shape);
-            shape.requests.combine(largest, i64::max);
-            self.successor_shape = Some(shapes.intern(shape));
+        let granted = (!self.is_resize_infeasible).then_some(&earlier.shape.requests);
+        let largest = earlier.earlier_requests.as_deref().or(granted).filter(|_| earlier.uid == self.uid);
+        self.earlier_requests =
+            largest.filter(|largest| !largest.fits_in(&self.shape.requests)).cloned().map(Box::new);
+    }
+
+    /// Sets `successor_shape`. `template` is what the template of the pod's owner requests, if that is known.
+    pub fn size_successor(&mut self, template: Option<&Resources>, shapes: &mut Shapes) {
+        let mut requests = self.shape.requests.clone();
+        for larger in
+            self.earlier_requests.as_deref().into_iter().chain(template.filter(|_| self.may_be_resized))
+        {
+            requests.combine(larger, i64::max);
         }
+        self.successor_shape = (requests != self.shape.requests)
+            .then(|| shapes.intern(PodShape { requests, ..PodShape::clone(&self.shape) }));
     }
 
     pub fn is_spare(&self) -> bool {

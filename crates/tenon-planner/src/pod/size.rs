@@ -62,6 +62,11 @@ pub(super) fn requests(spec: &PodSpec, status: Option<&PodStatus>) -> Sized {
     Ok(total)
 }
 
+/// What the pods of a template will request, before admission.
+pub fn template_requests(spec: &PodSpec) -> Sized {
+    requests(spec, None)
+}
+
 pub(super) fn limits(spec: &PodSpec) -> Sized {
     let of = |resources: Option<&ResourceRequirements>| {
         Resources::parse(resources.and_then(|r| r.limits.as_ref()))

@@ -91,7 +91,7 @@ fn requirements(context: &Context, chosen: usize, fallbacks: &Fallbacks) -> (Vec
     };
     narrowed.extend(one_of(label::ZONE, &context.zones, &fallbacks.zones));
     narrowed.extend(one_of(label::CAPACITY_TYPE, &context.capacity_types, &fallbacks.capacity_types));
-    for requirement in &template.requirements {
+    for requirement in template.requirements {
         let key = &requirement.key;
         let own = template.labels.get(key).filter(|_| !template.pool.catalog.label_keys.contains(key));
         let own = own.map(|value| Requirement::equals(key, value));

@@ -1,6 +1,6 @@
 //! The nodes of the snapshot as places for pods, and the counts that rules keep.
 
-use std::{collections::VecDeque, rc::Rc};
+use std::{collections::VecDeque, rc::Rc, sync::Arc};
 
 use rustc_hash::FxHashSet;
 use tenon_api::names::label;
@@ -8,12 +8,10 @@ use tenon_api::names::label;
 use super::{
     constraints::ActiveConstraints,
     context::Context,
-    demand::{Amounts, plus},
-    market::untolerated,
-    rule::Kind,
+    demand::{Amounts, fits, plus},
     topology::{Domain, Topology},
 };
-use crate::{DaemonSet, Node};
+use crate::{DaemonSet, Node, Pod};
 
 #[derive(Clone)]
 pub(super) struct Cluster<'a> {
@@ -21,12 +19,14 @@ pub(super) struct Cluster<'a> {
     pub topology: Topology<'a>,
     /// By node. Each is worked out when a pod first looks at it.
     node_rooms: Vec<Option<Rc<NodeRoom>>>,
+    /// By node, an upper bound on its free CPU, memory and pod slots. It is enough to pass over a full node.
+    most_room: Vec<[i64; 3]>,
 }
 
 #[derive(Clone)]
 struct NodeRoom {
     room: Amounts,
-    /// The DaemonSets whose pods are yet to come.
+    /// The DaemonSets whose pods are yet to come, in order.
     awaited: Vec<usize>,
 }
 
@@ -40,7 +40,10 @@ pub(super) struct Scan {
 
 impl<'a> Cluster<'a> {
     pub fn new(context: &'a Context<'a>, topology: Topology<'a>) -> Self {
-        Self { context, topology, node_rooms: vec![None; context.snapshot.nodes.len()] }
+        let nodes = &context.snapshot.nodes;
+        let most_room =
+            nodes.iter().map(|node| first_axes(context.demand.axes.of(&node.allocatable))).collect();
+        Self { context, topology, node_rooms: vec![None; nodes.len()], most_room }
     }
 
     /// How many pods the multi-node rules allow in these domains. If there is any such rule it is at most
@@ -63,13 +66,12 @@ impl<'a> Cluster<'a> {
             .unwrap_or(u32::MAX)
     }
 
-    /// Whether the group needs a neighbour that the host does not have yet.
-    pub fn awaits_neighbour(&self, constraints: &ActiveConstraints, host: usize) -> bool {
-        let mut near = constraints
-            .host_roles
-            .iter()
-            .filter(|role| self.context.demand.rules[role.rule].kind == Kind::Affinity);
-        near.any(|role| self.topology.room(role, Some(host)) == 0)
+    /// The only hosts that the group may go to, if it needs a neighbour. The first pod of a group that selects itself
+    /// needs none.
+    pub fn neighbour_hosts(&self, constraints: &ActiveConstraints) -> Option<Vec<usize>> {
+        let mut needs = constraints.host_affinities(self.context).filter(|role| role.owns);
+        let role = needs.find(|role| !(role.counts && self.topology.is_unused(role.rule)))?;
+        Some(self.topology.hosts_counted_by(role.rule))
     }
 
     /// The indices of the group's `domain_offers` that may take a pod now: the emptiest for its spreads
@@ -107,21 +109,25 @@ impl<'a> Cluster<'a> {
 
     /// The next node that may take a pod of the group.
     pub fn find(&mut self, constraints: &ActiveConstraints, scan: &mut Scan) -> Option<usize> {
+        if let Some(hosts) = self.neighbour_hosts(constraints) {
+            let nodes = self.context.snapshot.nodes.len();
+            let mut existing = hosts.into_iter().take_while(|host| *host < nodes);
+            return existing.find(|node| {
+                self.has_room(*node, &constraints.group.size) && self.admits(constraints, *node)
+            });
+        }
         for (domains, nodes) in &mut scan.found {
-            let mut at = 0;
-            while let Some(&node) = nodes.get(at).filter(|_| self.multi_node_room(constraints, domains) > 0) {
+            while let Some(&node) = nodes.front().filter(|_| self.multi_node_room(constraints, domains) > 0) {
                 if self.space(constraints, node) > 0 && self.host_room(constraints, node) > 0 {
                     return Some(node);
-                } else if self.space(constraints, node) > 0 && self.awaits_neighbour(constraints, node) {
-                    at += 1;
-                } else {
-                    nodes.remove(at);
                 }
+                nodes.pop_front();
             }
         }
-        while let Some(&node) = self.context.hosts.get(scan.seen) {
-            scan.seen += 1;
-            if self.space(constraints, node) == 0 || !constraints.suits(&self.context.snapshot.nodes[node]) {
+        while let Some(node) =
+            self.next_with_room(&constraints.hosts, &mut scan.seen, &constraints.group.size)
+        {
+            if !self.suits(constraints, node) {
                 continue;
             }
             let domains = self.domains(constraints, node);
@@ -138,6 +144,71 @@ impl<'a> Cluster<'a> {
         None
     }
 
+    /// The next of `nodes` that has room for `need`. `seen` counts those that have been looked at.
+    pub fn next_with_room(&mut self, nodes: &[usize], seen: &mut usize, need: &[i64]) -> Option<usize> {
+        let [cpu, memory, pods] = first_axes(need.iter().copied());
+        loop {
+            let may_fit = |node: &usize| {
+                let most = &self.most_room[*node];
+                (cpu <= most[0]) & (memory <= most[1]) & (pods <= most[2])
+            };
+            let Some(skipped) = nodes[*seen..].iter().position(may_fit) else {
+                *seen = nodes.len();
+                return None;
+            };
+            *seen += skipped + 1;
+            if self.has_room(nodes[*seen - 1], need) {
+                return Some(nodes[*seen - 1]);
+            }
+        }
+    }
+
+    fn has_room(&mut self, node: usize, need: &[i64]) -> bool {
+        fits(need, &self.most_room[node])
+            && need.iter().zip(&self.room_of(node).room).all(|(need, room)| *need <= 0 || need <= room)
+    }
+
+    /// Whether the node itself and its DaemonSets suit the group.
+    pub fn suits(&mut self, constraints: &ActiveConstraints, node: usize) -> bool {
+        let (context, selection) = (self.context, &constraints.selection);
+        let (snapshot, awaited) = (context.snapshot, &self.room_of(node).awaited);
+        let node = &snapshot.nodes[node];
+        let is_coming = |daemon: &usize| {
+            awaited.binary_search(daemon).is_ok()
+                && snapshot.daemon_sets[*daemon].shape.may_run_on(&node.labels, &node.taints)
+        };
+        // During a DaemonSet's rollout, its pod on a node may have other labels than its template.
+        let is_neighbour = |pod: &Arc<Pod>| {
+            let mut terms = constraints.group.shape.required_affinities();
+            pod.shape.belongs_to_node() && terms.all(|term| term.selects(&pod.shape, &snapshot.namespaces))
+        };
+        selection.clashes.iter().all(|daemon| awaited.binary_search(daemon).is_err())
+            && (selection.beside.is_empty()
+                || selection.beside.iter().any(is_coming)
+                || node.pods.iter().any(is_neighbour))
+            && !constraints
+                .spared
+                .iter()
+                .any(|id| context.demand.census.has_lone_pod(*id, &context.demand.rules[*id], node))
+            && constraints.suits(node)
+    }
+
+    /// Whether the node suits the group, and its rules allow a pod there now.
+    pub fn admits(&mut self, constraints: &ActiveConstraints, node: usize) -> bool {
+        self.host_room(constraints, node) > 0
+            && self.suits(constraints, node)
+            && self.multi_node_room(constraints, &self.domains(constraints, node)) > 0
+    }
+
+    fn room_of(&mut self, node: usize) -> &NodeRoom {
+        let (context, most_room) = (self.context, &mut self.most_room[node]);
+        self.node_rooms[node].get_or_insert_with(|| {
+            let found = node_room(context, &context.snapshot.nodes[node]);
+            *most_room = first_axes(found.room.iter().copied());
+            found.into()
+        })
+    }
+
     /// Puts up to `most` pods on a node that [`Self::find`] gave, and returns how many it took.
     pub fn put(&mut self, constraints: &ActiveConstraints, node: usize, most: u32) -> u32 {
         let domains = self.domains(constraints, node);
@@ -146,6 +217,7 @@ impl<'a> Cluster<'a> {
         self.record(constraints, &domains, Some(node), pods);
         if let Some(node_room) = self.node_rooms[node].as_mut().map(Rc::make_mut) {
             node_room.room = plus(&node_room.room, &constraints.group.size, -i64::from(pods));
+            self.most_room[node] = first_axes(node_room.room.iter().copied());
         }
         pods
     }
@@ -160,12 +232,7 @@ impl<'a> Cluster<'a> {
 
     /// How many of the group's pods the node has resources for.
     fn space(&mut self, constraints: &ActiveConstraints, node: usize) -> u32 {
-        let context = self.context;
-        let node_room = self.node_rooms[node]
-            .get_or_insert_with(|| node_room(context, &context.snapshot.nodes[node]).into());
-        if constraints.clashes.iter().any(|daemon| node_room.awaited.contains(daemon)) {
-            return 0;
-        }
+        let node_room = self.room_of(node);
         let asked = || constraints.group.size.iter().zip(&node_room.room).filter(|(need, _)| **need > 0);
         if asked().any(|(need, room)| need > room) {
             return 0;
@@ -174,10 +241,15 @@ impl<'a> Cluster<'a> {
     }
 }
 
+/// CPU, memory and pods. A pod that asks for none of one fits a node that is overcommitted on it.
+fn first_axes(mut room: impl Iterator<Item = i64>) -> [i64; 3] {
+    std::array::from_fn(|_| room.next().unwrap_or(0).max(0))
+}
+
 fn node_room(context: &Context, node: &Node) -> NodeRoom {
     let (snapshot, axes) = (context.snapshot, &context.demand.axes);
     let mut free = node.room().resources().clone();
-    let mut present = Vec::new();
+    let mut present = FxHashSet::default();
     for shape in node.pods.iter().map(|pod| &*pod.shape) {
         let owner = shape.owner.as_ref().filter(|owner| owner.kind == "DaemonSet");
         present.extend(owner.map(|owner| (shape.namespace.as_str(), owner.name.as_str())));
@@ -188,10 +260,7 @@ fn node_room(context: &Context, node: &Node) -> NodeRoom {
             && observed().is_some_and(|seen| seen.daemon_sets.contains(&set.id))
     };
     let is_awaited = |set: &DaemonSet| {
-        let suits = || {
-            set.shape.selects(&node.labels)
-                && untolerated(&node.taints, &set.shape.tolerations, false).is_none()
-        };
+        let suits = || set.shape.may_run_on(&node.labels, &node.taints);
         set.id.split_once('/').is_none_or(|id| !present.contains(&id)) && (suits() || was_observed(set))
     };
     let awaited: Vec<_> =

@@ -1,61 +1,62 @@
 //! What a group insists on, after giving up some number of its preferences.
 
-use std::slice;
+use std::{rc::Rc, slice};
+
+use tenon_api::names::label;
 
 use super::{
     context::Context,
     demand::{Group, Preference},
-    market::{OfferSet, untolerated},
-    rule::Kind,
-    topology::Domain,
+    rule::{Kind, Rule, RuleId},
+    selection::{DomainOffers, Selection},
 };
-use crate::{Node, pack::TopologyRole, pod::NodeTerm};
+use crate::{Node, pack::TopologyRole};
 
 pub(super) struct ActiveConstraints<'a> {
     pub group: &'a Group<'a>,
     level: usize,
-    /// The required node term being tried, if the pod has any.
-    term: &'a [NodeTerm],
-    preferred: Option<&'a NodeTerm>,
-    avoids_soft_taints: bool,
+    pub selection: Selection<'a>,
     /// Its roles in the rules whose domain is one node.
     pub host_roles: Vec<TopologyRole>,
     /// Its roles in the rules whose domains span nodes, such as zones.
     pub multi_node_roles: Vec<TopologyRole>,
-    /// The DaemonSets that it cannot share a node with.
-    pub clashes: Vec<usize>,
     /// The offers that have room for one of its pods, split by domain. The subset with the best offer is
     /// first.
     pub domain_offers: Vec<DomainOffers>,
-}
-
-/// Offers that the group may use, and that lie in the same domain under each of its multi-node rules.
-pub(super) struct DomainOffers {
-    pub domains: Vec<Domain>,
-    pub offers: OfferSet,
+    /// The existing nodes that are worth a look, in order.
+    pub hosts: Rc<[usize]>,
+    /// The rules of each [`Preference::SpareLonePods`] that it keeps.
+    pub spared: Vec<RuleId>,
 }
 
 impl<'a> ActiveConstraints<'a> {
     /// `level` counts how far the group has been relaxed. Each level tries the next required node term. After
     /// the last term, one preference is dropped and the terms start over.
     pub fn new(context: &Context<'a>, group: &'a Group<'a>, level: usize) -> Self {
-        let (terms, traits) = (&group.shape.required_terms, &group.traits);
+        let (terms, traits, rules) = (&group.shape.required_terms, &group.traits, &context.demand.rules);
         let kept = traits.preferences.get(level / terms.len().max(1)..).unwrap_or_default();
-        let mut owned = traits.required.clone();
-        let mut preferred = None;
+        let has_given_up = |it| traits.preferences.contains(&it) && !kept.contains(&it);
+        let is_beside_daemons =
+            kept.contains(&Preference::BesideDaemons) || has_given_up(Preference::NearPresentPods);
+        let (met_by_daemons, mut owned): (Vec<_>, Vec<_>) =
+            traits.required.iter().partition(|id| is_beside_daemons && rules[**id].kind == Kind::Affinity);
+        let (mut preferred, mut spared) = (None, Vec::new());
         for preference in kept {
             match preference {
                 Preference::Rule(id) => owned.push(*id),
                 Preference::Node(term) => preferred = preferred.or(Some(*term)),
-                Preference::AvoidSoftTaints | Preference::RespectOthersRules => {}
+                Preference::SpareLonePods(id) => spared.push(*id),
+                Preference::AvoidSoftTaints
+                | Preference::RespectOthersRules
+                | Preference::BesideDaemons
+                | Preference::NearPresentPods => {}
             }
         }
         let mut ids = [owned.as_slice(), &traits.counted_by].concat();
         ids.sort_unstable();
         ids.dedup();
-        let rules = &context.demand.rules;
         let roles = ids.into_iter().map(|id| {
-            let (rule, counts) = (&rules[id], traits.counted_by.contains(&id));
+            let (rule, counts) = (&rules[id], traits.counted_by.binary_search(&id).is_ok());
             let is_bound = rule.required && rule.kind == Kind::AntiAffinity;
             let gave_up = traits.preferences.contains(&Preference::Rule(id)) && !owned.contains(&id);
             let respects_owners =
@@ -65,26 +66,32 @@ impl<'a> ActiveConstraints<'a> {
         });
         let (host_roles, multi_node_roles): (Vec<_>, Vec<_>) =
             roles.partition(|role| rules[role.rule].is_per_host());
-        let daemons = context.demand.daemons.iter().enumerate();
-        let clashing = daemons.filter(|(_, daemon)| {
-            host_roles.iter().filter(|role| rules[role.rule].kind == Kind::AntiAffinity).any(|role| {
-                (role.owns && daemon.counted_by.contains(&role.rule))
-                    || (role.counts && daemon.repels.contains(&role.rule))
-            })
-        });
-        let mut constraints = Self {
-            group,
-            level,
+        let selection = Selection {
             term: terms.get(level % terms.len().max(1)).map_or(&[], slice::from_ref),
             preferred,
             avoids_soft_taints: kept.contains(&Preference::AvoidSoftTaints),
-            clashes: clashing.map(|(at, _)| at).collect(),
+            clashes: clashing_daemons(context, host_roles.iter().chain(&multi_node_roles)),
+            beside: met_by_daemons.first().map_or(&[], |id: &usize| context.demand.daemons.counted_by(*id)),
+            topology_keys: met_by_daemons.iter().map(|id| rules[*id].key).collect(),
+            layouts: multi_node_roles.iter().map(|role| context.domain_index.layout(role.rule)).collect(),
+        };
+        let selected = selection.apply(context, group);
+        let mut domain_offers = selected.domain_offers.clone();
+        domain_offers.retain(|subset| context.fitting(subset.offers.iter(), &group.size).next().is_some());
+        if domain_offers.len() > 1 {
+            let best = |subset: &DomainOffers| context.best(&subset.offers, &group.size, |_| true, |_| true);
+            domain_offers.sort_by_cached_key(|subset| best(subset).map(|at| context.market.offers[at].rank));
+        }
+        Self {
+            group,
+            level,
+            selection,
             host_roles,
             multi_node_roles,
-            domain_offers: Vec::new(),
-        };
-        constraints.domain_offers = constraints.split_by_domain(context);
-        constraints
+            domain_offers,
+            hosts: Rc::clone(&selected.hosts),
+            spared,
+        }
     }
 
     pub fn relaxed(&self, context: &Context<'a>) -> Option<Self> {
@@ -93,49 +100,39 @@ impl<'a> ActiveConstraints<'a> {
         (self.level + 1 < levels).then(|| Self::new(context, self.group, self.level + 1))
     }
 
-    fn split_by_domain(&self, context: &Context) -> Vec<DomainOffers> {
-        let (market, shape) = (context.market, self.group.shape);
-        let mut offers = market.selecting(&shape.node_selector, self.term);
-        self.preferred.into_iter().flatten().for_each(|requirement| market.narrow(&mut offers, requirement));
-        offers.intersect_with(&market.admitting(self.group, self.avoids_soft_taints));
-        for terms in &self.group.traits.volumes.topologies {
-            offers.intersect_with(&market.selecting(&[], terms));
-        }
-        self.clashes.iter().for_each(|daemon| offers.difference_with(&market.daemons[*daemon]));
+    /// With the same preferences, and each of the required node terms up to the present one.
+    pub fn with_each_term(&self, context: &Context<'a>) -> impl Iterator<Item = Self> {
+        let first = self.level - self.level % self.group.shape.required_terms.len().max(1);
+        (first..=self.level).map(|level| Self::new(context, self.group, level))
+    }
 
-        let mut domain_offers = vec![DomainOffers { domains: Vec::new(), offers }];
-        for role in &self.multi_node_roles {
-            let parts = context.domain_index.of_offers(role.rule);
-            let split = domain_offers.iter().flat_map(|subset| {
-                parts.iter().filter(|(_, part)| !part.is_disjoint(&subset.offers)).map(|(domain, part)| {
-                    DomainOffers {
-                        domains: [subset.domains.as_slice(), &[*domain]].concat(),
-                        offers: &subset.offers & part,
-                    }
-                })
-            });
-            domain_offers = split.collect();
-        }
-        let best = |subset: &DomainOffers| context.fitting(&subset.offers, &self.group.size).next();
-        let mut ranked: Vec<_> =
-            domain_offers.into_iter().filter_map(|subset| Some((best(&subset)?, subset))).collect();
-        ranked.sort_by_key(|(best, _)| *best);
-        ranked.into_iter().map(|(_, subset)| subset).collect()
+    /// Its roles in the rules that bring pods together on one node.
+    pub fn host_affinities(&self, context: &Context) -> impl Iterator<Item = &TopologyRole> {
+        self.host_roles.iter().filter(|role| context.demand.rules[role.rule].kind == Kind::Affinity)
     }
 
     /// Whether its pods must share a node with others, or others with them.
     pub fn shares_hosts(&self, context: &Context) -> bool {
-        self.host_roles.iter().any(|role| context.demand.rules[role.rule].kind == Kind::Affinity)
+        self.host_affinities(context).next().is_some()
     }
 
-    /// Whether the labels, taints and features of an existing node suit the group.
     pub fn suits(&self, node: &Node) -> bool {
-        let shape = self.group.shape;
-        let matches = |term: &NodeTerm| term.iter().all(|requirement| requirement.matches(&node.labels));
-        untolerated(&node.taints, &shape.tolerations, self.avoids_soft_taints).is_none()
-            && shape.selects(&node.labels)
-            && shape.node_features.missing_from(node.features).is_none()
-            && self.preferred.is_none_or(matches)
-            && self.group.traits.volumes.topologies.iter().all(|terms| terms.iter().any(matches))
+        self.selection.suits(self.group, node)
     }
+}
+
+/// The DaemonSets whose pod on a node would break an anti-affinity there, its own or the group's.
+fn clashing_daemons<'r>(context: &Context, roles: impl Iterator<Item = &'r TopologyRole>) -> Vec<usize> {
+    // A node that lacks a rule's key is outside the rule, and every new node has these.
+    let repels = |rule: &Rule| {
+        rule.kind == Kind::AntiAffinity && matches!(rule.key, label::HOSTNAME | label::ZONE | label::REGION)
+    };
+    let (daemons, mut clashes) = (&context.demand.daemons, Vec::new());
+    for role in roles.filter(|role| repels(&context.demand.rules[role.rule])) {
+        clashes.extend(daemons.counted_by(role.rule).iter().filter(|_| role.owns));
+        clashes.extend(daemons.owning(role.rule).iter().filter(|_| role.counts));
+    }
+    clashes.sort_unstable();
+    clashes.dedup();
+    clashes
 }

@@ -5,8 +5,13 @@ use std::{collections::BTreeMap, ptr, sync::Arc};
 use rustc_hash::FxHashMap;
 use tenon_api::{Resources, names::resource};
 
-use super::rule::{Kind, Rule, RuleId, RuleIndex, Rules};
-use crate::{Options, Pod, PodShape, PreferencePolicy, Snapshot, Stage, VolumeSlots, pod::NodeTerm};
+use super::{
+    rule::{Kind, Rule, RuleId, RuleIndex, Rules},
+    unmet::{self, Census},
+};
+use crate::{
+    DiskType, Options, Pod, PodShape, PreferencePolicy, Snapshot, Stage, VolumeSlots, pod::NodeTerm,
+};
 
 /// One number for each of the [`Axes`].
 pub(super) type Amounts = Vec<i64>;
@@ -25,10 +30,10 @@ pub(super) struct Group<'a> {
     pub traits: Traits<'a>,
 }
 
-/// What sets a group apart, besides its requests, node selection and tolerations.
+/// What sets a group apart, besides its requests, node selection, tolerations and priority.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Traits<'a> {
-    pub volumes: Volumes,
+    pub volumes: Volumes<'a>,
     pub required: Vec<RuleId>,
     /// In the order in which they are given up.
     pub preferences: Vec<Preference<'a>>,
@@ -36,9 +41,10 @@ pub(super) struct Traits<'a> {
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Volumes {
+pub(super) struct Volumes<'a> {
     pub topologies: Vec<Vec<NodeTerm>>,
     pub by_driver: BTreeMap<String, i64>,
+    pub disk_types: Vec<&'a DiskType>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,12 +54,30 @@ pub(super) enum Preference<'a> {
     AvoidSoftTaints,
     /// Break no rule of another pod of this plan, so that the scheduler can bind them in any order.
     RespectOthersRules,
+    /// Meet the required pod affinity by going to a node of a DaemonSet that it selects.
+    BesideDaemons,
+    /// Meet it through the pods that run now. Once this is given up, it is met as with `BesideDaemons`.
+    NearPresentPods,
+    /// In place of a preferred anti-affinity that the pod does not meet now: join no pod that does meet it.
+    SpareLonePods(RuleId),
 }
 
-/// The rules that a DaemonSet's pod takes part in.
-pub(super) struct Daemon {
-    pub repels: Vec<RuleId>,
-    pub counted_by: Vec<RuleId>,
+/// For each rule, the places among the snapshot's DaemonSets of those that take part in it.
+#[derive(Default)]
+pub(super) struct DaemonRoles {
+    owning: FxHashMap<RuleId, Vec<usize>>,
+    counted: FxHashMap<RuleId, Vec<usize>>,
+}
+
+impl DaemonRoles {
+    /// Of a DaemonSet's own rules, only its required anti-affinities are listed.
+    pub fn owning(&self, rule: RuleId) -> &[usize] {
+        self.owning.get(&rule).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn counted_by(&self, rule: RuleId) -> &[usize] {
+        self.counted.get(&rule).map_or(&[], Vec::as_slice)
+    }
 }
 
 pub(super) struct Demand<'a> {
@@ -66,8 +90,8 @@ pub(super) struct Demand<'a> {
     pub owned_rules: usize,
     /// The node, and the rule, of each required anti-affinity of a pod that has a node.
     pub repelling: Vec<(usize, RuleId)>,
-    /// In the order of the snapshot's DaemonSets.
-    pub daemons: Vec<Daemon>,
+    pub daemons: DaemonRoles,
+    pub census: Census<'a>,
 }
 
 impl<'a> Demand<'a> {
@@ -76,6 +100,7 @@ impl<'a> Demand<'a> {
         let mut rules = Rules::default();
         groups.iter_mut().for_each(|group| group.read_rules(&mut rules, options));
         let owned_rules = rules.all.len();
+        let (mut groups, census) = unmet::drop_unmet_preferences(snapshot, &rules.all, groups);
 
         let mut known = FxHashMap::default();
         let mut repelling = Vec::new();
@@ -85,16 +110,42 @@ impl<'a> Demand<'a> {
                 repelling.extend(ids.iter().map(|id| (at, *id)));
             }
         }
-        let repels: Vec<_> = snapshot.daemon_sets.iter().map(|set| rules.repelling(&set.shape)).collect();
+        let mut daemons = DaemonRoles::default();
+        for (at, set) in snapshot.daemon_sets.iter().enumerate() {
+            rules
+                .repelling(&set.shape)
+                .into_iter()
+                .for_each(|id| daemons.owning.entry(id).or_default().push(at));
+        }
 
         let index = RuleIndex::new(&rules.all, &snapshot.namespaces);
-        let daemons = snapshot.daemon_sets.iter().zip(repels);
-        let daemons = daemons.map(|(set, repels)| Daemon { repels, counted_by: index.counting(&set.shape) });
-        let daemons = daemons.collect();
+        for (at, set) in snapshot.daemon_sets.iter().enumerate() {
+            index
+                .counting(&set.shape)
+                .into_iter()
+                .for_each(|id| daemons.counted.entry(id).or_default().push(at));
+        }
+        let mut present = FxHashMap::default();
         for Group { shape, traits, .. } in &mut groups {
             traits.counted_by = index.counting(shape);
             if traits.counted_by.iter().any(|id| *id < owned_rules && !traits.required.contains(id)) {
                 traits.preferences.push(Preference::RespectOthersRules);
+            }
+            let selects_daemon =
+                |id: &RuleId| rules.all[*id].kind == Kind::Affinity && !daemons.counted_by(*id).is_empty();
+            if let Some(id) = traits.required.iter().copied().find(selects_daemon) {
+                // A zone that has such a pod meets the affinity on any of its nodes, which may be far cheaper.
+                let is_present = || {
+                    let mut pods =
+                        snapshot.nodes.iter().filter(|it| it.stage != Stage::Leaving).flat_map(|it| &it.pods);
+                    pods.any(|pod| rules.all[id].counts(&pod.shape, &snapshot.namespaces))
+                };
+                let is_near = !shape.needs_neighbour() && *present.entry(id).or_insert_with(is_present);
+                traits.preferences.push(if is_near {
+                    Preference::NearPresentPods
+                } else {
+                    Preference::BesideDaemons
+                });
             }
         }
         let mut groups = merge(groups);
@@ -105,7 +156,7 @@ impl<'a> Demand<'a> {
             group.size = axes.of(&group.shape.requests).map(|amount| amount.max(0)).chain(volumes).collect();
         }
         groups.sort_by(|a, b| b.size.cmp(&a.size));
-        Self { axes, groups, refused, rules: rules.all, owned_rules, repelling, daemons }
+        Self { axes, groups, refused, rules: rules.all, owned_rules, repelling, daemons, census }
     }
 }
 
@@ -113,7 +164,7 @@ fn by_shape(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<(&Arc<Pod>, String)>) {
     let (mut groups, mut refused) = (Vec::<Group>::new(), Vec::new());
     let mut known = FxHashMap::default();
     for pod in &snapshot.pending {
-        let resolved = match pod.shape.unsupported {
+        let resolved = match &pod.shape.unsupported {
             Some(unsupported) => Err(unsupported.to_string()),
             None => snapshot.storage.resolve(pod).map_err(|problem| problem.to_string()),
         };
@@ -126,7 +177,8 @@ fn by_shape(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<(&Arc<Pod>, String)>) {
         };
         resolved.attachments.sort();
         resolved.attachments.dedup();
-        let mut volumes = Volumes { topologies: resolved.topologies, by_driver: BTreeMap::new() };
+        let disk_types = snapshot.disk_types_of(&resolved);
+        let mut volumes = Volumes { topologies: resolved.topologies, by_driver: BTreeMap::new(), disk_types };
         resolved
             .attachments
             .into_iter()
@@ -146,9 +198,18 @@ fn merge(groups: Vec<Group<'_>>) -> Vec<Group<'_>> {
     let mut merged = Vec::<Group>::new();
     let mut known = FxHashMap::default();
     for group in groups {
-        let PodShape { requests, node_selector, required_terms, tolerations, node_features, .. } =
-            group.shape;
-        let key = (requests, node_selector, required_terms, tolerations, node_features, group.traits.clone());
+        let PodShape {
+            requests, node_selector, required_terms, tolerations, node_features, priority, ..
+        } = group.shape;
+        let key = (
+            requests,
+            node_selector,
+            required_terms,
+            tolerations,
+            node_features,
+            priority,
+            group.traits.clone(),
+        );
         let at = *known.entry(key).or_insert(merged.len());
         match merged.get_mut(at) {
             Some(first) => first.pods.extend(group.pods),
@@ -171,7 +232,7 @@ impl<'a> Group<'a> {
     fn read_rules(&mut self, rules: &mut Rules<'a>, options: &'a Options) {
         let (shape, Traits { required, preferences, .. }) = (self.shape, &mut self.traits);
         let respects = options.preference_policy == PreferencePolicy::Respect;
-        let near: Vec<_> = shape.affinities.iter().filter(|term| term.weight.is_none()).collect();
+        let near: Vec<_> = shape.required_affinities().collect();
         required.extend(near.iter().map(|term| rules.intern(Rule::affinity(Kind::Affinity, term, &near))));
         required.extend(rules.repelling(shape));
         required.extend(shape.host_ports.iter().map(|port| rules.intern(Rule::port(port))));

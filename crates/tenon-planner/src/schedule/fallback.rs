@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 use tenon_api::Requirement;
 
-use super::{context::Context, market::OfferSet};
+use super::{context::Context, offer_set::OfferSet};
 
 /// Bounds the size of a claim. It lists more only if `minValues` needs them.
 const MOST_SIZES: usize = 60;
@@ -46,7 +46,7 @@ impl Fallbacks {
         let mut sizes = Vec::new();
         let mut seen = FxHashSet::default();
         let others =
-            suitable.ones().filter(|at| market.has_room(*at, need) && market.available.contains(*at));
+            suitable.iter().filter(|at| market.has_room(*at, need) && market.available.contains(*at));
         for at in [chosen].into_iter().chain(others.filter(is_named)) {
             if !seen.insert(market.offers[at].listing) || !siblings(at).filter(is_named).all(is_valid) {
                 continue;
@@ -82,7 +82,7 @@ impl Fallbacks {
     ) -> Option<(&'a Requirement, usize)> {
         let template = context.market.template(chosen);
         template.min_values().next()?;
-        let suitable = suitable & &context.market.of_template[context.market.offers[chosen].template];
+        let suitable = suitable & &context.market.beside(chosen);
         let found = Self::up_to(1, context, &suitable, chosen, need);
         let mut counts = template.min_values().zip(found.counts());
         counts.find(|((_, least), count)| count < least).map(|((requirement, _), count)| (requirement, count))

@@ -1,21 +1,24 @@
-//! Everything that could be launched, as one list. A set of offers is a bitset over it.
+//! Everything that could be launched, as one list.
 
 use std::{cell::RefCell, cmp::Reverse, ops::Range, rc::Rc, sync::Arc};
 
 use fixedbitset::FixedBitSet;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::{
-    Effect, Requirement, Resources, Taint, Toleration,
+    Requirement, Resources, Toleration,
     names::{self, label, resource},
 };
 
 use super::{
-    demand::{Demand, Group, fits},
-    template::Template,
+    demand::{Demand, fits},
+    offer_set::OfferSet,
+    template::{Template, untolerated},
 };
 use crate::{InstanceType, Offering, Pool, Snapshot, pod::NodeTerm};
 
-pub(super) type OfferSet = FixedBitSet;
+/// What a free offer counts as, in USD an hour for each unit of its bulk. It is far below any real price, and
+/// makes the packer take no more free capacity than the pods need.
+const FREE_RATE: f64 = 1e-6;
 
 /// One way to launch a node: a template, a size, a zone and a capacity type.
 pub(super) struct Offer<'a> {
@@ -26,11 +29,13 @@ pub(super) struct Offer<'a> {
     pub listing: usize,
     /// A later tier is used only for what earlier ones cannot take: lower weights, then unknown prices.
     pub tier: (Reverse<i32>, bool),
-    /// The price. If it is unknown, a number that grows with the size.
+    /// The price. If it is unknown or zero, a number that grows with the size.
     pub cost: f64,
+    /// Its place among all offers, best first: by tier, then cost, then the least capacity.
+    pub rank: usize,
 }
 
-/// The value of one label for every offer.
+/// The value of one of the catalogs' labels for every offer.
 pub(super) struct Column<'a> {
     pub values: Vec<Option<&'a str>>,
     /// For each offer, an index into `values`.
@@ -39,13 +44,15 @@ pub(super) struct Column<'a> {
 
 pub(super) struct Market<'a> {
     pub templates: &'a [Template<'a>],
-    /// Best first: by tier, then cost.
+    /// By template, and within each by rank.
     pub offers: Vec<Offer<'a>>,
     /// Offers that can be bought now, and that hold their DaemonSets.
-    pub available: OfferSet,
-    pub of_template: Vec<OfferSet>,
+    pub available: FixedBitSet,
+    pub of_template: Vec<Range<usize>>,
     /// Where each of the snapshot's DaemonSets runs.
     pub daemons: Vec<OfferSet>,
+    /// The labels that can differ between the offers of one template.
+    catalog_keys: FxHashSet<&'a str>,
     listings: Vec<Range<usize>>,
     /// The offers, ordered by listing.
     by_listing: Vec<usize>,
@@ -56,71 +63,36 @@ pub(super) struct Market<'a> {
     matches: RefCell<FxHashMap<Requirement, OfferSet>>,
 }
 
-/// Why a pool launches nothing for a group's pods, whatever their size.
-pub(super) fn why_unusable(pool: &Pool, group: &Group) -> Option<String> {
-    let spec = &pool.object.spec;
-    let is_static = || spec.replicas.map(|_| "it has a fixed number of nodes".to_owned());
-    let taint = || untolerated(spec.template.spec.taints(), &group.shape.tolerations, false);
-    (pool.blocked.clone().or_else(is_static))
-        .or_else(|| Some(format!("does not tolerate the taint {}", taint()?)))
-        .or_else(|| lacking(pool, group))
-}
-
-/// What a group's pods need of a kubelet or a CSI driver, and the pool's nodes lack.
-fn lacking(pool: &Pool, group: &Group) -> Option<String> {
-    if let Some(features) = group.shape.node_features.missing_from(pool.node_features) {
-        return Some(format!(
-            "needs the feature {features}, which the pool's nodes are not known to declare"
-        ));
-    }
-    let driver =
-        group.traits.volumes.by_driver.keys().find(|driver| pool.missing_drivers.contains(*driver))?;
-    Some(format!("needs the CSI driver {driver}, which has not registered on the pool's nodes"))
-}
-
-pub(super) fn untolerated<'t>(taints: &'t [Taint], by: &[Toleration], soft_too: bool) -> Option<&'t Taint> {
-    taints
-        .iter()
-        .find(|taint| (soft_too || taint.effect != Effect::PreferNoSchedule) && !taint.is_tolerated_by(by))
-}
-
-/// The templates of the pools that some pending pod could use, in the order that breaks ties in price.
-pub(super) fn templates<'a>(snapshot: &'a Snapshot, demand: &Demand) -> Vec<Template<'a>> {
-    let usable = |pool: &Pool| demand.groups.iter().any(|g| why_unusable(pool, g).is_none());
-    let mut pools: Vec<_> = snapshot.pools.iter().enumerate().filter(|(_, pool)| usable(pool)).collect();
-    pools.sort_by_key(|(_, pool)| Reverse(pool.name()));
-    pools.into_iter().flat_map(|(index, pool)| Template::all(pool, index, demand)).collect()
-}
-
 impl<'a> Market<'a> {
     pub fn new(snapshot: &'a Snapshot, demand: &Demand, templates: &'a [Template<'a>]) -> Self {
-        let (mut listed, mut listings) = (Vec::new(), Vec::new());
+        let (mut listed, mut listings, mut of_template) = (Vec::new(), Vec::new(), Vec::new());
         for (at, template) in templates.iter().enumerate() {
+            let start = listed.len();
             list(at, template, &mut listed, &mut listings);
+            of_template.push(start..listed.len());
         }
-        let mut ranked: Vec<_> = listed.into_iter().enumerate().collect();
-        ranked.sort_by_cached_key(|(_, offer)| {
-            let regional = offer.offering.zone() == names::NO_ZONE;
-            (
-                offer.tier,
-                offer.cost.max(0.0).to_bits(),
-                regional,
-                offer.template,
-                Reverse(offer.size.capacity.cpu),
-            )
+        let mut ranked: Vec<_> = (0..listed.len()).collect();
+        ranked.sort_by_cached_key(|at| {
+            let Offer { tier, cost, offering, size, .. } = listed[*at];
+            (tier, cost.to_bits(), offering.zone() == names::NO_ZONE, size.bulk().max(0.0).to_bits())
         });
-        let mut by_listing = vec![0; ranked.len()];
-        let mut of_template = vec![OfferSet::with_capacity(ranked.len()); templates.len()];
-        for (at, (place, offer)) in ranked.iter().enumerate() {
-            by_listing[*place] = at;
-            of_template[offer.template].insert(at);
+        let mut next: Vec<_> = of_template.iter().map(|range| range.start).collect();
+        let mut by_listing = vec![0; listed.len()];
+        for (rank, at) in ranked.into_iter().enumerate() {
+            let offer = &mut listed[at];
+            (offer.rank, by_listing[at]) = (rank, next[offer.template]);
+            next[offer.template] += 1;
         }
+        of_template.iter().for_each(|range| listed[range.clone()].sort_unstable_by_key(|offer| offer.rank));
+        let mut seen = FxHashSet::default();
+        let catalogs = templates.iter().map(|it| &it.pool.catalog).filter(|it| seen.insert(Arc::as_ptr(it)));
         let mut market = Self {
             templates,
-            offers: ranked.into_iter().map(|(_, offer)| offer).collect(),
-            available: OfferSet::new(),
+            offers: listed,
+            available: FixedBitSet::new(),
             of_template,
             daemons: Vec::new(),
+            catalog_keys: catalogs.flat_map(|catalog| &catalog.label_keys).map(String::as_str).collect(),
             listings,
             by_listing,
             rooms: Vec::new(),
@@ -131,18 +103,13 @@ impl<'a> Market<'a> {
         market.measure(snapshot, demand);
         let nothing = vec![0; market.axes];
         market.available =
-            market.filter(|at, offer| offer.offering.available && market.has_room(at, &nothing));
+            market.flags(|at| market.offers[at].offering.available && market.has_room(at, &nothing));
         market
     }
 
     /// Works out where DaemonSets run, and the room that they leave.
     fn measure(&mut self, snapshot: &Snapshot, demand: &Demand) {
-        let mut daemons: Vec<_> = (snapshot.daemon_sets.iter().map(|set| &set.shape))
-            .map(|shape| {
-                let selected = self.selecting(&shape.node_selector, &shape.required_terms);
-                &selected & &self.tolerating(&shape.tolerations, false)
-            })
-            .collect();
+        let mut observed_on = FxHashMap::<&str, Vec<usize>>::default();
         let mut rooms = vec![0; self.offers.len() * self.axes];
         for listing in 0..self.listings.len() {
             let siblings = self.listing(listing);
@@ -150,22 +117,31 @@ impl<'a> Market<'a> {
             let mut allocatable = size.allocatable.clone();
             if let Some(observed) = self.templates[template].pool.observed.get(&size.name) {
                 correct(&mut allocatable, &observed.allocatable);
-                let sets = snapshot.daemon_sets.iter().zip(&mut daemons);
-                let seen = sets.filter(|(set, _)| observed.daemon_sets.contains(&set.id));
-                seen.for_each(|(_, runs)| runs.extend(siblings.iter().copied()));
+                observed
+                    .daemon_sets
+                    .iter()
+                    .for_each(|id| observed_on.entry(id).or_default().extend(siblings));
             }
             let room: Vec<_> =
                 demand.axes.of(&allocatable).chain(demand.axes.slots(&size.volume_slots)).collect();
             siblings.iter().for_each(|at| rooms[at * self.axes..][..self.axes].copy_from_slice(&room));
         }
-        for (set, runs) in snapshot.daemon_sets.iter().zip(&daemons) {
-            let size: Vec<_> = demand.axes.of(&set.shape.requests).collect();
-            for at in runs.ones() {
+        for set in &snapshot.daemon_sets {
+            let selected = self.selecting(&set.shape.node_selector, &set.shape.required_terms, |pool| {
+                tolerates(&set.shape.tolerations, pool)
+            });
+            let observed = observed_on.remove(set.id.as_str()).into_iter().flatten().collect();
+            let (runs, size) = (
+                OfferSet::union([&selected, &observed]),
+                Vec::from_iter(demand.axes.of(&set.shape.requests)),
+            );
+            for at in runs.iter() {
                 let room = rooms[at * self.axes..].iter_mut().zip(&size);
                 room.for_each(|(room, taken)| *room = room.saturating_sub(*taken));
             }
+            self.daemons.push(runs);
         }
-        (self.daemons, self.rooms) = (daemons, rooms);
+        self.rooms = rooms;
     }
 
     pub fn room(&self, offer: usize) -> &[i64] {
@@ -180,18 +156,27 @@ impl<'a> Market<'a> {
         &self.templates[self.offers[offer].template]
     }
 
+    /// All the offers of this offer's template.
+    pub fn beside(&self, offer: usize) -> OfferSet {
+        OfferSet::of_ranges([self.of_template[self.offers[offer].template].clone()])
+    }
+
+    /// The templates that have some of these offers.
+    pub fn templates_in(&self, offers: &OfferSet) -> impl Iterator<Item = usize> {
+        let first_from =
+            move |start| Some(self.offers[offers.within(start..self.offers.len()).next()?].template);
+        std::iter::successors(first_from(0), move |template| first_from(self.of_template[*template].end))
+    }
+
     pub fn listing(&self, listing: usize) -> &[usize] {
         &self.by_listing[self.listings[listing].clone()]
     }
 
-    pub fn none(&self) -> OfferSet {
-        OfferSet::with_capacity(self.offers.len())
-    }
-
-    pub fn filter(&self, keep: impl Fn(usize, &Offer) -> bool) -> OfferSet {
-        let mut set = self.none();
-        set.extend(self.offers.iter().enumerate().filter(|(at, offer)| keep(*at, offer)).map(|(at, _)| at));
-        set
+    /// One bit for each offer.
+    pub fn flags(&self, is_set: impl Fn(usize) -> bool) -> FixedBitSet {
+        let mut flags = FixedBitSet::with_capacity(self.offers.len());
+        flags.extend((0..self.offers.len()).filter(|at| is_set(*at)));
+        flags
     }
 
     pub fn column(&self, key: &str) -> Rc<Column<'a>> {
@@ -215,53 +200,76 @@ impl<'a> Market<'a> {
         Rc::clone(self.columns.borrow_mut().entry(key.to_owned()).or_insert(Rc::new(column)))
     }
 
-    /// Keeps the offers whose labels meet the requirement.
-    pub fn narrow(&self, offers: &mut OfferSet, requirement: &Requirement) {
-        let mut matches = self.matches.borrow_mut();
-        if let Some(known) = matches.get(requirement) {
-            return offers.intersect_with(known);
-        }
-        let column = self.column(&requirement.key);
-        let verdicts: Vec<_> = column.values.iter().map(|value| requirement.allows(*value)).collect();
-        let found = self.filter(|at, _| verdicts[column.of[at]]);
-        offers.intersect_with(&found);
-        matches.insert(requirement.clone(), found);
-    }
-
-    /// The offers that meet `all`, and one of `any` if there are any.
-    pub fn selecting(&self, all: &[Requirement], any: &[NodeTerm]) -> OfferSet {
-        let mut offers = self.none();
-        if any.is_empty() {
-            offers.insert_range(..);
-        }
-        any.iter().for_each(|term| offers.union_with(&self.selecting(term, &[])));
-        all.iter().for_each(|requirement| self.narrow(&mut offers, requirement));
-        offers
-    }
-
-    pub fn tolerating(&self, tolerations: &[Toleration], soft_too: bool) -> OfferSet {
-        self.of_pools(|pool| {
-            untolerated(pool.object.spec.template.spec.taints(), tolerations, soft_too).is_none()
-        })
-    }
-
-    /// The offers whose taints the group tolerates, and whose nodes lack nothing that it needs.
-    pub fn admitting(&self, group: &Group, soft_too: bool) -> OfferSet {
-        self.of_pools(|pool| {
-            untolerated(pool.object.spec.template.spec.taints(), &group.shape.tolerations, soft_too).is_none()
-                && lacking(pool, group).is_none()
-        })
-    }
-
-    fn of_pools(&self, keep: impl Fn(&Pool) -> bool) -> OfferSet {
-        let mut offers = self.none();
-        for (template, own) in self.templates.iter().zip(&self.of_template) {
-            if keep(template.pool) {
-                offers.union_with(own);
+    /// Those of the offers that have a label, split by its value.
+    pub fn by_value(&self, key: &str, offers: &OfferSet) -> Vec<(&'a str, OfferSet)> {
+        let column = self.catalog_keys.contains(key).then(|| self.column(key));
+        let mut parts = FxHashMap::<&str, Vec<usize>>::default();
+        for template in self.templates_in(offers) {
+            let own = self.templates[template].label(key);
+            for at in offers.within(self.of_template[template].clone()) {
+                let value = column.as_ref().map_or(own, |column| column.values[column.of[at]]);
+                value.into_iter().for_each(|value| parts.entry(value).or_default().push(at));
             }
         }
-        offers
+        let mut parts: Vec<_> =
+            parts.into_iter().map(|(value, offers)| (value, offers.into_iter().collect())).collect();
+        parts.sort_unstable_by_key(|(value, _)| *value);
+        parts
     }
+
+    /// Those of the offers whose labels meet the requirement.
+    pub fn narrow(&self, offers: &OfferSet, requirement: &Requirement) -> OfferSet {
+        if !self.catalog_keys.contains(requirement.key.as_str()) {
+            let meeting = self
+                .templates_in(offers)
+                .filter(|at| requirement.allows(self.templates[*at].label(&requirement.key)));
+            return offers & &OfferSet::of_ranges(meeting.map(|at| self.of_template[at].clone()));
+        }
+        let mut matches = self.matches.borrow_mut();
+        if !matches.contains_key(requirement) {
+            let column = self.column(&requirement.key);
+            let verdicts: Vec<_> = column.values.iter().map(|value| requirement.allows(*value)).collect();
+            matches.insert(
+                requirement.clone(),
+                (0..self.offers.len()).filter(|at| verdicts[column.of[*at]]).collect(),
+            );
+        }
+        offers & &matches[requirement]
+    }
+
+    /// Those of the offers that meet one of the terms, or all of them if there are no terms.
+    pub fn narrow_to_any(&self, offers: OfferSet, terms: &[NodeTerm]) -> OfferSet {
+        let meeting = |term: &NodeTerm| term.iter().fold(offers.clone(), |left, it| self.narrow(&left, it));
+        if terms.is_empty() {
+            offers
+        } else {
+            OfferSet::union(&terms.iter().map(meeting).collect::<Vec<_>>())
+        }
+    }
+
+    /// The offers that meet `all`, and one of `any` if there are any, of the pools that `is_allowed` accepts.
+    pub fn selecting(
+        &self,
+        all: &[Requirement],
+        any: &[NodeTerm],
+        is_allowed: impl Fn(&Pool) -> bool,
+    ) -> OfferSet {
+        // Most templates are ruled out by their own labels, without a look at their offers.
+        let is_own = |it: &&Requirement| !self.catalog_keys.contains(it.key.as_str());
+        let (own, sold): (Vec<_>, Vec<_>) = all.iter().partition(is_own);
+        let of_terms: Vec<Vec<_>> = any.iter().map(|term| term.iter().filter(is_own).collect()).collect();
+        let suits = |template: &Template| {
+            let meets = |term: &Vec<&Requirement>| term.iter().all(|it| it.allows(template.label(&it.key)));
+            meets(&own) && (any.is_empty() || of_terms.iter().any(meets)) && is_allowed(template.pool)
+        };
+        let suitable = self.templates.iter().zip(&self.of_template).filter(|(template, _)| suits(template));
+        let offers = OfferSet::of_ranges(suitable.map(|(_, range)| range.clone()));
+        self.narrow_to_any(sold.into_iter().fold(offers, |left, it| self.narrow(&left, it)), any)
+    }
+}
+
+pub(super) fn tolerates(tolerations: &[Toleration], pool: &Pool) -> bool {
+    untolerated(pool.object.spec.template.spec.taints(), tolerations, false).is_none()
 }
 
 /// Appends the offers whose labels meet the template's requirements and agree with its labels.
@@ -294,9 +302,13 @@ fn list<'a>(
                 && contested.iter().all(|(key, own)| sold(key).is_none_or(|sold| sold == *own))
             {
                 let price = offering.price.filter(|price| price.is_finite());
-                let bulk = size.capacity.cpu as f64 / 1e3 + size.capacity.memory as f64 / 8e9;
-                let (tier, cost) = ((weight, price.is_none()), price.unwrap_or(bulk));
-                offers.push(Offer { template: at, size, offering, listing: listings.len(), tier, cost });
+                let cost = match price {
+                    Some(price) if price > 0.0 => price,
+                    Some(_) => FREE_RATE * size.bulk().max(1.0),
+                    None => size.bulk().max(0.0),
+                };
+                let (listing, tier) = (listings.len(), (weight, price.is_none()));
+                offers.push(Offer { template: at, size, offering, listing, tier, cost, rank: 0 });
             }
         }
         listings.extend((offers.len() > start).then_some(start..offers.len()));

@@ -8,9 +8,9 @@ use super::{
     cluster::{Cluster, Scan},
     constraints::ActiveConstraints,
     context::Context,
-    demand::{Amounts, fits, plus},
+    demand::{Amounts, plus},
     fallback::Fallbacks,
-    market::OfferSet,
+    offer_set::OfferSet,
     topology::Topology,
 };
 use crate::{MinValuesPolicy, Pod};
@@ -44,6 +44,16 @@ pub(super) struct Placer<'a> {
     pub existing: BTreeMap<usize, Vec<&'a Arc<Pod>>>,
     /// No claim may fall back on these.
     pub offers_in_unplanned_domains: OfferSet,
+    /// How many searches share the work that one plan may do.
+    pub searches: u64,
+}
+
+impl Draft<'_> {
+    /// Whether it is known that no size can take `more`.
+    pub fn is_full(&self, more: &[i64]) -> bool {
+        let is_over = |((used, more), most): ((&i64, &i64), &i64)| used.saturating_add(*more) > *most;
+        self.ceiling.as_ref().is_some_and(|most| self.used.iter().zip(more).zip(most).any(is_over))
+    }
 }
 
 impl<'a> Queue<'a> {
@@ -79,6 +89,7 @@ impl<'a> Placer<'a> {
             budget: context.budget.clone(),
             drafts: Vec::new(),
             existing: BTreeMap::new(),
+            searches: 1,
         }
     }
 
@@ -94,11 +105,16 @@ impl<'a> Placer<'a> {
         if domain_offers.is_empty() {
             return false;
         }
+        let size = &queue.constraints.group.size;
+        if let Some(hosts) = self.cluster.neighbour_hosts(&queue.constraints) {
+            let first = self.host(0);
+            return hosts.into_iter().filter_map(|host| host.checked_sub(first)).any(|draft| {
+                !self.drafts[draft].is_full(size)
+                    && domain_offers.iter().any(|subset| self.put_on_draft(queue, draft, *subset, 1))
+            });
+        }
         for draft in queue.first_draft..self.drafts.len() {
-            let Draft { used, ceiling, .. } = &self.drafts[draft];
-            let is_full = ceiling
-                .as_ref()
-                .is_some_and(|most| !fits(&plus(used, &queue.constraints.group.size, 1), most));
+            let is_full = self.drafts[draft].is_full(size);
             if !is_full && domain_offers.iter().any(|subset| self.put_on_draft(queue, draft, *subset, 1)) {
                 return true;
             }
@@ -109,13 +125,21 @@ impl<'a> Placer<'a> {
         if self.cluster.host_room(&queue.constraints, self.host(self.drafts.len())) == 0 {
             return false;
         }
-        let size = &queue.constraints.group.size;
         let best = |subset: &usize| {
             Some((*subset, self.best(&queue.constraints.domain_offers[*subset].offers, size)?))
         };
         let Some((subset, offer)) = domain_offers.iter().find_map(best) else { return false };
         let draft = self.open(offer);
         self.put_on_draft(queue, draft, subset, 1)
+    }
+
+    /// Whether a draft holds one more of the queue's pods without a change of size.
+    pub fn has_spare_room(&self, draft: usize, queue: &Queue) -> bool {
+        let (draft, constraints) = (&self.drafts[draft], &queue.constraints);
+        let mut axes =
+            draft.used.iter().zip(&constraints.group.size).zip(self.context.market.room(draft.chosen));
+        axes.all(|((used, more), room)| used.saturating_add(*more) <= *room)
+            && constraints.domain_offers.iter().any(|subset| subset.offers.contains(draft.chosen))
     }
 
     pub fn has_node_for(&mut self, queue: &mut Queue<'a>) -> bool {
@@ -126,13 +150,13 @@ impl<'a> Placer<'a> {
     fn may_take_later(&self, queue: &Queue, draft: usize, tried: &[usize]) -> bool {
         let (constraints, host, draft) = (&queue.constraints, self.host(draft), &self.drafts[draft]);
         if self.cluster.host_room(constraints, host) == 0 {
-            return self.cluster.awaits_neighbour(constraints, host);
+            return false;
         }
         let need = plus(&draft.used, &constraints.group.size, 1);
         let mut untried =
             constraints.domain_offers.iter().enumerate().filter(|(subset, _)| !tried.contains(subset));
         untried.any(|(_, subset)| {
-            self.context.fitting(&(&subset.offers & &draft.suitable), &need).next().is_some()
+            self.context.fitting((&*subset.offers & &draft.suitable).iter(), &need).next().is_some()
         })
     }
 
@@ -147,10 +171,9 @@ impl<'a> Placer<'a> {
 
     /// Starts an empty draft. The budget must admit the offer.
     pub fn open(&mut self, offer: usize) -> usize {
-        let market = self.context.market;
         self.budget.charge(offer);
         self.drafts.push(Draft {
-            suitable: market.of_template[market.offers[offer].template].clone(),
+            suitable: self.context.market.beside(offer),
             chosen: offer,
             used: vec![0; self.context.demand.axes.len()],
             pods: Vec::new(),
@@ -162,7 +185,7 @@ impl<'a> Placer<'a> {
     /// Puts all `pods` on a draft, or none. The draft is narrowed to one `subset` of the group's
     /// `domain_offers`, and changes its offer if need be.
     pub fn put_on_draft(&mut self, queue: &mut Queue<'a>, at: usize, subset: usize, pods: u32) -> bool {
-        let (constraints, host, market) = (&queue.constraints, self.host(at), self.context.market);
+        let (constraints, host) = (&queue.constraints, self.host(at));
         let subset = &constraints.domain_offers[subset];
         let allowed = self
             .cluster
@@ -173,23 +196,28 @@ impl<'a> Placer<'a> {
             return false;
         }
         let (suitable, used) =
-            (&draft.suitable & &subset.offers, plus(&draft.used, &constraints.group.size, pods.into()));
-        let current = draft.chosen;
-        let chosen = if suitable.contains(current) && market.has_room(current, &used) {
-            Some(current).filter(|_| self.keeps_min_values(&suitable, current, &used))
-        } else {
-            self.replacement(current, &suitable, &used)
-        };
-        let Some(chosen) = chosen else {
-            self.drafts[at].ceiling = Some(self.ceiling(draft));
-            return false;
-        };
+            (&draft.suitable & &*subset.offers, plus(&draft.used, &constraints.group.size, pods.into()));
+        let Some(chosen) = self.offer_for(at, &suitable, &used) else { return false };
         self.cluster.record(constraints, &subset.domains, Some(host), pods);
         self.switch(at, chosen);
         let draft = &mut self.drafts[at];
         (draft.suitable, draft.used) = (suitable, used);
         draft.pods.extend(queue.take(pods));
         true
+    }
+
+    /// The offer that a draft would have, if it were narrowed to `suitable` and had to hold `used`.
+    pub fn offer_for(&mut self, at: usize, suitable: &OfferSet, used: &[i64]) -> Option<usize> {
+        let current = self.drafts[at].chosen;
+        let chosen = if suitable.contains(current) && self.context.market.has_room(current, used) {
+            Some(current).filter(|_| self.keeps_min_values(suitable, current, used))
+        } else {
+            self.replacement(current, suitable, used)
+        };
+        if chosen.is_none() {
+            self.drafts[at].ceiling = Some(self.ceiling(&self.drafts[at]));
+        }
+        chosen
     }
 
     /// Gives each draft from `first` on the best offer that has room for its pods, and refunds the empty
@@ -199,7 +227,7 @@ impl<'a> Placer<'a> {
             let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
             if pods.is_empty() {
                 self.budget.refund(*chosen);
-                self.drafts[at].suitable.clear();
+                self.drafts[at].suitable = OfferSet::default();
             } else if let Some(better) =
                 self.replacement(*chosen, suitable, used).filter(|best| best < chosen)
             {
@@ -221,7 +249,7 @@ impl<'a> Placer<'a> {
         let offers = &self.context.market.offers;
         let mut budget = self.budget.clone();
         budget.refund(current);
-        let fitting = self.context.fitting(suitable, need);
+        let fitting = self.context.fitting(suitable.iter(), need);
         fitting
             .take_while(move |at| offers[*at].tier <= offers[current].tier)
             .filter(move |at| budget.admits(*at))
@@ -244,15 +272,13 @@ impl<'a> Placer<'a> {
     }
 
     /// The best offer for a new node.
-    fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
-        let mut refused = Vec::new();
-        self.context.fitting(suitable, need).filter(|at| self.budget.admits(*at)).find(|at| {
-            let template = self.context.market.offers[*at].template;
-            !refused.contains(&template) && {
-                refused.push(template);
-                self.keeps_min_values(suitable, *at, need)
-            }
-        })
+    pub fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
+        self.context.best(
+            suitable,
+            need,
+            |at| self.budget.admits(at),
+            |at| self.keeps_min_values(suitable, at, need),
+        )
     }
 
     pub fn keeps_min_values(&self, suitable: &OfferSet, chosen: usize, need: &[i64]) -> bool {
@@ -263,9 +289,7 @@ impl<'a> Placer<'a> {
     }
 
     pub fn in_planned_domains(&self, offers: &OfferSet) -> OfferSet {
-        let mut offers = offers.clone();
-        offers.difference_with(&self.offers_in_unplanned_domains);
-        offers
+        offers - &self.offers_in_unplanned_domains
     }
 
     /// A draft's number among all hosts.

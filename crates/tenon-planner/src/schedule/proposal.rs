@@ -2,6 +2,8 @@
 //! nothing of limits, quota or spend, so when one runs out the remaining pods are packed again without the
 //! offers that it rules out.
 
+use std::{collections::BTreeMap, rc::Rc};
+
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
@@ -9,7 +11,8 @@ use super::{
     budget::PurchaseBudget,
     constraints::ActiveConstraints,
     demand::{Amounts, fits, plus},
-    market::OfferSet,
+    market::Market,
+    offer_set::OfferSet,
     placer::Placer,
 };
 use crate::{
@@ -31,11 +34,25 @@ const SEARCHES: u32 = 3;
 /// Beyond this many undominated offers, near duplicates are left out of the search.
 const MANY_OFFERS: usize = 384;
 
+/// Pods that can use more templates than this are packed apart from those that can use fewer. Otherwise one such
+/// pod would join every pool's pods into a single problem, whose cost grows with pools times pods.
+const MANY_TEMPLATES: usize = 16;
+
 /// Pods of one group that are to go on one `subset` of its `domain_offers`.
 pub(super) struct PodBatch<'q, 'a> {
     pub constraints: &'q ActiveConstraints<'a>,
     pub subset: usize,
     pub pods: u32,
+}
+
+impl PodBatch<'_, '_> {
+    fn offers(&self) -> &Rc<OfferSet> {
+        &self.constraints.domain_offers[self.subset].offers
+    }
+}
+
+pub(super) fn spans_many_templates(market: &Market, offers: &OfferSet) -> bool {
+    market.templates_in(offers).nth(MANY_TEMPLATES).is_some()
 }
 
 /// An offer to buy, and how many pods of each batch it is for.
@@ -45,40 +62,86 @@ pub(super) fn propose(placer: &Placer, batches: &[PodBatch]) -> Vec<Proposal> {
     let (market, options) = (placer.context.market, placer.context.options);
     let pods: u64 = batches.iter().map(|batch| u64::from(batch.pods)).sum();
     let base = BASE_WORK * LARGE_BATCH / pods.max(LARGE_BATCH);
-    let work = (base + WORK_PER_POD * pods) / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
+    let work = (base + WORK_PER_POD * pods)
+        / placer.searches
+        / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
     let mut left: Vec<_> = batches.iter().map(|batch| batch.pods).collect();
-    let mut budget = placer.budget.clone();
-    let mut proposals = Vec::new();
-    let mut start = 0;
-    for tier in market.offers.chunk_by(|a, b| a.tier == b.tier) {
-        let offers = start..start + tier.len();
-        start = offers.end;
-        for round in 0.. {
-            let Some(mut job) = Job::new(placer, batches, &left, offers.clone(), &budget) else { break };
-            let (before, mut was_cut) = (proposals.len(), false);
-            let mut accept = |load: &Load| {
-                let offer = job.offers[load.bin];
-                if !budget.admits(offer) {
-                    was_cut = true;
-                    return false;
+    let (mut budget, mut proposals) = (placer.budget.clone(), Vec::new());
+    for (members, offers) in independent_parts(market, batches) {
+        let own_pods: u64 = members.iter().map(|at| u64::from(batches[*at].pods)).sum();
+        let work = (u128::from(work) * u128::from(own_pods) / u128::from(pods.max(1))) as u64;
+        for tier in offers.chunk_by(|a, b| market.offers[*a].tier == market.offers[*b].tier) {
+            for round in 0.. {
+                let waiting = members.iter().copied().filter(|at| left[*at] > 0);
+                let Some(mut job) = Job::new(placer, batches, waiting, &left, tier, &budget) else { break };
+                let (before, mut was_cut) = (proposals.len(), false);
+                let mut accept = |load: &Load| {
+                    let offer = job.offers[load.bin];
+                    if !budget.admits(offer) {
+                        was_cut = true;
+                        return false;
+                    }
+                    budget.charge(offer);
+                    proposals.push((offer, share_out(load, &mut job.members, &mut left)));
+                    true
+                };
+                if round < SEARCHES {
+                    pack::pack(&job.problem, work >> (2 * round), options.seed)
+                        .iter()
+                        .for_each(|load| _ = accept(load));
+                } else {
+                    pack::pack_while(&job.problem, options.seed, accept);
                 }
-                budget.charge(offer);
-                proposals.push((offer, share_out(load, &mut job.members, &mut left)));
-                true
-            };
-            if round < SEARCHES {
-                pack::pack(&job.problem, work >> (2 * round), options.seed)
-                    .iter()
-                    .for_each(|load| _ = accept(load));
-            } else {
-                pack::pack_while(&job.problem, options.seed, accept);
-            }
-            if !was_cut || proposals.len() == before {
-                break;
+                if !was_cut || proposals.len() == before {
+                    break;
+                }
             }
         }
     }
     proposals
+}
+
+/// Splits the batches into parts that are packed apart: those that share no template, and so no node, and one for the
+/// pods that can use very many. Each comes with its offers, best first.
+fn independent_parts(market: &Market, batches: &[PodBatch]) -> Vec<(Vec<usize>, Vec<usize>)> {
+    // Union-find over the templates. One more element stands for the pods that can use many.
+    let many = market.templates.len();
+    let mut parents: Vec<_> = (0..=many).collect();
+    let root = |parents: &mut [usize], mut at: usize| {
+        while parents[at] != at {
+            parents[at] = parents[parents[at]];
+            at = parents[at];
+        }
+        at
+    };
+    let mut element_of = FxHashMap::default();
+    for batch in batches {
+        element_of.entry(Rc::as_ptr(batch.offers())).or_insert_with(|| {
+            let templates: Vec<_> = market.templates_in(batch.offers()).take(MANY_TEMPLATES + 1).collect();
+            let Some(&first) = templates.first().filter(|_| templates.len() <= MANY_TEMPLATES) else {
+                return many;
+            };
+            for other in templates {
+                let (first, other) = (root(&mut parents, first), root(&mut parents, other));
+                parents[first.max(other)] = first.min(other);
+            }
+            first
+        });
+    }
+    let mut parts = BTreeMap::<usize, Vec<usize>>::new();
+    for (at, batch) in batches.iter().enumerate() {
+        parts.entry(root(&mut parents, element_of[&Rc::as_ptr(batch.offers())])).or_default().push(at);
+    }
+    let with_offers = |members: Vec<usize>| {
+        let distinct = members
+            .iter()
+            .map(|at| batches[*at].offers())
+            .filter(|set| element_of.remove(&Rc::as_ptr(set)).is_some());
+        let mut offers: Vec<_> = OfferSet::union(distinct.map(|set| &**set)).iter().collect();
+        offers.sort_by_key(|at| market.offers[*at].rank);
+        (members, offers)
+    };
+    parts.into_values().map(with_offers).collect()
 }
 
 struct Job {
@@ -94,19 +157,18 @@ impl Job {
     fn new(
         placer: &Placer,
         batches: &[PodBatch],
+        waiting: impl Iterator<Item = usize>,
         left: &[u32],
-        tier: std::ops::Range<usize>,
+        tier: &[usize],
         budget: &PurchaseBudget,
     ) -> Option<Self> {
         let market = placer.context.market;
         let (mut sets, mut set_ids) = (Vec::<&OfferSet>::new(), FxHashMap::default());
         let (mut members, mut item_ids) = (Vec::<(usize, Vec<usize>)>::new(), FxHashMap::default());
         let mut total = vec![0; placer.context.demand.axes.len()];
-        for (at, PodBatch { constraints, subset, .. }) in
-            batches.iter().enumerate().filter(|(at, _)| left[*at] > 0)
-        {
-            let offers = &constraints.domain_offers[*subset].offers;
-            let set = *set_ids.entry(offers.as_slice()).or_insert_with(|| {
+        for at in waiting {
+            let (constraints, offers) = (batches[at].constraints, batches[at].offers());
+            let set = *set_ids.entry(Rc::as_ptr(offers)).or_insert_with(|| {
                 sets.push(offers);
                 sets.len() - 1
             });
@@ -119,8 +181,9 @@ impl Job {
             members[item].1.push(at);
             total = plus(&total, &constraints.group.size, left[at].into());
         }
+        sets.first()?;
         let candidates =
-            tier.filter(|at| !sets.is_empty() && market.available.contains(*at) && budget.admits(*at));
+            tier.iter().copied().filter(|at| market.available.contains(*at) && budget.admits(*at));
         let needs = members.iter().map(|(set, members)| (*set, &batches[members[0]].constraints.group.size));
         let cost = |offer: usize| market.offers[offer].cost;
         let kept = thin_out(undominated(placer, candidates, &sets, &total), cost, needs);
@@ -156,14 +219,15 @@ struct UsefulOffer {
     sets: FixedBitSet,
 }
 
-/// Drops each dominated offer: one for which a cheaper offer has as much room and suits the same pods.
+/// Drops each dominated offer: one for which another that costs no more has as much room and suits the same pods.
+/// A node ends up with the smallest offer of one price all the same, when it shrinks to fit its pods.
 fn undominated(
     placer: &Placer,
     offers: impl Iterator<Item = usize>,
     sets: &[&OfferSet],
     total: &[i64],
 ) -> Vec<UsefulOffer> {
-    let mut kept = Vec::<UsefulOffer>::new();
+    let (all, mut kept) = (&placer.context.market.offers, Vec::<UsefulOffer>::new());
     let (mut room, mut within) = (Amounts::new(), FixedBitSet::with_capacity(sets.len()));
     for offer in offers {
         room.clear();
@@ -175,6 +239,12 @@ fn undominated(
             || kept.iter().rev().any(|other| fits(&room, &other.room) && within.is_subset(&other.sets));
         let is_diverse = |set: usize| placer.keeps_min_values(sets[set], offer, &room);
         if !within.is_clear() && !is_dominated() && within.ones().any(is_diverse) {
+            let is_outgrown = |last: &mut UsefulOffer| {
+                (all[last.offer].cost, all[last.offer].template) == (all[offer].cost, all[offer].template)
+                    && fits(&last.room, &room)
+                    && last.sets.is_subset(&within)
+            };
+            while kept.pop_if(is_outgrown).is_some() {}
             kept.push(UsefulOffer { offer, room: room.clone(), sets: within.clone() });
         }
     }

@@ -1,5 +1,6 @@
 //! Why a pod has no place: for each pool, the constraint that ruled out its last size.
 
+use rustc_hash::FxHashMap;
 use tenon_api::{
     Requirement,
     names::{label, resource},
@@ -8,26 +9,120 @@ use tenon_api::{
 
 use super::{
     constraints::ActiveConstraints,
+    demand::Group,
     fallback::Fallbacks,
-    market::{OfferSet, why_unusable},
+    offer_set::OfferSet,
     placer::Placer,
     rule::{Kind, Rule, Subject},
+    template::{PoolLabels, missing_driver, untolerated},
 };
-use crate::ledger::Shortage;
-use crate::pod::NodeTerm;
+use crate::{ledger::Shortage, mismatch, pod::NodeTerm};
 
-pub(super) fn explain(placer: &Placer, constraints: &ActiveConstraints) -> String {
-    let pools = &placer.context.snapshot.pools;
-    if pools.is_empty() {
-        return "no node has room, and there is no NodePool".to_owned();
+/// Up to this many pools each get their reason. Of more, those that the pod could use are explained first.
+const MOST_POOLS: usize = 6;
+
+pub(super) struct Explainer<'p, 'a> {
+    placer: &'p Placer<'a>,
+    /// By the pool's place in the snapshot, each worked out when it is first needed. The error is why it has none.
+    offers: FxHashMap<usize, Result<OfferSet, String>>,
+}
+
+impl<'p, 'a> Explainer<'p, 'a> {
+    pub fn new(placer: &'p Placer<'a>) -> Self {
+        Self { placer, offers: FxHashMap::default() }
     }
-    let reasons = pools.iter().enumerate().map(|(at, pool)| {
-        let reason =
-            why_unusable(pool, constraints.group).or_else(|| rule_out(placer, constraints, at).err());
-        let reason = reason.as_deref().unwrap_or("no size meets all of the pod's constraints at once");
-        format!("NodePool {}: {reason}", pool.name())
-    });
-    reasons.collect::<Vec<_>>().join(". ")
+
+    pub fn explain(&mut self, constraints: &ActiveConstraints) -> String {
+        let pools = self.placer.context.pools;
+        if pools.is_empty() {
+            return "no node has room, and there is no NodePool".to_owned();
+        }
+        let (mut shown, mut rest): (Vec<_>, _) = ((0..pools.len()).collect(), None);
+        if pools.len() > MOST_POOLS {
+            let (usable, others): (Vec<_>, Vec<_>) =
+                shown.iter().partition(|at| is_meant_for(&pools[**at], constraints.group));
+            shown = if usable.is_empty() { others } else { usable.clone() };
+            shown.truncate(MOST_POOLS);
+            let why = if usable.len() > MOST_POOLS { "not listed" } else { "not meant for this pod" };
+            rest = Some(format!("{}: {why}", text::count(pools.len() - shown.len(), "other NodePool")));
+        }
+        let reasons = shown.into_iter().map(|at| {
+            let reason =
+                why_unusable(&pools[at], constraints.group).or_else(|| self.rule_out(constraints, at).err());
+            let reason = reason.as_deref().unwrap_or("no size meets all of the pod's constraints at once");
+            format!("NodePool {}: {reason}", pools[at].pool.name())
+        });
+        reasons.chain(rest).collect::<Vec<_>>().join(". ")
+    }
+
+    fn rule_out(&mut self, constraints: &ActiveConstraints, pool: usize) -> Result<(), String> {
+        let (context, market) = (self.placer.context, self.placer.context.market);
+        let offers = self.offers.entry(pool).or_insert_with(|| {
+            let templates =
+                market.templates.iter().zip(&market.of_template).filter(|(it, _)| it.pool_index == pool);
+            let (offers, pool) =
+                (OfferSet::of_ranges(templates.map(|(_, own)| own.clone())), context.pools[pool].pool);
+            Some(offers).filter(|offers| !offers.is_empty()).ok_or_else(|| {
+                mismatch::why_no_size(&pool.object, &pool.catalog).map_or_else(
+                    || "no size meets the pool's requirements".to_owned(),
+                    |problem| problem.to_string(),
+                )
+            })
+        });
+        sift(self.placer, constraints, Sieve(offers.clone()?))
+    }
+}
+
+/// Whether the pod's selectors and tolerations leave it this pool.
+fn is_meant_for(own: &PoolLabels, group: &Group) -> bool {
+    own.may_suit(group.shape)
+        && !own.pool.object.is_static()
+        && untolerated(own.pool.object.spec.template.spec.taints(), &group.shape.tolerations, false).is_none()
+}
+
+/// Why a pool launches nothing for a group's pods, whatever their size.
+fn why_unusable(own: &PoolLabels, group: &Group) -> Option<String> {
+    let (pool, shape) = (own.pool, group.shape);
+    let only_term = shape.required_terms.iter().filter(|_| shape.required_terms.len() == 1).flatten();
+    Some(if let Some(cause) = &pool.blocked {
+        cause.clone()
+    } else if pool.object.is_static() {
+        "it has a fixed number of nodes".to_owned()
+    } else if let Some(taint) =
+        untolerated(pool.object.spec.template.spec.taints(), &shape.tolerations, false)
+    {
+        format!("does not tolerate the taint {taint}")
+    } else if let Some(features) = shape.node_features.missing_from(pool.node_features) {
+        format!("needs the feature {features}, which the pool's nodes are not known to declare")
+    } else if let Some(driver) = missing_driver(pool, group) {
+        format!("needs the CSI driver {driver}, which has not registered on the pool's nodes")
+    } else if let Some(wanted) =
+        shape.node_selector.iter().chain(only_term).find(|wanted| own.rules_out(wanted))
+    {
+        unmet_requirement(wanted, own.values(&wanted.key))
+    } else if !own.may_suit(shape) {
+        unmet_terms(&shape.required_terms)
+    } else {
+        return None;
+    })
+}
+
+fn unmet_requirement(wanted: &Requirement, mut offered: Vec<&str>) -> String {
+    offered.sort_by(|a, b| text::natural_order(a, b));
+    match wanted.key.as_str() {
+        label::HOSTNAME | label::NODE_NAME => format!("needs {wanted}, which a new node cannot be"),
+        _ if offered.is_empty() => format!("needs {wanted}; the pool's nodes have no such label"),
+        _ => format!("needs {wanted}; the pool offers {}", text::list(offered, 5)),
+    }
+}
+
+fn unmet_terms(terms: &[NodeTerm]) -> String {
+    format!("needs {}; the pool offers none of these", spell(terms))
+}
+
+fn spell(terms: &[NodeTerm]) -> String {
+    let all = |term: &NodeTerm| term.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+    terms.iter().map(all).collect::<Vec<_>>().join(", or ")
 }
 
 /// The offers that are still in the running.
@@ -35,11 +130,11 @@ struct Sieve(OfferSet);
 
 impl Sieve {
     /// `why` is given the offers as they were before the last of them went.
-    fn keep(&mut self, kept: &OfferSet, why: impl FnOnce(&OfferSet) -> String) -> Result<(), String> {
-        if self.0.is_disjoint(kept) {
+    fn keep(&mut self, kept: OfferSet, why: impl FnOnce(&OfferSet) -> String) -> Result<(), String> {
+        if kept.is_empty() {
             return Err(why(&self.0));
         }
-        self.0.intersect_with(kept);
+        self.0 = kept;
         Ok(())
     }
 
@@ -48,46 +143,36 @@ impl Sieve {
         keep: impl Fn(usize) -> bool,
         why: impl FnOnce(&OfferSet) -> String,
     ) -> Result<(), String> {
-        let mut kept = OfferSet::with_capacity(self.0.len());
-        kept.extend(self.0.ones().filter(|at| keep(*at)));
-        self.keep(&kept, why)
+        self.keep(self.0.iter().filter(|at| keep(*at)).collect(), why)
     }
 }
 
-fn rule_out(placer: &Placer, constraints: &ActiveConstraints, pool: usize) -> Result<(), String> {
+fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> Result<(), String> {
     let (context, market, group) = (placer.context, placer.context.market, constraints.group);
-    let mut of_pool = market.none();
-    let templates = market.templates.iter().zip(&market.of_template);
-    templates
-        .filter(|(template, _)| template.pool_index == pool)
-        .for_each(|(_, own)| of_pool.union_with(own));
-    if of_pool.is_clear() {
-        return Err("no size meets the pool's requirements".to_owned());
-    }
-    let mut sieve = Sieve(of_pool);
     sift_labels(placer, constraints, &mut sieve)?;
-    for daemon in &constraints.clashes {
+    for daemon in &constraints.selection.clashes {
         let id = &context.snapshot.daemon_sets[*daemon].id;
         let why = |_: &_| format!("a host port or anti-affinity keeps it off the nodes of DaemonSet {id}");
         sieve.retain(|at| !market.daemons[*daemon].contains(at), why)?;
     }
     for (axis, need) in group.size.iter().enumerate() {
-        let most = |offers: &OfferSet| offers.ones().map(|at| market.room(at)[axis]).max().unwrap_or(0);
+        let most = |offers: &OfferSet| offers.iter().map(|at| market.room(at)[axis]).max().unwrap_or(0);
         sieve.retain(
             |at| market.room(at)[axis] >= *need,
             |offers| too_large(placer, axis, *need, most(offers)),
         )?;
     }
     let sizes = |offers: &OfferSet| {
-        let mut names: Vec<_> = offers.ones().map(|at| market.offers[at].size.name.as_str()).collect();
+        let mut names: Vec<_> = offers.iter().map(|at| market.offers[at].size.name.as_str()).collect();
         names.sort_unstable();
         names.dedup();
         text::list(names, 3)
     };
-    sieve.keep(&market.available, |offers| {
-        format!("no size that fits is available now ({})", sizes(offers))
-    })?;
-    let short = |offers: &OfferSet| match offers.ones().find_map(|at| placer.budget.shortage(at)) {
+    sieve.retain(
+        |at| market.available.contains(at),
+        |offers| format!("no size that fits is available now ({})", sizes(offers)),
+    )?;
+    let short = |offers: &OfferSet| match offers.iter().find_map(|at| placer.budget.shortage(at)) {
         Some(Shortage::Limit(name)) => format!("any size that fits would exceed the pool's limit on {name}"),
         Some(Shortage::Quota(name)) => {
             format!("no quota is left for any size that fits ({name} for the cheapest)")
@@ -97,7 +182,11 @@ fn rule_out(placer: &Placer, constraints: &ActiveConstraints, pool: usize) -> Re
     sieve.retain(|at| placer.budget.admits(at), short)?;
     sift_topology(placer, constraints, &mut sieve)?;
     let suitable = placer.in_planned_domains(&sieve.0);
-    match sieve.0.minimum().and_then(|best| Fallbacks::missed_minimum(context, &suitable, best, &group.size))
+    match sieve
+        .0
+        .iter()
+        .next()
+        .and_then(|best| Fallbacks::missed_minimum(context, &suitable, best, &group.size))
     {
         Some((Requirement { key, min_values, .. }, found)) => Err(format!(
             "minValues asks for {} values of {key}; the sizes that fit have {found}",
@@ -109,29 +198,26 @@ fn rule_out(placer: &Placer, constraints: &ActiveConstraints, pool: usize) -> Re
 
 fn sift_labels(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sieve) -> Result<(), String> {
     let (market, shape) = (placer.context.market, constraints.group.shape);
-    let spell = |terms: &[NodeTerm]| {
-        let all = |term: &NodeTerm| term.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-        terms.iter().map(all).collect::<Vec<_>>().join(", or ")
-    };
     let only_term = if let [term] = shape.required_terms.as_slice() { term.as_slice() } else { &[] };
     for requirement in shape.node_selector.iter().chain(only_term) {
-        sieve.keep(&market.selecting(std::slice::from_ref(requirement), &[]), |offers| {
-            let column = market.column(&requirement.key);
-            let mut values: Vec<_> = offers.ones().filter_map(|at| column.values[column.of[at]]).collect();
-            values.sort_unstable();
-            values.dedup();
-            values.sort_by(|a, b| text::natural_order(a, b));
-            match requirement.key.as_str() {
-                label::HOSTNAME => format!("needs {requirement}, which a new node cannot be"),
-                _ if values.is_empty() => format!("needs {requirement}; the pool's nodes have no such label"),
-                _ => format!("needs {requirement}; the pool offers {}", text::list(values, 5)),
-            }
+        sieve.keep(market.narrow(&sieve.0, requirement), |offers| {
+            let offered = market.by_value(&requirement.key, offers).into_iter().map(|(value, _)| value);
+            unmet_requirement(requirement, offered.collect())
         })?;
     }
-    let why = |_: &_| format!("needs {}; the pool offers none of these", spell(&shape.required_terms));
-    sieve.keep(&market.selecting(&[], &shape.required_terms), why)?;
-    for terms in &constraints.group.traits.volumes.topologies {
-        sieve.keep(&market.selecting(&[], terms), |_| format!("a volume needs {}", spell(terms)))?;
+    sieve.keep(market.narrow_to_any(sieve.0.clone(), &shape.required_terms), |_| {
+        unmet_terms(&shape.required_terms)
+    })?;
+    let volumes = &constraints.group.traits.volumes;
+    for terms in &volumes.topologies {
+        sieve.keep(market.narrow_to_any(sieve.0.clone(), terms), |_| {
+            format!("a volume needs {}", spell(terms))
+        })?;
+    }
+    for disk in &volumes.disk_types {
+        for (need, words) in &disk.needs {
+            sieve.keep(market.narrow(&sieve.0, need), |_| format!("its {} disk needs {words}", disk.name))?;
+        }
     }
     Ok(())
 }
@@ -139,13 +225,12 @@ fn sift_labels(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sie
 fn sift_topology(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sieve) -> Result<(), String> {
     let (context, topology) = (placer.context, &placer.cluster.topology);
     for role in &constraints.multi_node_roles {
-        let mut open = context.market.none();
-        let parts = context.domain_index.of_offers(role.rule);
-        parts
-            .iter()
-            .filter(|(at, _)| topology.room(role, *at) > 0)
-            .for_each(|(_, part)| open.union_with(part));
-        sieve.keep(&open, |_| blocked_by(&context.demand.rules[role.rule], role.owns))?;
+        let partition = context.domain_index.of_offers(role.rule);
+        let inside = partition.parts.iter().map(|(domain, part)| (Some(*domain), &sieve.0 & part));
+        let parts = inside.chain([(None, &sieve.0 - &partition.covered)]);
+        let open: Vec<_> =
+            parts.filter(|(at, _)| topology.room(role, *at) > 0).map(|(_, part)| part).collect();
+        sieve.keep(OfferSet::union(&open), |_| blocked_by(&context.demand.rules[role.rule], role.owns))?;
     }
     let new_host = Some(placer.host(placer.drafts.len()));
     match constraints.host_roles.iter().find(|role| topology.room(role, new_host) == 0) {
@@ -185,6 +270,7 @@ fn too_large(placer: &Placer, axis: usize, need: i64, most: i64) -> String {
     let (unit, suffix, noun) = match *name {
         resource::CPU => (1000, "", "CPU"),
         resource::MEMORY | resource::EPHEMERAL_STORAGE => (1_i128 << 30, " GiB", *name),
+        _ if name.starts_with(resource::HUGE_PAGES) => (1_i128 << 30, " GiB", *name),
         _ => (1, "", *name),
     };
     // The need rounds up and the offer down, so that they never read the same.

@@ -7,7 +7,7 @@ use tenon_api::{Labels, Operator, Requirement, Toleration, names::label};
 
 use crate::{
     PodShape,
-    pod::{AffinityTerm, HostPort, NodeTerm, Owner, Selector, Spread},
+    pod::{AffinityTerm, HostPort, IndexedSelector, NodeTerm, Owner, Selector, SelectorIndex, Spread},
 };
 
 pub(super) type RuleId = usize;
@@ -35,6 +35,13 @@ pub(super) struct Scope<'a> {
     pub all: Vec<Requirement>,
     pub any: &'a [NodeTerm],
     pub tolerations: Option<&'a [Toleration]>,
+}
+
+impl Scope<'_> {
+    /// Requirements that every node in the scope meets.
+    pub fn certain(&self) -> impl Iterator<Item = &Requirement> {
+        self.all.iter().chain(self.any.iter().filter(|_| self.any.len() == 1).flatten())
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -115,7 +122,7 @@ impl<'a> Rule<'a> {
         }
     }
 
-    fn counts(&self, shape: &PodShape, namespaces: &BTreeMap<String, Labels>) -> bool {
+    pub fn counts(&self, shape: &PodShape, namespaces: &BTreeMap<String, Labels>) -> bool {
         match &self.subject {
             Subject::Pods(sets) => sets.iter().all(|set| {
                 let chosen = |selector: &Selector| {
@@ -160,43 +167,40 @@ impl<'a> Rules<'a> {
 pub(super) struct RuleIndex<'r, 'a> {
     rules: &'r [Rule<'a>],
     namespaces: &'a BTreeMap<String, Labels>,
-    by_label: BTreeMap<&'a str, FxHashMap<&'a str, Vec<RuleId>>>,
-    by_owner: FxHashMap<&'a Owner, Vec<RuleId>>,
-    others: Vec<RuleId>,
+    by_label: SelectorIndex<'a>,
+    by_owner: FxHashMap<(&'a str, &'a Owner), Vec<RuleId>>,
+    by_port: FxHashMap<i32, Vec<RuleId>>,
 }
 
 impl<'r, 'a> RuleIndex<'r, 'a> {
     pub fn new(rules: &'r [Rule<'a>], namespaces: &'a BTreeMap<String, Labels>) -> Self {
-        let (by_label, by_owner, others) = Default::default();
-        let mut index = Self { rules, namespaces, by_label, by_owner, others };
+        let (mut selectors, mut by_owner, mut by_port) =
+            (Vec::new(), FxHashMap::<_, Vec<_>>::default(), FxHashMap::<_, Vec<_>>::default());
         for (id, rule) in rules.iter().enumerate() {
-            let listing = match &rule.subject {
-                Subject::Workload(_, owner) => {
-                    index.by_owner.entry(owner).or_default().push(id);
-                    continue;
+            match &rule.subject {
+                Subject::Workload(namespace, owner) => {
+                    by_owner.entry((*namespace, *owner)).or_default().push(id)
                 }
-                Subject::Pods(sets) => {
-                    let mut requirements = sets.iter().flat_map(|set| set.selector.0.iter().flatten());
-                    requirements.find(|requirement| requirement.operator == Operator::In)
-                }
-                Subject::Port(_) | Subject::Nothing => None,
-            };
-            let Some(listing) = listing else {
-                index.others.push(id);
-                continue;
-            };
-            let by_value = index.by_label.entry(&listing.key).or_default();
-            listing.values.iter().for_each(|value| by_value.entry(value).or_default().push(id));
+                Subject::Port(port) => by_port.entry(port.port).or_default().push(id),
+                // A pod must be in every set, so the first will do.
+                Subject::Pods(sets) => selectors.extend(sets.first().and_then(|set| {
+                    let is_by_name = set.namespace_selector.is_none_or(|selector| selector.0.is_none());
+                    let namespaces = is_by_name.then_some(set.namespaces);
+                    Some(IndexedSelector { id, namespaces, requirements: set.selector.0.as_ref()? })
+                })),
+                Subject::Nothing => {}
+            }
         }
-        index
+        Self { rules, namespaces, by_label: SelectorIndex::new(&selectors), by_owner, by_port }
     }
 
     /// The rules that count a pod of this shape, sorted.
     pub fn counting(&self, shape: &PodShape) -> Vec<RuleId> {
-        let labelled =
-            self.by_label.iter().filter_map(|(key, ids)| ids.get(shape.labels.get(*key)?.as_str()));
-        let owned = shape.owner.as_ref().and_then(|owner| self.by_owner.get(owner));
-        let candidates = labelled.chain(owned).flatten().chain(&self.others).copied();
+        let owned =
+            shape.owner.as_ref().and_then(|owner| self.by_owner.get(&(shape.namespace.as_str(), owner)));
+        let ports = shape.host_ports.iter().filter_map(|port| self.by_port.get(&port.port));
+        let candidates =
+            self.by_label.candidates(shape).into_iter().chain(ports.chain(owned).flatten().copied());
         let mut ids: Vec<_> =
             candidates.filter(|id| self.rules[*id].counts(shape, self.namespaces)).collect();
         ids.sort_unstable();

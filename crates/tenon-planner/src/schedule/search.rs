@@ -25,7 +25,28 @@ struct Step {
     pods: u32,
 }
 
-pub(super) fn place<'a>(placer: &mut Placer<'a>, queues: &mut [&mut Queue<'a>]) {
+pub(super) fn place<'a>(placer: &mut Placer<'a>, queues: Vec<&mut Queue<'a>>) {
+    // Pods that can use very many pools are packed apart from the others, so they first take the room that those leave.
+    let is_free = |queue: &&mut Queue| {
+        let constraints = &queue.constraints;
+        constraints.multi_node_roles.is_empty()
+            && constraints
+                .domain_offers
+                .iter()
+                .any(|it| proposal::spans_many_templates(placer.context.market, &it.offers))
+    };
+    let (mut free, mut bound): (Vec<_>, Vec<_>) = queues.into_iter().partition(is_free);
+    let first = placer.drafts.len();
+    pack(placer, &mut bound);
+    for queue in &mut free {
+        for draft in first..placer.drafts.len() {
+            while placer.has_spare_room(draft, queue) && placer.put_on_draft(queue, draft, 0, 1) {}
+        }
+    }
+    pack(placer, &mut free);
+}
+
+fn pack<'a>(placer: &mut Placer<'a>, queues: &mut [&mut Queue<'a>]) {
     let (steps, batches) = dry_run(placer, queues);
     let domain_offers: Vec<_> = batches.iter().map(|batch| batch.subset).collect();
     let proposals = proposal::propose(placer, &batches);

@@ -2,13 +2,16 @@
 
 use std::{cell::RefCell, rc::Rc, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::names::{self, label};
 
 use super::{
-    demand::Demand,
-    market::{Market, OfferSet, untolerated},
+    context::Context,
+    demand::Group,
+    market::{Market, tolerates},
+    offer_set::OfferSet,
     rule::{Kind, Rule, RuleId, RuleIndex, Scope},
+    template::{admits, untolerated},
 };
 use crate::{
     Node, Snapshot, Stage,
@@ -19,8 +22,11 @@ use crate::{
 /// value. `None` is a node that the rule does not cover.
 pub(super) type Domain = Option<usize>;
 
-/// All offers, split by their domain under one rule.
-pub(super) type Partition = Vec<(Domain, OfferSet)>;
+/// The offers that one rule covers, and those split by their domain.
+pub(super) struct Partition {
+    pub covered: OfferSet,
+    pub parts: Vec<(usize, OfferSet)>,
+}
 
 /// Which domain each node and offer is in. Rules with the same key and scope share the answers.
 pub(super) struct DomainIndex<'a> {
@@ -29,6 +35,8 @@ pub(super) struct DomainIndex<'a> {
     rules: &'a [Rule<'a>],
     /// For each rule, the first with its key and scope.
     layout: Vec<RuleId>,
+    /// The nodes that are leaving.
+    leaving: Vec<usize>,
     values: RefCell<FxHashMap<&'a str, usize>>,
     partitions: RefCell<FxHashMap<RuleId, Rc<Partition>>>,
 }
@@ -39,13 +47,20 @@ impl<'a> DomainIndex<'a> {
         let layout =
             rules.iter().enumerate().map(|(id, rule)| *first.entry((rule.key, rule.scope())).or_insert(id));
         let (values, partitions) = Default::default();
-        Self { snapshot, market, rules, layout: layout.collect(), values, partitions }
+        let leaving =
+            (0..snapshot.nodes.len()).filter(|at| snapshot.nodes[*at].stage == Stage::Leaving).collect();
+        Self { snapshot, market, rules, layout: layout.collect(), leaving, values, partitions }
     }
 
     fn number(&self, value: &'a str) -> usize {
         let mut values = self.values.borrow_mut();
         let next = values.len();
         *values.entry(value).or_insert(next)
+    }
+
+    /// The same for all rules that have the same domains.
+    pub fn layout(&self, rule: RuleId) -> RuleId {
+        self.layout[rule]
     }
 
     pub fn of_node(&self, rule: RuleId, at: usize) -> Domain {
@@ -60,26 +75,19 @@ impl<'a> DomainIndex<'a> {
     pub fn of_offers(&self, id: RuleId) -> Rc<Partition> {
         let (rule, market) = (&self.rules[id], self.market);
         let split = || {
-            let mut covered =
-                rule.scope().map_or_else(|| market.selecting(&[], &[]), |s| market.selecting(&s.all, s.any));
-            if let Some(tolerations) = rule.scope().and_then(|scope| scope.tolerations) {
-                covered.intersect_with(&market.tolerating(tolerations, false));
-            }
-            let column = market.column(rule.key);
-            let domains = column.values.iter().map(|value| value.map(|value| self.number(value)));
-            let mut parts: Partition = domains.chain([None]).map(|domain| (domain, market.none())).collect();
-            for (at, value) in column.of.iter().enumerate() {
-                let is_inside = covered.contains(at) && parts[*value].0.is_some();
-                parts[if is_inside { *value } else { column.values.len() }].1.insert(at);
-            }
-            parts.retain(|(_, offers)| !offers.is_clear());
-            Rc::new(parts)
+            let everywhere = Scope::default();
+            let Scope { all, any, tolerations } = rule.scope().unwrap_or(&everywhere);
+            let in_scope =
+                market.selecting(all, any, |pool| tolerations.is_none_or(|by| tolerates(by, pool)));
+            let parts = market.by_value(rule.key, &in_scope).into_iter();
+            let parts: Vec<_> = parts.map(|(value, offers)| (self.number(value), offers)).collect();
+            Rc::new(Partition { covered: OfferSet::union(parts.iter().map(|(_, offers)| offers)), parts })
         };
         Rc::clone(self.partitions.borrow_mut().entry(self.layout[id]).or_insert_with(split))
     }
 }
 
-fn covers(scope: &Scope, node: &Node) -> bool {
+pub(super) fn covers(scope: &Scope, node: &Node) -> bool {
     let matches = |term: &Vec<tenon_api::Requirement>| term.iter().all(|r| r.matches(&node.labels));
     matches(&scope.all)
         && (scope.any.is_empty() || scope.any.iter().any(matches))
@@ -104,7 +112,8 @@ pub(super) struct Topology<'a> {
 
 impl<'a> Topology<'a> {
     /// Counts the pods that have a node, for the rules that concern a pending pod.
-    pub fn new(snapshot: &'a Snapshot, demand: &'a Demand<'a>, domain_index: &DomainIndex) -> Self {
+    pub fn new(context: &Context<'a>) -> Self {
+        let (snapshot, demand, domain_index) = (context.snapshot, context.demand, &context.domain_index);
         let rules = demand.rules.as_slice();
         let mut tallies = vec![Tally::default(); rules.len()];
         let mut in_play = vec![false; rules.len()];
@@ -146,53 +155,57 @@ impl<'a> Topology<'a> {
         for id in (0..owned.len()).filter(|id| is_multi_node_spread(&rules[*id])) {
             let domains = match domain_index.layout[id] {
                 first if first < id => topology.tallies[first].domains.clone(),
-                _ => staying().filter_map(|(at, _)| domain_index.of_node(id, at)).collect(),
+                _ => {
+                    let hosts =
+                        context.hosts.candidates(rules[id].scope().into_iter().flat_map(Scope::certain));
+                    hosts.iter().filter_map(|at| domain_index.of_node(id, *at)).collect()
+                }
             };
             topology.add_domains(id, domains);
+        }
+        for group in &demand.groups {
+            for id in group.owned().filter(|id| is_multi_node_spread(&rules[*id])) {
+                topology.add_domains(id, reachable_domains(context, group, id));
+            }
         }
         topology
     }
 
-    /// Adds the domains of these offers to a spread. The pseudo-zone of regional placement counts only if
-    /// there is no real zone.
-    pub fn add_offered_domains(&mut self, id: RuleId, offers: &OfferSet, domain_index: &DomainIndex) {
-        let parts = domain_index.of_offers(id);
-        let reached = parts.iter().filter(|(_, part)| !part.is_disjoint(offers));
-        let mut domains: Vec<_> = reached.filter_map(|(domain, _)| *domain).collect();
-        if self.rules[id].key == label::ZONE && domains.len() > 1 {
-            domains.retain(|domain| *domain != domain_index.number(names::NO_ZONE));
-        }
-        self.add_domains(id, domains);
-    }
-
     /// Adds the domains of these offers to each required spread that lacks them, and returns whether any did.
     pub fn add_unplanned_domains(&mut self, offers: &OfferSet, domain_index: &DomainIndex) -> bool {
-        let mut added = self.unplanned_domains(domain_index);
-        added.retain(|(_, _, in_domain)| !in_domain.is_disjoint(offers));
-        added.iter().for_each(|(id, domain, _)| self.add_domains(*id, vec![*domain]));
-        !added.is_empty()
+        let mut has_added = false;
+        for (id, partition, place) in self.unplanned_domains(domain_index) {
+            let (domain, in_domain) = &partition.parts[place];
+            if !in_domain.is_disjoint(offers) {
+                self.add_domains(id, vec![*domain]);
+                has_added = true;
+            }
+        }
+        has_added
     }
 
     /// The offers in domains that a required spread is not measured over. A node there would add an empty domain,
     /// and so lower the minimum that the plan's skews were worked out from.
     pub fn offers_in_unplanned_domains(&self, domain_index: &DomainIndex) -> OfferSet {
-        let mut offers = domain_index.market.none();
-        self.unplanned_domains(domain_index)
-            .iter()
-            .for_each(|(_, _, in_domain)| offers.union_with(in_domain));
-        offers
+        let (mut unplanned, mut seen) = (self.unplanned_domains(domain_index), FxHashSet::default());
+        unplanned.retain(|(id, _, place)| seen.insert((domain_index.layout(*id), *place)));
+        OfferSet::union(unplanned.iter().map(|(_, partition, place)| &partition.parts[*place].1))
     }
 
-    /// Each required spread, with each domain that it is not measured over, and the offers in that domain.
-    fn unplanned_domains(&self, domain_index: &DomainIndex) -> Vec<(RuleId, usize, OfferSet)> {
+    /// Each required spread, with the place in its partition of each domain that it is not measured over.
+    fn unplanned_domains(&self, domain_index: &DomainIndex) -> Vec<(RuleId, Rc<Partition>, usize)> {
         let mut found = Vec::new();
         for (id, _) in
             self.rules.iter().enumerate().filter(|(_, rule)| rule.required && is_multi_node_spread(rule))
         {
-            for (domain, offers) in domain_index.of_offers(id).iter() {
-                let unplanned = domain.filter(|domain| !self.tallies[id].domains.contains(domain));
-                found.extend(unplanned.map(|domain| (id, domain, offers.clone())));
-            }
+            let partition = domain_index.of_offers(id);
+            let is_unplanned =
+                |place: &usize| self.tallies[id].domains.binary_search(&partition.parts[*place].0).is_err();
+            found.extend(
+                (0..partition.parts.len())
+                    .filter(is_unplanned)
+                    .map(|place| (id, Rc::clone(&partition), place)),
+            );
         }
         found
     }
@@ -225,6 +238,19 @@ impl<'a> Topology<'a> {
         self.tallies[id].counts.get(&domain).copied().unwrap_or_default()
     }
 
+    /// The hosts that have a pod which a rule per host counts, in order.
+    pub fn hosts_counted_by(&self, id: RuleId) -> Vec<usize> {
+        let counts = self.tallies[id].counts.iter().filter(|(_, count)| count.matching > 0);
+        let mut hosts: Vec<_> = counts.map(|(host, _)| *host).collect();
+        hosts.sort_unstable();
+        hosts
+    }
+
+    /// Whether the rule counts no pod anywhere.
+    pub fn is_unused(&self, id: RuleId) -> bool {
+        self.tallies[id].total == 0
+    }
+
     /// How many more pods with this role the domain takes.
     pub fn room(&self, role: &TopologyRole, domain: Domain) -> u32 {
         let (rule, tally) = (&self.rules[role.rule], &self.tallies[role.rule]);
@@ -251,6 +277,30 @@ impl<'a> Topology<'a> {
     }
 }
 
-pub(super) fn is_multi_node_spread(rule: &Rule) -> bool {
+/// The domains that a group's spread ranges over, beside those of the nodes that stay: where its pods could get a new
+/// node. A preferred spread of pods that are only moving keeps to the domains that they are in.
+fn reachable_domains(context: &Context, group: &Group, id: RuleId) -> Vec<usize> {
+    let (market, domain_index, rule) = (context.market, &context.domain_index, &context.demand.rules[id]);
+    if !rule.required && group.pods.iter().all(|pod| pod.node.is_some()) {
+        return domain_index.leaving.iter().filter_map(|at| domain_index.of_node(id, *at)).collect();
+    }
+    let is_reachable = |part: &OfferSet| {
+        let mut admitting =
+            market.templates_in(part).filter(|at| admits(market.templates[*at].pool, group, false));
+        admitting.any(|at| {
+            context.fitting(part.within(market.of_template[at].clone()), &group.size).next().is_some()
+        })
+    };
+    let partition = domain_index.of_offers(id);
+    let mut domains: Vec<_> =
+        partition.parts.iter().filter(|(_, part)| is_reachable(part)).map(|(domain, _)| *domain).collect();
+    // The pseudo-zone of regional placement counts only if there is no real zone.
+    if rule.key == label::ZONE && domains.len() > 1 {
+        domains.retain(|domain| *domain != domain_index.number(names::NO_ZONE));
+    }
+    domains
+}
+
+fn is_multi_node_spread(rule: &Rule) -> bool {
     rule.scope().is_some() && !rule.is_per_host()
 }

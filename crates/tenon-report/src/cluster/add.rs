@@ -1,11 +1,14 @@
 //! Adds one object to a [`Cluster`], and fills in what an API server would have set on a handwritten one.
 
 use k8s_openapi::api::{
-    apps::v1::{DaemonSet, Deployment},
-    core::v1::{Namespace, Node, NodeCondition, PersistentVolumeClaim, Pod},
+    apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
+    batch::v1::Job,
+    core::v1::{
+        Namespace, Node, NodeCondition, PersistentVolumeClaim, Pod, PodTemplateSpec, ReplicationController,
+    },
     storage::v1::StorageClass,
 };
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::Value;
 use tenon_api::{
     Condition, NodeClaim, NodeClaimSpec, NodeClassRef, NodePool, NodeSpec,
@@ -27,11 +30,13 @@ impl<C: OfflineCloud> Cluster<C> {
     pub(super) fn add(
         &mut self,
         kind: &Kind,
-        object: Value,
+        mut object: Value,
         unknown: &mut Vec<FieldError>,
     ) -> Result<(), FieldError> {
         if !kind.is_class() && kind.name != "NodePool" {
             check_quantities(&object)?;
+            // An older version that is read at all is read as the present one.
+            object["apiVersion"] = kind.api_version.as_str().into();
         }
         match kind.name.as_str() {
             "NodePool" => self.add_pool(parse(object, unknown)?),
@@ -42,6 +47,7 @@ impl<C: OfflineCloud> Cluster<C> {
                 if pod.metadata.uid.is_none() {
                     pod.metadata.uid = Some(key_of(&pod.metadata));
                     self.volumes.add_ephemeral_claims(&pod.metadata, &pod.name_any(), pod.spec.as_ref());
+                    self.workloads.add_pod(&pod);
                 }
                 self.apply(pod)
             }
@@ -72,23 +78,57 @@ impl<C: OfflineCloud> Cluster<C> {
                 self.apply(deployment.clone())?;
                 self.workloads.add_deployment(deployment)
             }
-            "StatefulSet" => self.workloads.add_stateful_set(parse(object, unknown)?),
-            "ReplicaSet" => self.workloads.add_replica_set(parse(object, unknown)?),
-            "Job" => self.workloads.add_job(parse(object, unknown)?),
-            "CronJob" => {
-                self.note("CronJobs are not in the plan, since their pods come and go.");
+            "StatefulSet" => {
+                let set: StatefulSet = parse(object, unknown)?;
+                self.set_template(kind, &set.metadata, Some(&set.spec.template))?;
+                self.workloads.add_stateful_set(set)
+            }
+            "ReplicaSet" => {
+                let set: ReplicaSet = parse(object, unknown)?;
+                self.set_template(kind, &set.metadata, set.spec.template.as_ref())?;
+                self.workloads.add_replica_set(set)
+            }
+            "ReplicationController" => {
+                let set: ReplicationController = parse(object, unknown)?;
+                self.set_template(
+                    kind,
+                    &set.metadata,
+                    set.spec.as_ref().and_then(|spec| spec.template.as_ref()),
+                )?;
+                self.workloads.add_replication_controller(set)
+            }
+            "Job" => {
+                let job: Job = parse(object, unknown)?;
+                self.set_template(kind, &job.metadata, job.spec.as_ref().map(|spec| &spec.template))?;
+                self.workloads.add_job(job)
+            }
+            "CronJob" => self.workloads.add_cron_job(parse(object, unknown)?),
+            "HorizontalPodAutoscaler" => self.workloads.autoscalers.add(parse(object, &mut Vec::new())?),
+            "PriorityClass" => {
+                self.index.add_priority_class(parse(object, unknown)?);
                 Ok(())
             }
             _ => match kind.role {
                 Role::Indexed(store) => store(&mut self.index, object, unknown),
                 Role::OwnClass | Role::OtherClass => self.add_class(kind, object, unknown),
-                Role::Workload => Err(FieldError::new("kind", "cannot be planned")),
+                Role::Unwatched => Err(FieldError::new("kind", "cannot be planned")),
             },
         }
     }
 
     fn apply<K: Indexed>(&mut self, object: K) -> Result<(), FieldError> {
         kinds::apply(&mut self.index, object)
+    }
+
+    fn set_template(
+        &mut self,
+        kind: &Kind,
+        metadata: &ObjectMeta,
+        template: Option<&PodTemplateSpec>,
+    ) -> Result<(), FieldError> {
+        let spec = template.and_then(|template| template.spec.as_ref());
+        let outcome = self.index.set_template(&kind.name, &key_of(metadata), spec);
+        outcome.map_err(|error| FieldError::new("spec.template", error.to_string()))
     }
 
     /// An invalid handwritten pool is an error. One from a cluster is kept and launches nothing, as in the controller.

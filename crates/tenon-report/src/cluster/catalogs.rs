@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use tenon_api::{NodeClassRef, text};
+use tenon_api::{Labels, NodeClassRef, names::label, text};
 use tenon_planner::Catalog;
 use tenon_state::SnapshotInputs;
 
@@ -35,6 +35,8 @@ pub(crate) struct Catalogs<'a, C: OfflineCloud> {
     /// The catalog of a file, and that file's name.
     file: Option<(Arc<Catalog>, String)>,
     region: Option<&'a str>,
+    /// The labels of each node.
+    nodes: Vec<&'a Labels>,
     built: RefCell<Vec<(C::CatalogSettings, Arc<Catalog>)>>,
     /// The classes that were asked for and are not in the input.
     absent_classes: RefCell<Vec<String>>,
@@ -44,13 +46,25 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
     pub fn new(
         source: &'a CatalogSource,
         classes: &'a BTreeMap<NodeClassRef, C::Class>,
-        region_of_nodes: Option<&'a str>,
+        nodes: Vec<&'a Labels>,
     ) -> anyhow::Result<Self> {
+        let region_of_nodes = nodes.iter().find_map(|labels| label::value(labels, label::REGION));
         let (file, region) = match source {
             CatalogSource::Builtin { region } => (None, region.as_deref().or(region_of_nodes)),
-            CatalogSource::File(path) => (Some((Arc::new(catalog_file::read(path)?), source.name())), None),
+            CatalogSource::File(path) => {
+                let mut catalog = catalog_file::read(path)?;
+                C::complete_catalog(&mut catalog);
+                (Some((Arc::new(catalog), source.name())), None)
+            }
         };
-        Ok(Self { classes, file, region, built: RefCell::default(), absent_classes: RefCell::default() })
+        Ok(Self {
+            classes,
+            file,
+            region,
+            nodes,
+            built: RefCell::default(),
+            absent_classes: RefCell::default(),
+        })
     }
 
     pub fn of_class(&self, reference: &NodeClassRef) -> Arc<Catalog> {
@@ -69,7 +83,7 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
         if let Some((_, catalog)) = built.iter().find(|(known, _)| *known == settings) {
             return Arc::clone(catalog);
         }
-        let catalog = Arc::new(C::builtin_catalog(&settings, self.region));
+        let catalog = Arc::new(C::builtin_catalog(&settings, self.region, &self.nodes));
         built.push((settings, Arc::clone(&catalog)));
         catalog
     }

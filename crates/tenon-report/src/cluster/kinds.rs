@@ -5,8 +5,11 @@ use std::any::TypeId;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::{
-        apps::v1::{ReplicaSet, StatefulSet},
+        apps::v1::ReplicaSet,
+        autoscaling::v2::HorizontalPodAutoscaler,
         batch::v1::{CronJob, Job},
+        core::v1::ReplicationController,
+        scheduling::v1::PriorityClass,
     },
 };
 use kube::Resource;
@@ -23,6 +26,8 @@ pub struct Kind {
     pub api_version: String,
     pub plural: String,
     pub(super) is_namespaced: bool,
+    /// Roles that were written for an earlier release do not allow listing it.
+    pub(super) may_be_forbidden: bool,
     pub(super) role: Role,
 }
 
@@ -32,8 +37,8 @@ pub(super) enum Role {
     Indexed(fn(&mut Index, Value, &mut Vec<FieldError>) -> Result<(), FieldError>),
     OwnClass,
     OtherClass,
-    /// It makes pods, and the controller does not watch it.
-    Workload,
+    /// It makes pods or shapes them, and the controller does not watch it.
+    Unwatched,
 }
 
 impl Kind {
@@ -43,17 +48,24 @@ impl Kind {
             api_version: K::api_version(&()).into_owned(),
             plural: K::plural(&()).into_owned(),
             is_namespaced: TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>(),
+            may_be_forbidden: false,
             role,
         }
     }
 
     fn of_class(class: &ClassApi, role: Role) -> Self {
         let [name, api_version, plural] = [class.kind, class.api_version, class.plural].map(str::to_owned);
-        Self { name, api_version, plural, is_namespaced: false, role }
+        Self { name, api_version, plural, is_namespaced: false, may_be_forbidden: false, role }
     }
 
     pub(super) fn is_class(&self) -> bool {
         matches!(self.role, Role::OwnClass | Role::OtherClass)
+    }
+
+    /// Whether the fields that Tenon reads are the same in every version of its group.
+    fn has_any_version(&self) -> bool {
+        matches!(self.role, Role::OtherClass)
+            || matches!(self.name.as_str(), "HorizontalPodAutoscaler" | "PriorityClass" | "RuntimeClass")
     }
 
     /// Whether an unknown field in a handwritten object is an error rather than a warning. In these kinds a
@@ -67,11 +79,14 @@ impl Kind {
 pub struct Kinds(Vec<Kind>);
 
 impl KindVisitor for Kinds {
-    fn visit<K: Indexed>(&mut self, _: Requirement) {
+    fn visit<K: Indexed>(&mut self, requirement: Requirement) {
         // A buffer has pods only once the controller has looked up its template, which the commands do not do.
         if K::kind(&()) != "CapacityBuffer" {
             let store = Role::Indexed(|index, object, unknown| apply::<K>(index, parse(object, unknown)?));
-            self.0.push(Kind::of::<K>(store));
+            self.0.push(Kind {
+                may_be_forbidden: requirement == Requirement::IfPermitted,
+                ..Kind::of::<K>(store)
+            });
         }
     }
 }
@@ -91,10 +106,12 @@ impl Kinds {
         let at = kinds.0.iter().position(|kind| kind.name == "NodeClaim").map_or(0, |claims| claims + 1);
         kinds.0.splice(at..at, classes);
         kinds.0.extend([
-            Kind::of::<StatefulSet>(Role::Workload),
-            Kind::of::<ReplicaSet>(Role::Workload),
-            Kind::of::<Job>(Role::Workload),
-            Kind::of::<CronJob>(Role::Workload),
+            Kind::of::<ReplicationController>(Role::Unwatched),
+            Kind::of::<HorizontalPodAutoscaler>(Role::Unwatched),
+            Kind::of::<PriorityClass>(Role::Unwatched),
+            Kind::of::<ReplicaSet>(Role::Unwatched),
+            Kind::of::<Job>(Role::Unwatched),
+            Kind::of::<CronJob>(Role::Unwatched),
         ]);
         kinds
     }
@@ -105,7 +122,7 @@ impl Kinds {
 
     /// The kinds that the controller watches.
     pub fn watched(&self) -> impl Iterator<Item = &Kind> {
-        self.all().filter(|kind| !matches!(kind.role, Role::Workload))
+        self.all().filter(|kind| !matches!(kind.role, Role::Unwatched))
     }
 
     /// `None` for a kind that no command reads, such as another project's kind of the same name.
@@ -133,8 +150,7 @@ impl Kinds {
         if name != kind.name {
             return Err(FieldError::new("kind", format!("must be spelt {}", kind.name)));
         }
-        let is_readable =
-            version == kind.api_version || (is_same_group && matches!(kind.role, Role::OtherClass));
+        let is_readable = version == kind.api_version || (is_same_group && kind.has_any_version());
         if !is_readable {
             return Err(FieldError::new("apiVersion", format!("must be {}", kind.api_version)));
         }

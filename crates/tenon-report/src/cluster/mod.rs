@@ -2,8 +2,12 @@
 //! plans from the same snapshot as the controller would.
 
 mod add;
+mod autoscalers;
 mod catalogs;
 mod kinds;
+mod manifests;
+mod patches;
+mod skipped;
 mod sources;
 mod validation;
 mod volumes;
@@ -19,15 +23,18 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, api::ObjectMeta};
 use serde_json::Value;
-use tenon_api::{NodeClaim, NodeClassRef, names::label, text};
+use tenon_api::{NodeClaim, NodeClassRef, text};
 use tenon_planner::{Pod, Snapshot};
 use tenon_state::{Assignments, Index};
 
 use crate::OfflineCloud;
+pub(crate) use autoscalers::Scale;
 pub use catalogs::CatalogSource;
 pub(crate) use catalogs::Catalogs;
 pub use kinds::{Kind, Kinds};
-pub use sources::{Reader, Warn, read_cluster, read_files};
+pub use manifests::read_files;
+pub use skipped::LeftOut;
+pub use sources::{Reader, Warn, read_cluster};
 
 pub struct Cluster<C: OfflineCloud> {
     pub index: Index,
@@ -37,6 +44,10 @@ pub struct Cluster<C: OfflineCloud> {
     pub(crate) control_plane_version: Option<String>,
     /// What was assumed or left out, as sentences.
     pub notes: Vec<String>,
+    /// Its only pool is not the user's.
+    pub(crate) has_assumed_pool: bool,
+    /// Objects of other kinds that hold a pod template.
+    unread_workloads: Vec<LeftOut>,
     workloads: workloads::Workloads,
     volumes: volumes::Volumes,
     /// A claim for each Node that has a pool's label. They are used only if the files have no NodeClaim.
@@ -62,6 +73,8 @@ impl<C: OfflineCloud> Default for Cluster<C> {
             class_objects,
             control_plane_version,
             notes,
+            has_assumed_pool: false,
+            unread_workloads: Vec::new(),
             workloads,
             volumes,
             inferred_claims,
@@ -77,6 +90,7 @@ impl<C: OfflineCloud> Cluster<C> {
             read_cluster(client, kind, reader, warn).await?;
         }
         cluster.inferred_claims.clear();
+        cluster.index.apply_templates();
         cluster.control_plane_version = client.apiserver_version().await.ok().map(|info| info.git_version);
         Ok(cluster)
     }
@@ -108,7 +122,9 @@ impl<C: OfflineCloud> Cluster<C> {
             self.add(kind, object, unknown)
         };
         let skipped = read_files(&Kinds::of::<C>(), paths, namespace, reader, warn)?;
-        self.notes.extend(skipped);
+        self.notes.extend(skipped.notes());
+        self.unread_workloads.extend(skipped.workloads);
+        self.index.apply_templates();
         self.apply_inferred_claims()?;
         Ok(applied)
     }
@@ -150,8 +166,8 @@ impl<C: OfflineCloud> Cluster<C> {
     /// Includes every pool and claim, another provisioner's too. Adds notes on where the sizes came from.
     pub fn snapshot(&mut self, source: &CatalogSource, now: Timestamp) -> anyhow::Result<Snapshot> {
         self.note_absent_daemon_sets();
-        let region = self.index.nodes().find_map(|node| node.label(label::REGION));
-        let catalogs = Catalogs::<C>::new(source, &self.classes, region)?;
+        let nodes = self.index.nodes().map(|node| &*node.labels).collect();
+        let catalogs = Catalogs::<C>::new(source, &self.classes, nodes)?;
         let snapshot = tenon_state::snapshot(&self.index, &catalogs, now);
         catalogs.into_notes().into_iter().for_each(|note| self.note(note));
         let unpriced = snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.price.is_none());
@@ -167,17 +183,16 @@ impl<C: OfflineCloud> Cluster<C> {
     pub(crate) fn snapshot_with_all_demand(
         &mut self,
         source: &CatalogSource,
+        scale: Scale,
         now: Timestamp,
     ) -> anyhow::Result<Snapshot> {
-        let mut demand = self.workloads.missing_pods(&self.index, &mut self.volumes);
+        self.workloads.admit_bare_pods(&mut self.index)?;
+        let mut demand = self.workloads.missing_pods(&self.index, &mut self.volumes, scale)?;
         if !demand.is_empty() {
-            self.note("Manifests lack what admission adds to pods, such as injected sidecars.");
+            self.note("Manifests lack what webhooks add to pods, such as injected sidecars.");
         }
-        let pinned = text::list(self.workloads.pinned(), 3);
-        if !pinned.is_empty() {
-            self.note(format!("Left out workloads that set nodeName, and so are never scheduled: {pinned}."));
-        }
-        self.notes.extend(self.volumes.apply_to(&mut self.index, C::guess_csi_driver)?);
+        let guessed = self.volumes.apply_to(&mut self.index, C::guess_storage_class)?;
+        self.workloads.notes().into_iter().chain(guessed).for_each(|note| self.note(note));
         let assigned = Assignments::of(&self.index, now).pods;
         let not_yet_tried =
             self.index.unbound_pods().filter(|pod| !pod.unschedulable && !assigned.contains(&pod.uid));
@@ -189,6 +204,15 @@ impl<C: OfflineCloud> Cluster<C> {
         let mut snapshot = self.snapshot(source, now)?;
         snapshot.pending.append(&mut demand);
         Ok(snapshot)
+    }
+
+    /// Everything that holds a pod template, and whose pods are in no plan.
+    pub(crate) fn left_out(&self) -> Vec<LeftOut> {
+        self.unread_workloads.iter().cloned().chain(self.workloads.left_out()).collect()
+    }
+
+    pub(crate) fn has_autoscalers(&self) -> bool {
+        self.workloads.are_autoscaled()
     }
 
     /// Bound pods count as pending if the input has no Nodes at all: the question then is what they would need.

@@ -6,6 +6,21 @@ use tenon_api::Quantity;
 
 use crate::input::{FieldError, PathStep};
 
+/// The fields that list amounts of resources. A RuntimeClass's `overhead` has its own under `podFixed`.
+const AMOUNTS: [&str; 11] = [
+    "requests",
+    "limits",
+    "overhead",
+    "capacity",
+    "allocatable",
+    "podFixed",
+    "min",
+    "max",
+    "default",
+    "defaultRequest",
+    "maxLimitRequestRatio",
+];
+
 /// A pod without containers is nearly always an indentation mistake, and would be planned at size zero.
 pub(super) fn require_containers(spec: Option<&PodSpec>, field: &str) -> Result<(), FieldError> {
     match spec {
@@ -22,7 +37,9 @@ pub(super) fn check_quantities(value: &Value) -> Result<(), FieldError> {
         }),
         Value::Object(fields) => fields.iter().try_for_each(|(key, field)| {
             let checked = match (key.as_str(), field) {
-                ("requests" | "limits" | "overhead" | "capacity" | "allocatable", Value::Object(amounts)) => {
+                (key, Value::Object(amounts))
+                    if AMOUNTS.contains(&key) && !amounts.contains_key("podFixed") =>
+                {
                     amounts.iter().try_for_each(|(name, amount)| {
                         check_quantity(amount).map_err(|f| f.under(name.as_str()))
                     })

@@ -8,6 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::{ResourceExt, api::ObjectMeta};
 use tenon_api::{QuantityError, text};
+use tenon_planner::storage_class_of;
 use tenon_state::Index;
 
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
@@ -31,7 +32,7 @@ pub struct ClaimTemplate {
 impl ClaimTemplate {
     pub fn of_stateful_set(claim: PersistentVolumeClaim) -> Self {
         let prefix = format!("{}-", claim.name_any());
-        Self { prefix, suffix: String::new(), class: claim.spec.and_then(|spec| spec.storage_class_name) }
+        Self { prefix, suffix: String::new(), class: storage_class_of(&claim).cloned() }
     }
 }
 
@@ -52,7 +53,7 @@ impl Volumes {
         let key = (claim.namespace().unwrap_or_default(), claim.name_any());
         let spec = claim.spec.clone().unwrap_or_default();
         if claim.metadata.uid.is_none() && spec.volume_name.is_none_or(|name| name.is_empty()) {
-            self.future.insert(key.clone(), spec.storage_class_name);
+            self.future.insert(key.clone(), storage_class_of(claim).cloned());
         } else {
             self.future.remove(&key);
         }
@@ -79,7 +80,7 @@ impl Volumes {
     pub fn apply_to(
         &mut self,
         index: &mut Index,
-        guess_driver: fn(&str) -> &'static str,
+        guess: fn(&str) -> StorageClass,
     ) -> Result<Option<String>, QuantityError> {
         let is_default =
             |class: &&StorageClass| class.annotations().get(DEFAULT_CLASS).is_some_and(|is| is == "true");
@@ -102,15 +103,20 @@ impl Volumes {
             })?;
         }
         for name in &used {
-            let guess =
-                || StorageClass { provisioner: guess_driver(name).to_owned(), ..StorageClass::default() };
-            let mut copy = self.classes.get(name).cloned().unwrap_or_else(guess);
+            let mut copy = self.classes.get(name).cloned().unwrap_or_else(|| guess(name));
             copy.metadata.name = Some(copy_name(name));
             copy.volume_binding_mode = Some("WaitForFirstConsumer".to_owned());
             index.apply(copy)?;
         }
         used.retain(|name| !self.classes.contains_key(name));
-        let guesses = text::list(used.iter().map(|name| format!("{name} ({})", guess_driver(name))), 5);
+        let described = |name: &String| {
+            let StorageClass { provisioner, parameters, .. } = guess(name);
+            format!(
+                "{name} ({})",
+                text::list([provisioner].into_iter().chain(parameters.unwrap_or_default().into_values()), 2)
+            )
+        };
+        let guesses = text::list(used.iter().map(described), 5);
         Ok((!used.is_empty())
             .then(|| format!("Assumed StorageClasses that are not in the input: {guesses}.")))
     }

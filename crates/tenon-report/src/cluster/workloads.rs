@@ -1,22 +1,26 @@
-//! The pods that Deployments, StatefulSets, ReplicaSets and Jobs will make.
+//! The pods that the built-in kinds of workload will make.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
+use anyhow::ensure;
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, ReplicaSet, StatefulSet},
-        batch::v1::Job,
-        core::v1::{self as core, PersistentVolumeClaim, PodTemplateSpec},
+        batch::v1::{CronJob, Job},
+        core::v1::{self as core, PersistentVolumeClaim, PodTemplateSpec, ReplicationController},
     },
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
+use tenon_api::text;
 use tenon_planner::{Pod, pod::Shapes};
 use tenon_state::{Index, key_of};
 
 use super::{
+    LeftOut,
+    autoscalers::{Autoscalers, Scale},
     validation::require_containers,
     volumes::{self, ClaimTemplate, Volumes},
 };
@@ -24,7 +28,9 @@ use crate::input::FieldError;
 
 /// Each replica becomes a pod in memory, so a mistyped count must fail before it is expanded.
 const MAX_REPLICAS: usize = 1_000_000;
+const CRON_JOB: &str = "CronJob";
 const DEPLOYMENT: &str = "Deployment";
+const JOB: &str = "Job";
 const REPLICA_SET: &str = "ReplicaSet";
 const STATEFUL_SET: &str = "StatefulSet";
 
@@ -32,18 +38,42 @@ const STATEFUL_SET: &str = "StatefulSet";
 pub struct Workloads {
     /// By `namespace/name` and kind.
     all: BTreeMap<(String, &'static str), Workload>,
+    /// The handwritten Pods that have no node, as JSON, which is a tenth of their size in memory.
+    bare_pods: BTreeMap<String, String>,
+    pub autoscalers: Autoscalers,
     replicas: usize,
     shapes: Shapes,
+    /// The classes that templates name and the input lacks.
+    unknown_classes: BTreeSet<String>,
 }
 
 struct Workload {
-    /// The template, converted once. It has the workload's name.
-    pod: Pod,
+    /// The template, with the workload's name. It is admitted only once every LimitRange and class has been read.
+    pod: Box<core::Pod>,
     replicas: usize,
     first_ordinal: usize,
     claims: Vec<ClaimTemplate>,
-    /// The `namespace/name` of the Deployment that a ReplicaSet belongs to.
-    deployment: Option<String>,
+    /// The `namespace/name` of the Deployment that a ReplicaSet belongs to, or of the CronJob that a Job does.
+    parent: Option<String>,
+    is_suspended: bool,
+}
+
+impl Workload {
+    /// Why its pods are never scheduled.
+    fn exclusion(&self) -> Option<&'static str> {
+        (self.is_suspended.then_some("it is suspended"))
+            .or(has_node(&self.pod).then_some("it sets nodeName, and so is never scheduled"))
+    }
+}
+
+fn has_node(pod: &core::Pod) -> bool {
+    pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).is_some_and(|name| !name.is_empty())
+}
+
+/// The `namespace/name` of an object's owner of this kind.
+fn parent(metadata: &ObjectMeta, kind: &str) -> Option<String> {
+    let owner = metadata.owner_references.iter().flatten().find(|owner| owner.kind == kind)?;
+    Some(format!("{}/{}", metadata.namespace.as_deref()?, owner.name))
 }
 
 impl Workloads {
@@ -57,9 +87,15 @@ impl Workloads {
         let spec = set.spec;
         let replicas = count(spec.replicas, "spec.replicas")?;
         let workload = self.add(REPLICA_SET, &set.metadata, spec.template.unwrap_or_default(), replicas)?;
-        let owner = set.metadata.owner_references.iter().flatten().find(|owner| owner.kind == DEPLOYMENT);
-        workload.deployment = owner.map(|owner| format!("{}/{}", workload.pod.shape.namespace, owner.name));
+        workload.parent = parent(&set.metadata, DEPLOYMENT);
         Ok(())
+    }
+
+    pub fn add_replication_controller(&mut self, set: ReplicationController) -> Result<(), FieldError> {
+        let spec = set.spec.unwrap_or_default();
+        let replicas = count(spec.replicas, "spec.replicas")?;
+        self.add("ReplicationController", &set.metadata, spec.template.unwrap_or_default(), replicas)
+            .map(drop)
     }
 
     pub fn add_stateful_set(&mut self, set: StatefulSet) -> Result<(), FieldError> {
@@ -73,7 +109,28 @@ impl Workloads {
         Ok(())
     }
 
+    /// It counts as one run of its Job.
+    pub fn add_cron_job(&mut self, cron_job: CronJob) -> Result<(), FieldError> {
+        let job = Job { metadata: cron_job.metadata, spec: cron_job.spec.job_template.spec, status: None };
+        let workload =
+            self.add_run(CRON_JOB, job).map_err(|error| error.under("jobTemplate").under("spec"))?;
+        workload.is_suspended |= cron_job.spec.suspend == Some(true);
+        Ok(())
+    }
+
     pub fn add_job(&mut self, job: Job) -> Result<(), FieldError> {
+        self.add_run(JOB, job).map(drop)
+    }
+
+    pub fn add_pod(&mut self, pod: &core::Pod) {
+        let has_node = has_node(pod);
+        match (!has_node).then(|| serde_json::to_string(pod).ok()).flatten() {
+            Some(json) => self.bare_pods.insert(key_of(&pod.metadata), json),
+            None => self.bare_pods.remove(&key_of(&pod.metadata)),
+        };
+    }
+
+    fn add_run(&mut self, kind: &'static str, job: Job) -> Result<&mut Workload, FieldError> {
         let (spec, status) = (job.spec.unwrap_or_default(), job.status.unwrap_or_default());
         let mut ends = status.conditions.iter().flatten().filter(|condition| condition.status == "True");
         let has_ended = ends.any(|condition| {
@@ -81,14 +138,17 @@ impl Workloads {
         });
         let succeeded = count(status.succeeded.or(Some(0)), "status.succeeded")?;
         let left = match spec.completions {
-            _ if has_ended || spec.suspend == Some(true) => 0,
+            _ if has_ended => 0,
             Some(completions) => count(Some(completions), "spec.completions")?.saturating_sub(succeeded),
             // A work queue starts no more pods once one has succeeded.
             None if succeeded > 0 => 0,
             None => usize::MAX,
         };
         let replicas = count(spec.parallelism, "spec.parallelism")?.min(left);
-        self.add("Job", &job.metadata, spec.template, replicas).map(drop)
+        let workload = self.add(kind, &job.metadata, spec.template, replicas)?;
+        workload.parent = parent(&job.metadata, CRON_JOB);
+        workload.is_suspended = spec.suspend == Some(true);
+        Ok(workload)
     }
 
     fn add(
@@ -99,10 +159,10 @@ impl Workloads {
         replicas: usize,
     ) -> Result<&mut Workload, FieldError> {
         require_containers(template.spec.as_ref(), "spec.template.spec")?;
-        let key = (key_of(metadata), kind);
+        let (key, is_job) = ((key_of(metadata), kind), matches!(kind, JOB | CRON_JOB));
         self.replicas = self.replicas - self.all.get(&key).map_or(0, |replaced| replaced.replicas) + replicas;
         if self.replicas > MAX_REPLICAS {
-            let field = if kind == "Job" { "spec.parallelism" } else { "spec.replicas" };
+            let field = if is_job { "spec.parallelism" } else { "spec.replicas" };
             return Err(FieldError::new(
                 field,
                 format!("{replicas} takes the input past the limit of 1,000,000 replicas"),
@@ -110,11 +170,15 @@ impl Workloads {
         }
 
         let name = metadata.name.clone().unwrap_or_default();
-        let owner_kind = if kind == DEPLOYMENT { REPLICA_SET } else { kind };
+        let owner_kind = match kind {
+            DEPLOYMENT => REPLICA_SET,
+            CRON_JOB => JOB,
+            other => other,
+        };
         let owner = OwnerReference { kind: owner_kind.to_owned(), name: name.clone(), ..Default::default() };
         let mut pod =
             core::Pod { metadata: template.metadata.unwrap_or_default(), spec: template.spec, status: None };
-        if kind == "Job" {
+        if is_job {
             let labels = pod.metadata.labels.get_or_insert_default();
             labels.extend(
                 ["job-name", "batch.kubernetes.io/job-name"].map(|key| (key.to_owned(), name.clone())),
@@ -128,33 +192,85 @@ impl Workloads {
         let volumes = pod.spec.iter_mut().flat_map(|spec| &mut spec.volumes);
         volumes.for_each(|volumes| volumes.retain(|volume| volume.ephemeral.is_none()));
 
-        let pod =
-            self.shapes.pod(&pod).map_err(|error| FieldError::new("spec.template", error.to_string()))?;
-        let workload = Workload { pod, replicas, first_ordinal: 0, claims, deployment: None };
+        let workload = Workload {
+            pod: Box::new(pod),
+            replicas,
+            first_ordinal: 0,
+            claims,
+            parent: None,
+            is_suspended: false,
+        };
         Ok(self.all.entry(key).insert_entry(workload).into_mut())
     }
 
+    fn admit(
+        shapes: &mut Shapes,
+        unknown_classes: &mut BTreeSet<String>,
+        index: &Index,
+        pod: core::Pod,
+    ) -> anyhow::Result<Pod> {
+        unknown_classes.extend(pod.spec.iter().flat_map(|spec| index.admission().unknown_classes(spec)));
+        Ok(shapes.admitted_pod(pod, index.admission())?)
+    }
+
+    /// Gives the index's handwritten pods what admission would.
+    pub fn admit_bare_pods(&mut self, index: &mut Index) -> anyhow::Result<()> {
+        for json in std::mem::take(&mut self.bare_pods).into_values() {
+            let pod = Self::admit(
+                &mut self.shapes,
+                &mut self.unknown_classes,
+                index,
+                serde_json::from_str(&json)?,
+            )?;
+            index.put_pod(pod);
+        }
+        Ok(())
+    }
+
     /// The replicas that have no pod in the index. Their claims are added to `volumes`.
-    pub fn missing_pods(&self, index: &Index, volumes: &mut Volumes) -> Vec<Arc<Pod>> {
+    pub fn missing_pods(
+        &mut self,
+        index: &Index,
+        volumes: &mut Volumes,
+        scale: Scale,
+    ) -> anyhow::Result<Vec<Arc<Pod>>> {
         let present = self.present(index);
+        let runs =
+            self.all.iter().filter(|((_, kind), job)| *kind == JOB && job.replicas > 0 && !job.is_suspended);
+        let running_cron_jobs: BTreeSet<_> = runs.filter_map(|(_, job)| job.parent.as_ref()).collect();
         let mut pods = Vec::new();
-        for ((id, kind), workload) in &self.all {
-            // A ReplicaSet's replicas are counted under its Deployment. A pod that sets nodeName is not scheduled.
-            let has_deployment =
-                workload.deployment.clone().is_some_and(|id| self.all.contains_key(&(id, DEPLOYMENT)));
-            if has_deployment || workload.pod.node.is_some() {
-                continue;
-            }
+        for ((id, kind), workload) in self.all.iter().filter(|(_, workload)| workload.exclusion().is_none()) {
+            let is_counted_elsewhere = match *kind {
+                REPLICA_SET => {
+                    workload.parent.clone().is_some_and(|id| self.all.contains_key(&(id, DEPLOYMENT)))
+                }
+                CRON_JOB => running_cron_jobs.contains(id),
+                _ => false,
+            };
+            let replicas = self.autoscalers.replicas(id, kind, workload.replicas, scale);
             let skipped = if *kind == STATEFUL_SET {
                 0
             } else {
                 present.get(&(id.clone(), *kind)).copied().unwrap_or(0)
             };
-            for ordinal in (skipped..workload.replicas).map(|offset| workload.first_ordinal + offset) {
+            if is_counted_elsewhere || skipped >= replicas {
+                continue;
+            }
+            ensure!(
+                pods.len() + replicas - skipped <= MAX_REPLICAS,
+                "{kind} {id}: with the replicas of HorizontalPodAutoscalers, the input is past the limit of 1,000,000 replicas"
+            );
+            let template = Self::admit(
+                &mut self.shapes,
+                &mut self.unknown_classes,
+                index,
+                core::Pod::clone(&workload.pod),
+            )?;
+            for ordinal in (skipped..replicas).map(|offset| workload.first_ordinal + offset) {
                 if *kind == STATEFUL_SET && index.pod(&format!("{id}-{ordinal}")).is_some() {
                     continue;
                 }
-                let mut pod = workload.pod.clone();
+                let mut pod = template.clone();
                 pod.name = format!("{}-{ordinal}", pod.name);
                 pod.uid = format!("{kind}/{id}/{ordinal}");
                 for claim in &workload.claims {
@@ -163,12 +279,50 @@ impl Workloads {
                 pods.push(Arc::new(pod));
             }
         }
-        pods
+        Ok(pods)
     }
 
-    /// The workloads whose template sets `nodeName`.
-    pub fn pinned(&self) -> impl Iterator<Item = &String> {
-        self.all.iter().filter(|(_, workload)| workload.pod.node.is_some()).map(|((id, _), _)| id)
+    pub fn left_out(&self) -> impl Iterator<Item = LeftOut> {
+        self.all.iter().filter_map(|((id, kind), workload)| {
+            Some(LeftOut { kind: (*kind).to_owned(), name: id.clone(), reason: workload.exclusion()? })
+        })
+    }
+
+    fn has(&self, (id, kind): &(String, String)) -> bool {
+        self.all
+            .range((id.clone(), "")..)
+            .take_while(|((other, _), _)| other == id)
+            .any(|((_, own), _)| own == kind)
+    }
+
+    pub fn are_autoscaled(&self) -> bool {
+        self.autoscalers.0.keys().any(|target| self.has(target))
+    }
+
+    /// Sentences on what the pods so far were assumed to be.
+    pub fn notes(&self) -> Vec<String> {
+        let cron_jobs =
+            self.all.iter().filter(|((_, kind), it)| *kind == CRON_JOB && it.exclusion().is_none());
+        let idle = self.autoscalers.0.iter().filter(|(target, _)| !self.has(target));
+        let lists = [
+            (
+                "Each CronJob counts as one run, and all run at once",
+                text::list(cron_jobs.map(|((id, _), _)| id), 5),
+            ),
+            (
+                "HorizontalPodAutoscalers whose workload is not in the plan",
+                text::list(idle.map(|(_, it)| &it.autoscaler), 5),
+            ),
+            (
+                "Pods name classes that are not in the input, and are planned without them",
+                text::list(&self.unknown_classes, 5),
+            ),
+        ];
+        lists
+            .into_iter()
+            .filter(|(_, names)| !names.is_empty())
+            .map(|(what, names)| format!("{what}: {names}."))
+            .collect()
     }
 
     /// How many live pods each owner has. A ReplicaSet's pods also count for its Deployment.
@@ -178,7 +332,7 @@ impl Workloads {
             let Some(owner) = &pod.shape.owner else { continue };
             let id = format!("{}/{}", pod.shape.namespace, owner.name);
             if owner.kind == REPLICA_SET {
-                let stated = self.all.get(&(id.clone(), REPLICA_SET)).and_then(|set| set.deployment.clone());
+                let stated = self.all.get(&(id.clone(), REPLICA_SET)).and_then(|set| set.parent.clone());
                 let deployment = stated.unwrap_or_else(|| match pod.workload() {
                     // Without the pod-template-hash label, assume that the name's last part is the hash.
                     own if own == id => id.rsplit_once('-').map_or(own, |(stem, _)| stem.to_owned()),

@@ -51,7 +51,7 @@ struct Offer {
 
 pub fn read(path: &Path) -> anyhow::Result<Catalog> {
     let mut catalog = None;
-    super::read_file(path, &mut |value, origin| {
+    super::read_file(path, &mut Default::default(), &mut |value, origin| {
         if catalog.is_some() {
             bail!("{}: a catalog is one document", origin.locate(&[]));
         }

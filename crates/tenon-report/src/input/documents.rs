@@ -1,6 +1,6 @@
 //! Splits text into objects. It reads YAML documents, streams of JSON values, and Lists.
 
-use std::fmt;
+use std::{cell::Cell, fmt, rc::Rc};
 
 use anyhow::anyhow;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -16,13 +16,31 @@ pub struct Document<'a> {
     pub first_line: usize,
 }
 
-pub fn read(file: &str, text: &str, sink: &mut Sink) -> anyhow::Result<()> {
+/// What YAML aliases may still add to the whole input. Only what a document expands to beyond its own length counts.
+/// So a dump of any size passes, but small documents whose aliases expand exponentially ("billion laughs") do not,
+/// however many there are.
+#[derive(Clone, Copy)]
+pub struct AliasAllowance {
+    values: usize,
+    bytes: usize,
+}
+
+impl Default for AliasAllowance {
+    fn default() -> Self {
+        Self { values: 1_000_000, bytes: 64 << 20 }
+    }
+}
+
+pub fn read(file: &str, text: &str, allowance: &mut AliasAllowance, sink: &mut Sink) -> anyhow::Result<()> {
     for document in split(text) {
         if is_json(document.text) {
             read_json(file, &document, sink)?;
         } else if document.text.lines().any(has_content) {
             let mut reader = Reader::new(file, &document, sink);
-            let options = yaml_options(document.text.len());
+            let (length, used) = (document.text.len(), Rc::new(Cell::new((0, 0))));
+            let report = Rc::clone(&used);
+            let options = yaml_options(length, *allowance)
+                .with_budget_report(move |it| report.set((it.nodes, it.total_scalar_bytes)));
             let parsed =
                 serde_saphyr::with_deserializer_from_str_with_options(document.text, options, |yaml| {
                     Root(&mut reader).deserialize(yaml)
@@ -34,12 +52,15 @@ pub fn read(file: &str, text: &str, sink: &mut Sink) -> anyhow::Result<()> {
                     syntax_cause("YAML", &error.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
                 )
             }))?;
+            let (values, bytes) = used.get();
+            allowance.values = allowance.values.saturating_sub(values.saturating_sub(length));
+            allowance.bytes = allowance.bytes.saturating_sub(bytes.saturating_sub(length));
         }
     }
     Ok(())
 }
 
-/// Splits at `---` and `...` as kubectl does, which keeps anchors and limits within one document.
+/// Splits at `---` and `...` as kubectl does, which keeps anchors within one document.
 fn split(text: &str) -> Vec<Document<'_>> {
     let mut documents = Vec::new();
     let (mut start, mut first_line, mut offset) = (0, 1, 0);
@@ -93,11 +114,9 @@ fn read_json(file: &str, stream: &Document, sink: &mut Sink) -> anyhow::Result<(
     Ok(())
 }
 
-/// The limits grow with the text, so a dump of any size passes, but a small file whose aliases expand
-/// exponentially ("billion laughs") does not.
-fn yaml_options(length: usize) -> serde_saphyr::Options {
+fn yaml_options(length: usize, allowance: AliasAllowance) -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
-    let nodes = length.saturating_add(1_000_000);
+    let nodes = length.saturating_add(allowance.values);
     budget.max_depth = MAX_DEPTH;
     budget.max_nodes = nodes;
     budget.max_events = nodes.saturating_mul(2);
@@ -105,7 +124,7 @@ fn yaml_options(length: usize) -> serde_saphyr::Options {
     budget.max_anchors = nodes;
     budget.max_recorded_anchor_events = 100_000;
     budget.max_merge_keys = nodes;
-    budget.max_total_scalar_bytes = length.saturating_add(64 << 20);
+    budget.max_total_scalar_bytes = length.saturating_add(allowance.bytes);
     budget.enforce_alias_anchor_ratio = false;
     let mut options = serde_saphyr::Options::default();
     options.budget = Some(budget);
@@ -122,7 +141,8 @@ fn syntax_cause(language: &str, message: &str) -> String {
             format!("nested deeper than the limit of {MAX_DEPTH} levels")
         }
         cause if cause.starts_with("YAML document too large") => {
-            "its anchors and aliases expand past the limit; write some of them out".to_owned()
+            "the anchors and aliases expand past the limit for the whole input; write some of them out"
+                .to_owned()
         }
         cause => format!("invalid {language}: {cause}"),
     }
@@ -217,6 +237,22 @@ impl<'de> Visitor<'de> for Root<'_, '_, '_> {
         self.0.emit(&[], text.into(), &Map::new())
     }
 
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {
+        self.0.emit(&[], value.into(), &Map::new())
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<(), E> {
+        self.0.emit(&[], number.into(), &Map::new())
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<(), E> {
+        self.0.emit(&[], number.into(), &Map::new())
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<(), E> {
+        self.0.emit(&[], number.into(), &Map::new())
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<(), A::Error> {
         Items { reader: self.0, path: &[], list: &Map::new() }.visit_seq(items).map(drop)
     }
@@ -267,6 +303,14 @@ impl<'de> Visitor<'de> for Items<'_, '_, '_> {
 
     fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
         Ok(Vec::new())
+    }
+
+    /// Another tool's settings may have a field of that name.
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<Self::Value, A::Error> {
+        if self.list.contains_key("kind") {
+            return Err(de::Error::invalid_type(de::Unexpected::Map, &self));
+        }
+        IgnoredAny.visit_map(fields).map(|_| vec![(0, Map::new().into())])
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {

@@ -57,7 +57,9 @@ fn add(path: &Path, files: &mut Vec<PathBuf>, seen: &mut BTreeSet<PathBuf>) -> a
     for entry in entries {
         let is_hidden = entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         let has_extension = |known| entry.extension().is_some_and(|own| own.eq_ignore_ascii_case(known));
-        let is_wanted = entry.is_dir() || ["yaml", "yml", "json"].into_iter().any(has_extension);
+        let is_wanted = entry.is_dir()
+            || super::kustomize::is_kustomization_file(&entry)
+            || ["yaml", "yml", "json"].into_iter().any(has_extension);
         if is_wanted && !is_hidden && is_new(&entry, seen) {
             add(&entry, files, seen)?;
         }

@@ -4,6 +4,7 @@ pub mod catalog_file;
 mod documents;
 mod field;
 mod files;
+pub(crate) mod kustomize;
 mod locate;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 use serde_json::Value;
 
-use documents::Document;
+use documents::{AliasAllowance, Document};
 pub use field::{FieldError, PathStep, normalize, parse};
 pub use files::display_name;
 
@@ -38,11 +39,12 @@ pub type Sink<'a> = dyn FnMut(Value, &Origin) -> anyhow::Result<()> + 'a;
 
 /// Reads files, folders and `-`. The items of a List come one by one, so a large dump is never in memory as one tree.
 pub fn read(paths: &[PathBuf], sink: &mut Sink) -> anyhow::Result<()> {
-    files::expand(paths)?.iter().try_for_each(|path| read_file(path, sink))
+    let mut allowance = AliasAllowance::default();
+    files::expand(paths)?.iter().try_for_each(|path| read_file(path, &mut allowance, sink))
 }
 
-fn read_file(path: &Path, sink: &mut Sink) -> anyhow::Result<()> {
+fn read_file(path: &Path, allowance: &mut AliasAllowance, sink: &mut Sink) -> anyhow::Result<()> {
     let file = files::display_name(path);
     let text = files::text(path).map_err(|error| anyhow!("{file}{error}"))?;
-    documents::read(&file, &text, sink)
+    documents::read(&file, &text, allowance, sink)
 }

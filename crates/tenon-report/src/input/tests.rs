@@ -6,7 +6,7 @@ use super::{FieldError, documents, files};
 fn objects(bytes: &[u8]) -> Result<Vec<Value>, String> {
     let text = files::decode(bytes, 0).map_err(|error| format!("f{error}"))?;
     let mut found = Vec::new();
-    let read = documents::read("f", &text, &mut |object, _| {
+    let read = documents::read("f", &text, &mut Default::default(), &mut |object, _| {
         found.push(object);
         Ok(())
     });
@@ -86,6 +86,14 @@ fn input_past_a_limit_is_refused() {
     let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(10));
     let bomb = "a0: &a0 x\n".to_owned() + &(1..12).map(level).collect::<String>();
     assert!(error(&bomb).contains("aliases expand past the limit"), "{}", error(&bomb));
+
+    let small = "---\na0: &a0 x\n".to_owned() + &(1..5).map(level).collect::<String>();
+    assert_eq!(objects(small.repeat(10).as_bytes()).map(|all| all.len()), Ok(10));
+    assert!(error(&small.repeat(100)).contains("aliases expand past the limit"));
+    let long = format!("---\na: &a {}\nb: [{}]\n", "x".repeat(10_000), "*a,".repeat(1000));
+    assert!(
+        objects(long.as_bytes()).is_ok() && error(&long.repeat(8)).contains("aliases expand past the limit")
+    );
 }
 
 #[test]
@@ -94,7 +102,7 @@ fn a_field_is_found_in_its_document_and_item() {
     let json = "{\"kind\": \"A\"}\n{\"items\": [\n{\"kind\": \"B\"},\n{\"kind\": \"C\", \"spec\": {\"list\": [1,\n2]}}]}";
     for (text, expected) in [(yaml, ["f:1", "f:5", "f:11"]), (json, ["f:1", "f:3", "f:5"])] {
         let mut places = Vec::new();
-        documents::read("f", text, &mut |_, origin| {
+        documents::read("f", text, &mut Default::default(), &mut |_, origin| {
             places.push(origin.locate(&FieldError::new("spec.list[1]", "").field));
             Ok(())
         })

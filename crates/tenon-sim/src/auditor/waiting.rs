@@ -23,6 +23,8 @@ use crate::{
     },
 };
 
+/// The hostname of a node that could be bought.
+const NEW_HOST: &str = "new";
 /// The longest wait beside a Ready node that has room.
 const BESIDE_ROOM: Duration = Duration::from_secs(30);
 /// The wait for a node that must be bought is at most this, and [`LAUNCHES`] launches.
@@ -163,7 +165,8 @@ impl Auditor {
         let is_open =
             |host: &&Host| host.node.is_ready && host.node.label("karpenter.sh/initialized").is_some();
         let runnable = waiting.into_iter().filter_map(|pod| {
-            let filter = Filter::new(pod, &hosts, &self.objects);
+            let mut filter = Filter::new(pod, &hosts, &self.objects);
+            filter.expect_daemons_on(NEW_HOST, &self.objects);
             let takes = |host: &&Host| host.has_room(pod, &[]) && filter.admits(&host.node, RESERVED);
             match hosts.values().filter(is_open).find(takes) {
                 Some(host) => Some((pod.clone(), Some((host.node.name.clone(), host.pods.len())))),
@@ -201,7 +204,7 @@ impl Auditor {
             let room = json!({"cpu": format!("{}m", size.vcpus * 1000 - 700), "memory": format!("{}Mi", size.memory_mib / 2), "pods": "9"});
             let status = json!({"allocatable": room, "declaredFeatures": declared_features(&self.setup.kubernetes_version)});
             for zone in (1..=3).map(|number| format!("eastus-{number}")).filter(|zone| !is_avoided(zone)) {
-                let labels = json!({POOL: pool.name, ZONE: zone, DISK_ZONE_LABEL: zone, HOSTNAME: "new"});
+                let labels = json!({POOL: pool.name, ZONE: zone, DISK_ZONE_LABEL: zone, HOSTNAME: NEW_HOST, "kubernetes.io/os": "linux"});
                 hosts.push(Host::new(Object::new(
                     Kind::Node,
                     json!({"metadata": {"labels": labels}, "status": status}),

@@ -15,7 +15,7 @@ pub(crate) struct Pod {
     pub kubelet: BoundPod,
     /// CPU, memory and one pod, in thousandths.
     pub requests: [i128; 3],
-    /// Extended resources such as GPUs, in thousandths.
+    /// Huge pages, and extended resources such as GPUs, in thousandths.
     pub extended: BTreeMap<String, i128>,
     /// Whether it has a scheduling gate, or names another scheduler.
     is_withheld: bool,
@@ -59,11 +59,18 @@ pub(crate) struct NodeTerm {
     match_fields: Vec<Requirement>,
 }
 
-/// Scenarios use only the operator `In`.
+/// Scenarios use only the operators `In` and `NotIn`.
 #[derive(Debug, Deserialize)]
 struct Requirement {
     key: String,
+    operator: String,
     values: Vec<String>,
+}
+
+impl Requirement {
+    fn allows(&self, value: Option<&str>) -> bool {
+        self.values.iter().any(|listed| Some(listed.as_str()) == value) == (self.operator == "In")
+    }
 }
 
 /// An affinity term or a spread constraint.
@@ -110,9 +117,8 @@ impl NodeTerm {
     }
 
     pub fn selects(&self, name: &str, labels: &Labels) -> bool {
-        let has = |it: &Requirement| labels.get(&it.key).is_some_and(|value| it.values.contains(value));
-        self.match_expressions.iter().all(has)
-            && self.match_fields.iter().all(|it| it.values.iter().any(|value| value == name))
+        self.match_expressions.iter().all(|it| it.allows(labels.get(&it.key).map(String::as_str)))
+            && self.match_fields.iter().all(|it| it.allows(Some(name)))
     }
 }
 
@@ -128,7 +134,10 @@ impl Pod {
         Self {
             kubelet,
             requests: ["cpu", "memory", "pods"].map(|name| requests.get(name).copied().unwrap_or(0)),
-            extended: requests.into_iter().filter(|(name, _)| name.contains('/')).collect(),
+            extended: requests
+                .into_iter()
+                .filter(|(name, _)| name.contains('/') || name.starts_with("hugepages-"))
+                .collect(),
             is_withheld: spec["schedulingGates"].is_array()
                 || spec["schedulerName"].as_str().is_some_and(|name| name != "default-scheduler"),
             priority: parse(&spec["priority"]),

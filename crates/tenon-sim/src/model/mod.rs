@@ -1,12 +1,13 @@
 //! Models of Kubernetes' own controllers. Each looks at all of its objects, a moment after one changes.
 
+mod admission;
 pub(crate) mod budgets;
 mod garbage;
 pub(crate) mod kubelet;
 mod node_lifecycle;
 pub(crate) mod placement;
 mod scheduler;
-mod volumes;
+pub(crate) mod volumes;
 mod workloads;
 
 use std::time::Duration;

@@ -111,6 +111,19 @@ impl<'a> Filter<'a> {
         filter
     }
 
+    /// Counts the DaemonSets that run everywhere as neighbours on `host`, which does not exist yet.
+    pub fn expect_daemons_on(&mut self, host: &str, objects: &Objects) {
+        for set in objects
+            .all(Kind::DaemonSet)
+            .filter(|set| set.spec()["template"]["spec"]["nodeSelector"].is_null())
+        {
+            let labels = Labels::from([("app".to_owned(), set.name.clone())]);
+            for (_, domains) in self.near.iter_mut().filter(|(term, _)| term.selects(&labels)) {
+                domains.insert(host.to_owned());
+            }
+        }
+    }
+
     /// Every filter but the one for resources. The taint `ignored` does not count.
     pub fn admits(&self, node: &Object, ignored: &str) -> bool {
         let (pod, labels) = (self.pod.pod(), &node.labels);

@@ -10,18 +10,29 @@ use crate::{
     kube::{Kind, Object, Objects},
     scenario::{
         Fault,
-        manifests::{DISK_CLASS, LOCAL_CLASS},
+        manifests::{DISK_CLASS, LOCAL_CLASS, PREMIUM_CLASS},
     },
     world::World,
 };
 
+const PREMIUM_STORAGE: &str = "karpenter.azure.com/sku-storage-premium-capable";
 const DETACH: Duration = Duration::from_secs(10);
 
 pub(super) fn is_served(objects: &Objects, claim: &str) -> bool {
     let claim = objects.get(Kind::PersistentVolumeClaim, claim);
     claim.is_some_and(|claim| {
-        [DISK_CLASS, LOCAL_CLASS].iter().any(|class| claim.spec()["storageClassName"] == *class)
+        [DISK_CLASS, PREMIUM_CLASS, LOCAL_CLASS]
+            .iter()
+            .any(|class| claim.spec()["storageClassName"] == *class)
     })
+}
+
+/// Whether the pod has a Premium disk, and `node` is of a size that cannot attach one. `node` may be a NodeClaim.
+pub(crate) fn cannot_attach(objects: &Objects, pod: &Object, node: &Object) -> bool {
+    let mut claims =
+        pod.pod().kubelet.claims().filter_map(|name| objects.get(Kind::PersistentVolumeClaim, name));
+    node.label(PREMIUM_STORAGE) == Some("false")
+        && claims.any(|claim| claim.spec()["storageClassName"] == PREMIUM_CLASS)
 }
 
 /// Binds the claims of a pod that is about to be bound to `node`.
@@ -35,6 +46,7 @@ pub(super) fn provision(world: &mut World, pod: &Object, node: &Object) {
             false => (DISK_ZONE_LABEL, json!({"csi": {"driver": DISK_DRIVER, "volumeHandle": volume}})),
         };
         let term = json!({"matchExpressions": [{"key": key, "operator": "In", "values": [node.label(key)]}]});
+        spec["storageClassName"] = claim.spec()["storageClassName"].clone();
         spec["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [term]}});
         world.trace.reach(if is_local { "a local volume was bound" } else { "a disk was bound" });
         world.store.create(Kind::PersistentVolume, json!({"metadata": {"name": volume}, "spec": spec}));
@@ -59,6 +71,9 @@ pub(super) fn are_attached(objects: &Objects, pod: &Object) -> bool {
 pub(super) fn attach(world: &mut World, alarm: &mut Alarm) {
     let bound = world.store.all(Kind::Pod).filter_map(|pod| Some((pod, pod.pod().node()?)));
     let wanted: BTreeMap<_, _> = bound
+        .filter(|(pod, node)| {
+            world.store.get(Kind::Node, node).is_none_or(|it| !cannot_attach(&world.store, pod, it))
+        })
         .flat_map(|(pod, node)| {
             disks_of(&world.store, pod).map(move |disk| (disk.to_owned(), node.to_owned()))
         })

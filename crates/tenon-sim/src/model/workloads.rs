@@ -61,6 +61,11 @@ fn delete(world: &mut World, pod: &Object) {
     }
 }
 
+fn create(world: &mut World, pod: Value) {
+    let pod = super::admission::admit(&world.store, pod);
+    world.store.create(Kind::Pod, pod);
+}
+
 fn new_pod(workload: &Object, name: Option<String>) -> Value {
     let mut pod = workload.spec()["template"].clone();
     let name = name.unwrap_or_else(|| format!("{}-{:06x}", workload.name, fastrand::u32(..1 << 24)));
@@ -98,7 +103,7 @@ fn deployment(world: &mut World, workload: &Object, mut pods: Vec<&Object>) {
         pod["metadata"]["labels"][TEMPLATE_HASH] = hash.as_str().into();
         let owner = json!({"kind": "ReplicaSet", "name": format!("{}-{hash}", workload.name)});
         json_patch::merge(&mut pod["metadata"]["ownerReferences"][0], &owner);
-        world.store.create(Kind::Pod, pod);
+        create(world, pod);
     }
     let available = old.len() + new.iter().filter(|pod| pod.is_ready).count();
     for pod in old.iter().take(available.saturating_sub(wanted - wanted / 4)) {
@@ -122,7 +127,7 @@ fn stateful_set(world: &mut World, workload: &Object, pods: &[&Object]) {
                 .store
                 .create(Kind::PersistentVolumeClaim, json!({"metadata": metadata, "spec": template["spec"]}));
         }
-        world.store.create(Kind::Pod, pod);
+        create(world, pod);
     }
 }
 
@@ -135,7 +140,7 @@ fn job(world: &mut World, workload: &Object, pods: &[&Object]) {
         return;
     }
     for _ in pods.iter().filter(|pod| pod.deleted_at.is_none()).count()..wanted {
-        world.store.create(Kind::Pod, new_pod(workload, None));
+        create(world, new_pod(workload, None));
     }
 }
 
@@ -151,8 +156,12 @@ fn daemon_set(world: &mut World, workload: &Object, pods: &[&Object]) {
     {
         delete(world, pod);
     }
-    let lacks =
-        |node: &&Arc<Object>| !served.contains_key(&node.name) && node.taints.iter().all(is_tolerated);
+    let selector = workload.spec()["template"]["spec"]["nodeSelector"].as_object();
+    let lacks = |node: &&Arc<Object>| {
+        !served.contains_key(&node.name)
+            && node.taints.iter().all(is_tolerated)
+            && selector.into_iter().flatten().all(|(key, value)| node.label(key) == value.as_str())
+    };
     for node in world.store.all(Kind::Node).filter(lacks).cloned().collect::<Vec<_>>() {
         let mut pod = new_pod(workload, None);
         let term =
@@ -160,6 +169,6 @@ fn daemon_set(world: &mut World, workload: &Object, pods: &[&Object]) {
         pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
             json!({"nodeSelectorTerms": [term]});
         pod["metadata"]["annotations"]["node"] = node.name.as_str().into();
-        world.store.create(Kind::Pod, pod);
+        create(world, pod);
     }
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 use super::{
-    Action, Pause, Scenario, Setup, Step,
+    Action, Pause, Scenario, Setup, Step, constraints,
     demand::Demand,
     faults::{self, TROUBLES},
     manifests::{deployment, restarting_together},
@@ -92,6 +92,10 @@ fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first
     }
     for action in actions {
         steps.insert(dice.0.usize(first_change..=steps.len()), Step::Do(action));
+    }
+    for _ in 0..dice.one_of(&[0, 0, 1, 2]) {
+        let (objects, at) = (constraints::draw(dice, setup), dice.0.usize(first_change..=steps.len()));
+        steps.splice(at..at, objects.into_iter().map(|object| Step::Do(Action::Apply(object))));
     }
 }
 

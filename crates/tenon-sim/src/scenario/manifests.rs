@@ -99,6 +99,8 @@ pub fn lone_claim(name: &str) -> Value {
 /// Each object and Azure resource that is not Tenon's has this in its name.
 pub const THEIRS: &str = "theirs";
 pub const DISK_CLASS: &str = "managed-csi";
+/// Its disks attach only to sizes with premium storage.
+pub const PREMIUM_CLASS: &str = "managed-premium";
 pub const LOCAL_CLASS: &str = "local";
 /// No provisioner serves it, so its pods are never bound.
 pub const UNSERVED_CLASS: &str = "unserved";
@@ -182,11 +184,41 @@ pub fn class_change(variant: usize) -> Value {
 }
 
 pub fn storage_class(name: &str) -> Value {
-    let provisioner = if name == DISK_CLASS { "disk.csi.azure.com" } else { "example.com/storage" };
+    let (provisioner, parameters) = match name {
+        DISK_CLASS => ("disk.csi.azure.com", json!({})),
+        PREMIUM_CLASS => ("disk.csi.azure.com", json!({"skuName": "Premium_LRS"})),
+        _ => ("example.com/storage", json!({})),
+    };
     json!({
         "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name},
-        "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer",
+        "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer", "parameters": parameters,
     })
+}
+
+pub fn runtime_class(name: &str, cpu_overhead: &str, node_selector: Value) -> Value {
+    json!({
+        "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name,
+        "overhead": {"podFixed": {"cpu": cpu_overhead}}, "scheduling": {"nodeSelector": node_selector},
+    })
+}
+
+/// The CPU that a container requests if it says nothing.
+pub fn limit_range(cpu: &str) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "defaults", "namespace": "default"},
+        "spec": {"limits": [{"type": "Container", "defaultRequest": {"cpu": cpu}}]},
+    })
+}
+
+pub fn without_requests(mut workload: Value) -> Value {
+    workload["spec"]["template"]["spec"]["containers"][0]["resources"] = json!({});
+    workload
+}
+
+/// Its pods must share a node with one of `app`.
+pub fn beside(workload: Value, app: &str) -> Value {
+    let terms = json!([pods_of(app, HOSTNAME)]);
+    workload.with_pod("affinity.podAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms)
 }
 
 pub fn policy(name: &str, spec: Value) -> Value {

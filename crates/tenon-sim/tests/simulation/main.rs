@@ -4,6 +4,7 @@
 mod capacity;
 mod capacity_shaping;
 mod consolidation;
+mod constraints;
 mod crashes;
 mod disruption;
 mod drift;

@@ -55,11 +55,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         return consolidate(&args, options);
     }
     let mut cluster = Cluster::from_files(&args.files, &args.namespace, output::warn)?;
-    let (snapshot, plan) = plan_workloads(&mut cluster, &args.sizes.source(), &options, Timestamp::now())?;
-    PlanReport::new(&snapshot, &plan, cluster.notes).print(args.output)?;
+    let (source, now) = (args.sizes.source(), Timestamp::now());
+    let (snapshot, plan) = plan_workloads(&mut cluster, &source, &options, now)?;
+    PlanReport::of(&mut cluster, &snapshot, &plan, &source, &options, now)?.print(args.output)?;
     let code = if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) };
     // The process ends here, and freeing these piece by piece would take a tenth of its time.
-    std::mem::forget((plan, snapshot));
+    std::mem::forget((plan, snapshot, cluster));
     Ok(code)
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::cli::{Folder, Run, assert_has, each, workload};
 
-const POOL: &str = "---
+pub const POOL: &str = "---
 apiVersion: karpenter.sh/v1
 kind: NodePool
 metadata: {name: main}
@@ -18,12 +18,12 @@ spec:
       - {key: karpenter.azure.com/sku-family, operator: In, values: [D]}
 ";
 
-fn plan(input: &str) -> Run {
+pub fn plan(input: &str) -> Run {
     Folder::with(&[("in.yaml", input)]).tenon("plan -f in.yaml --catalog catalog.json -o json")
 }
 
 /// The pods of each workload on the nodes of a list.
-fn placed(nodes: &Value) -> Value {
+pub fn placed(nodes: &Value) -> Value {
     let mut counts = BTreeMap::<&str, u64>::new();
     for pods in nodes.as_array().unwrap().iter().flat_map(|node| node["pods"].as_array().unwrap()) {
         *counts.entry(pods["workload"].as_str().unwrap()).or_default() += pods["count"].as_u64().unwrap();
@@ -150,7 +150,10 @@ fn folders_and_standard_input_are_read_and_the_table_is_harmless() {
     assert_has(run.text(0), "shop/batch, shop/web\\u{1b}[2J");
     assert_has(run.text(0), "1 new node for 2 pods: $0.100 an hour, $73.00 a month.");
     assert!(!run.stdout.contains('\x1b'));
-    assert_eq!(run.stderr, "warning: app/values.yaml:1: skipped a document that has no kind\n");
+    assert_eq!(
+        run.stderr,
+        "warning: app/values.yaml:1: skipped a document that is not a Kubernetes object\n"
+    );
 }
 
 #[test]

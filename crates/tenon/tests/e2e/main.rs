@@ -14,6 +14,7 @@ mod cli_dump;
 mod cli_live;
 mod cli_migrate;
 mod cli_plan;
+mod cli_repository;
 mod cli_setup;
 mod consolidation;
 mod differential;

@@ -10,7 +10,7 @@ use kube::{
 use tenon_api::{ACTIVE_CAPACITY, CapacityBuffer};
 use tenon_planner::{
     Pod, PodShape,
-    pod::{Owner, Protection, SPARE_OWNER, Shapes},
+    pod::{Admission, Owner, Protection, SPARE_OWNER, Shapes},
 };
 use tenon_state::{BufferPods, Unresolved};
 
@@ -55,7 +55,11 @@ pub fn source(buffer: &CapacityBuffer) -> Result<Source<'_>, Unresolved> {
     Ok(Source { kind: GroupVersionKind::gvk(group, "v1", kind), name, absent })
 }
 
-pub fn spare_pods(buffer: &CapacityBuffer, source: &DynamicObject) -> Result<BufferPods, String> {
+pub fn spare_pods(
+    buffer: &CapacityBuffer,
+    source: &DynamicObject,
+    admission: &Admission,
+) -> Result<BufferPods, String> {
     let is_template = buffer.spec.pod_template_ref.is_some();
     let holder = if is_template { &source.data } else { &source.data["spec"] };
     let template: core::PodTemplateSpec =
@@ -63,6 +67,9 @@ pub fn spare_pods(buffer: &CapacityBuffer, source: &DynamicObject) -> Result<Buf
     let mut pod =
         core::Pod { metadata: template.metadata.unwrap_or_default(), spec: template.spec, status: None };
     pod.metadata.namespace = buffer.namespace();
+    // A spare pod is never created, so it takes the defaults and cannot be refused.
+    let namespace = buffer.namespace().unwrap_or_default();
+    admission.admit(&namespace, pod.spec.get_or_insert_default()).map_err(|error| error.to_string())?;
     let shape = Shapes::default().pod(&pod).map_err(|error| error.to_string())?.shape;
     let owner = Some(Owner { kind: SPARE_OWNER.to_owned(), name: buffer.name_any() });
     let shape = Arc::new(PodShape { owner, protection: Protection::None, ..PodShape::clone(&shape) });

@@ -57,7 +57,9 @@ impl Templates {
                     .get_opt(name)
                     .await
                 {
-                    Ok(Some(object)) => spare_pods(&buffer, &object).map_err(failed),
+                    Ok(Some(object)) => {
+                        spare_pods(&buffer, &object, self.store.index().admission()).map_err(failed)
+                    }
                     Ok(None) => Err(Unresolved {
                         reason: absent,
                         message: format!("{} {name} does not exist", kind.kind),

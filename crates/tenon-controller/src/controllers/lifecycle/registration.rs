@@ -34,6 +34,13 @@ pub fn sync_node(claim: &NodeClaim, node: &mut NodeInfo) {
     let labels = Arc::make_mut(&mut node.labels);
     labels.extend(claim.metadata.labels.clone().unwrap_or_default());
     labels.insert(label::REGISTERED.to_owned(), "true".to_owned());
+    // The planner takes the beta labels for aliases, so the node must have them. Not every cluster sets them itself.
+    for (alias, key) in label::ALIASES.into_iter().filter(|(alias, _)| alias.contains("beta.kubernetes.io/"))
+    {
+        if let Some(value) = labels.get(key).cloned() {
+            labels.entry(alias.to_owned()).or_insert(value);
+        }
+    }
     add_finalizer(&mut node.finalizers);
     if !node.owners.iter().any(|owner| owner.uid == claim.uid()) {
         node.owners.extend(

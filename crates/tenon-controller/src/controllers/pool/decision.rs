@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use tenon_api::{
     Condition, NodePool, NodePoolStatus, Quantity, ResourceList, Resources, Status,
     names::{
-        condition::{NODE_CLASS_READY, VALIDATION_SUCCEEDED},
+        condition::{NODE_CLASS_READY, REQUIREMENTS_RECOGNIZED, VALIDATION_SUCCEEDED},
         resource,
     },
     text,
@@ -19,16 +19,21 @@ pub struct View<'a> {
     pub class: &'a ClassState,
     /// Beyond those that the pool shows by itself.
     pub problems: &'a [Problem],
+    /// Requirements that are valid, and likely mistakes. `None` until the pool's catalog is known.
+    pub warnings: Option<&'a [Problem]>,
     pub registration_health: &'a Condition,
 }
 
 /// `status` with this controller's part brought up to date. Other controllers' conditions stay.
 pub fn next(view: &View, mut status: NodePoolStatus, now: Timestamp) -> NodePoolStatus {
-    let View { index, pool, class, problems, registration_health } = *view;
+    let View { index, pool, class, problems, warnings, registration_health } = *view;
     let generation = pool.metadata.generation;
     (status.resources, status.nodes) = usage(index, pool.name());
     status.conditions.set(validation(pool, problems), generation, now);
     status.conditions.set(registration_health.clone(), generation, now);
+    if let Some(warnings) = warnings {
+        status.conditions.set(recognition(warnings), generation, now);
+    }
     // Just after a restart every class is unknown, which does not make the stored condition wrong.
     if *class != ClassState::Unknown || status.conditions.get(NODE_CLASS_READY).is_none() {
         status.conditions.set(class_readiness(pool, class), generation, now);
@@ -46,6 +51,15 @@ fn validation(pool: &NodePool, more: &[Problem]) -> Condition {
         return Condition::met(VALIDATION_SUCCEEDED, "");
     }
     Condition::new(VALIDATION_SUCCEEDED, Status::False, "NodePoolValidationFailed", text::list(problems, 5))
+}
+
+/// It has no part in `Ready`: a size that Azure has retired must not stop the pool's other sizes.
+fn recognition(warnings: &[Problem]) -> Condition {
+    if warnings.is_empty() {
+        return Condition::met(REQUIREMENTS_RECOGNIZED, "");
+    }
+    let shown: Vec<_> = warnings.iter().take(5).map(ToString::to_string).collect();
+    Condition::new(REQUIREMENTS_RECOGNIZED, Status::False, "NotOnOffer", shown.join(". "))
 }
 
 fn class_readiness(pool: &NodePool, state: &ClassState) -> Condition {
@@ -90,9 +104,17 @@ mod tests {
 
     fn status(class: &ClassState, problems: &[Problem], before: NodePoolStatus) -> NodePoolStatus {
         let world = World::running().with(deleted(running_claim("leaving")));
+        let warnings = [Problem::new("spec.template.spec.requirements[0]", "no size has that name")];
         let registration_health = &Condition::met("NodeRegistrationHealthy", "");
         next(
-            &View { index: &world.index, pool: &pool(), class, problems, registration_health },
+            &View {
+                index: &world.index,
+                pool: &pool(),
+                class,
+                problems,
+                warnings: Some(&warnings),
+                registration_health,
+            },
             before,
             at(0),
         )
@@ -117,6 +139,13 @@ mod tests {
                 "{class:?} {problems:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_likely_mistake_shows_in_a_condition_of_its_own() {
+        let status = status(&ClassState::Unknown, &[], NodePoolStatus::default());
+        let found = status.conditions.get(REQUIREMENTS_RECOGNIZED).unwrap();
+        assert!(found.status == Status::False && found.message.contains("requirements[0]"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod decision;
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{HASH_VERSION, NodeClaim, NodePool, NodePoolStatus, names::annotation};
+use tenon_planner::mismatch;
 use tenon_runtime::{Queue, ReconcileErrors, Requeue, Result, now};
 use tenon_state::Change;
 
@@ -49,8 +50,20 @@ impl Controller {
 
         let (class, problems) = (&cluster.classes.state(pool.class()), &cluster.pool_problems(pool));
         let registration_health = &cluster.brake(pool, now()).registration_health();
+        let warnings = cluster
+            .market
+            .catalog(pool.class())
+            .map(|catalog| [cluster.classes.pool_warnings(pool), mismatch::all(pool, &catalog)].concat());
+        let warnings = warnings.as_deref();
         let update = |status: &mut NodePoolStatus| {
-            let view = decision::View { index: &cluster.index(), pool, class, problems, registration_health };
+            let view = decision::View {
+                index: &cluster.index(),
+                pool,
+                class,
+                problems,
+                warnings,
+                registration_health,
+            };
             *status = decision::next(&view, std::mem::take(status), now());
         };
         self.writer.edit_pool_status(&name, update).await?;

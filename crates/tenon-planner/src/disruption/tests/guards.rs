@@ -230,7 +230,8 @@ fn guessed_prices_move_no_pod_for_a_saving_and_still_let_an_empty_node_go() {
 fn a_resized_pod_needs_room_for_the_size_that_its_successor_starts_with() {
     let mut cluster = Cluster::new();
     let mut resized = pod("java", 1);
-    resized.remember_size_of(&pod("java", 3), &mut Default::default());
+    resized.remember_size_of(&pod("java", 3));
+    resized.size_successor(None, &mut Default::default());
     cluster.add("a", "d8", [resized]);
     assert_eq!(cluster.commands(), ["Underutilized: a → d4"]);
 }

@@ -3,6 +3,7 @@
 mod consolidation;
 mod fuzz;
 mod guards;
+mod neighbours;
 mod restarts;
 mod rollouts;
 mod simulation;

@@ -1,11 +1,14 @@
 //! A small cloud and cluster to plan in. Every plan made here also passes the checker.
 
 mod checker;
+mod disks;
 mod fuzz;
 mod neighbours;
 mod nodes;
 mod pools;
 mod properties;
+mod scarcity;
+mod sharing;
 
 use std::sync::Arc;
 
@@ -165,7 +168,7 @@ impl Scenario {
         let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod_spec(millicores, patch)});
         let set = json!({"metadata": {"name": name}, "spec": {"selector": {}, "template": template}});
         let set: apps::DaemonSet = serde_json::from_value(set).unwrap();
-        self.snapshot.daemon_sets.push(Shapes::default().daemon_set(&set).unwrap());
+        self.snapshot.daemon_sets.push(Shapes::default().daemon_set(&set, &Default::default()).unwrap());
         self
     }
 
@@ -180,10 +183,14 @@ impl Scenario {
     }
 
     /// Gives each pending pod `disks` claims of its own, of a class that provisions in `zones`.
-    fn with_disks(mut self, disks: usize, zones: &[&str]) -> Self {
+    fn with_disks(self, disks: usize, zones: &[&str]) -> Self {
+        self.with_disks_of("Standard_LRS", disks, zones)
+    }
+
+    fn with_disks_of(mut self, disk_type: &str, disks: usize, zones: &[&str]) -> Self {
         let storage = Arc::make_mut(&mut self.snapshot.storage);
         let topologies = json!([{"matchLabelExpressions": [{"key": "topology.disk.csi.azure.com/zone", "values": zones}]}]);
-        let class = json!({"provisioner": DISKS, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies});
+        let class = json!({"provisioner": DISKS, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies, "parameters": {"SKUNAME": disk_type}});
         storage.set_class("disks", Some(&serde_json::from_value(class).unwrap()));
         let claim = serde_json::from_value(json!({"spec": {"storageClassName": "disks"}})).unwrap();
         for pod in self.snapshot.pending.iter_mut().map(Arc::make_mut) {

@@ -66,7 +66,7 @@ fn each_pool_names_what_ruled_out_its_last_size() {
         "NodePool c: does not tolerate the taint special:NoSchedule",
         "NodePool d: needs kubernetes.io/arch In [arm64]; the pool offers amd64",
         "NodePool e: any size that fits would exceed the pool's limit on cpu",
-        "NodePool f: no size meets the pool's requirements",
+        "NodePool f: spec.template.spec.requirements[0]: no size meets family In [none]; on offer are d, e, f, p",
     ];
     assert_eq!(plan.unplaced[0].reason, expected.join(". "));
 }

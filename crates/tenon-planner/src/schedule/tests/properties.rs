@@ -14,7 +14,7 @@ fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
 }
 
 fn random_constraint(rng: &mut Rng, own: &str) -> Value {
-    let app = if rng.bool() { own } else { pick(rng, &APPS) };
+    let app = if rng.bool() { own } else { pick(rng, &["w", "x", "y", "z", "logs"]) };
     let key = pick(
         rng,
         &[label::ZONE, label::ZONE, label::HOSTNAME, label::HOSTNAME, label::CAPACITY_TYPE, "team"],
@@ -27,7 +27,7 @@ fn random_constraint(rng: &mut Rng, own: &str) -> Value {
     spread["nodeTaintsPolicy"] = pick(rng, &["Honor", "Ignore"]).into();
     let zone = json!({"matchExpressions": [is_in(label::ZONE, &[pick(rng, &ZONES)])]});
     let large = json!({"matchExpressions": [{"key": "cpu", "operator": "Gt", "values": ["4"]}]});
-    match rng.u8(..13) {
+    match rng.u8(..16) {
         0 => json!({"nodeSelector": {label::ARCH: pick(rng, &["amd64", "arm64"])}}),
         1 => json!({"nodeSelector": {"team": pick(rng, &["red", "blue"])}}),
         2 => required("nodeAffinity", json!({"nodeSelectorTerms": [zone, large]})),
@@ -40,6 +40,13 @@ fn random_constraint(rng: &mut Rng, own: &str) -> Value {
         }
         8 => json!({"tolerations": [{"operator": "Exists"}]}),
         9 => host_port(rng.i32(80..82)),
+        10 => json!({"priority": rng.u8(..3)}),
+        11 => required("podAffinity", json!([term(label::HOSTNAME, app)])),
+        12 => {
+            let name =
+                json!({"key": "metadata.name", "operator": pick(rng, &["In", "NotIn"]), "values": [own]});
+            required("nodeAffinity", json!({"nodeSelectorTerms": [{"matchFields": [name]}]}))
+        }
         _ => json!({"topologySpreadConstraints": [spread]}),
     }
 }
@@ -74,6 +81,9 @@ fn random_pool(rng: &mut Rng, name: &str) -> Pool {
     let mut sizes = sizes();
     for size in &mut sizes {
         size.offerings.retain(|_| rng.u8(..10) > 0);
+        if rng.u8(..30) == 0 {
+            size.offerings.iter_mut().for_each(|offering| offering.price = Some(0.0));
+        }
         size.offerings.iter_mut().for_each(|offering| offering.available = rng.u8(..10) > 0);
         if rng.u8(..10) == 0 {
             size.offerings.push(Offering::new(names::NO_ZONE, names::ON_DEMAND, rng.bool().then_some(0.01)));
