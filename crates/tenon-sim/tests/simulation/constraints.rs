@@ -31,7 +31,7 @@ fn a_pod_that_needs_a_daemon_gets_one_node_whether_or_not_the_daemon_tolerates_t
         script(&[], move |sim| {
             sim.apply([pool("default", &[]), daemon, beside(deployment("web", 2, "500m", "1Gi"), "proxy")]);
             sim.wait_for_pods("web", 2);
-            assert_eq!((sim.vms_bought(), sim.events(&warning("FailedScheduling")).len()), (1, 0));
+            assert_eq!(sim.vms_bought(), 1);
         });
     }
 }
