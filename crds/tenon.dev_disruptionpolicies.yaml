@@ -49,6 +49,14 @@ spec:
                 - nodes
                 - soak
                 type: object
+              evictionCost:
+                description: |-
+                  What it is worth, in USD, not to evict one pod. While a pool's demand keeps changing, a consolidation must save
+                  this for each pod before the next change is due. Unset is 0.003, and 0 never waits.
+                format: double
+                minimum: 0.0
+                nullable: true
+                type: number
               maxNodesPerHour:
                 description: >-
                   The most nodes of each pool whose pods are moved in any hour. Empty nodes do

@@ -29,7 +29,7 @@ rules:
     resources: [storageclasses, csidrivers, csinodes, volumeattachments]
     verbs: [list, watch]
   - apiGroups: [tenon.dev]
-    resources: [azurenodeclasses, disruptionpolicies]
+    resources: [azurenodeclasses, disruptionpolicies, commitments]
     verbs: [list, watch]
   - apiGroups: [karpenter.sh]
     resources: [nodepools, nodeclaims]
@@ -55,7 +55,7 @@ rules:
     verbs: [get]
   {{- if $writes }}
   - apiGroups: [tenon.dev]
-    resources: [azurenodeclasses, azurenodeclasses/status]
+    resources: [azurenodeclasses, azurenodeclasses/status, commitments/status]
     verbs: [patch]
   - apiGroups: [karpenter.sh]
     resources: [nodepools, nodepools/status, nodeclaims/status, nodeoverlays/status]

@@ -7,6 +7,7 @@ mod backoff;
 mod budget;
 mod buffer;
 mod claim;
+mod commitment;
 mod condition;
 #[cfg(test)]
 mod fuzz;
@@ -31,6 +32,7 @@ pub use backoff::Backoff;
 pub use budget::{Budget, BudgetError, DisruptionReason};
 pub use buffer::{ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, CapacityBufferStatus};
 pub use claim::{NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec, ResourceRequests};
+pub use commitment::{Commitment, CommitmentSpec, CommitmentStatus, ReservedInstances, SavingsPlan, Term};
 pub use condition::{Condition, Conditions, Status};
 pub use hash::HASH_VERSION;
 pub use overlay::{NodeOverlay, NodeOverlaySpec, NodeOverlayStatus, PriceChange};
@@ -47,7 +49,7 @@ pub use record::{
 pub use requirement::{Operator, Requirement};
 pub use resources::Resources;
 pub use span::{Span, SpanError, SpanOrNever, parse_duration};
-pub use taint::{Effect, Taint, Toleration};
+pub use taint::{Effect, Taint, ToleratedValue, Toleration};
 
 /// Labels or annotations.
 pub type Labels = std::collections::BTreeMap<String, String>;

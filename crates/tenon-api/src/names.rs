@@ -107,6 +107,7 @@ pub mod condition {
     pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
     pub const NODE_CLASS_READY: &str = "NodeClassReady";
     pub const NODE_REGISTRATION_HEALTHY: &str = "NodeRegistrationHealthy";
+    pub const RATES_KNOWN: &str = "RatesKnown";
     pub const REQUIREMENTS_RECOGNIZED: &str = "RequirementsRecognized";
     pub const ROLLOUT_HALTED: &str = "RolloutHalted";
     pub const REPLICAS_LAUNCHED: &str = "ReplicasLaunched";

@@ -46,6 +46,11 @@ pub struct DisruptionPolicySpec {
     /// The minimum saving that is worth moving pods for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_savings: Option<MinSavings>,
+    /// What it is worth, in USD, not to evict one pod. While a pool's demand keeps changing, a consolidation must save
+    /// this for each pod before the next change is due. Unset is 0.003, and 0 never waits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub eviction_cost: Option<f64>,
     /// Whether consolidation may count on room on nodes that Tenon does not manage. Unset is true.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub use_foreign_nodes: Option<bool>,

@@ -1,5 +1,6 @@
 //! What is known of Azure without asking it.
 
+use anyhow::Context;
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::Value;
 use tenon_api::{
@@ -12,9 +13,10 @@ use tenon_azure::{
     class::{aks, predicted_drift, predicted_problem},
     labels,
     offline::{self, Settings},
+    retail::RetailSource,
 };
 use tenon_planner::{Catalog, InstanceType, drift::Drift};
-use tenon_report::{ClassApi, OfflineCloud, input::FieldError};
+use tenon_report::{ClassApi, OfflineCloud, PriceRequest, Provenance, input::FieldError, output};
 
 use crate::class::Class;
 
@@ -26,6 +28,7 @@ pub struct OfflineAzure;
 impl OfflineCloud for OfflineAzure {
     type Class = Class;
     type CatalogSettings = Settings;
+    type Prices = offline::Prices;
 
     const OWN_CLASS: ClassApi =
         ClassApi { kind: CLASS_KIND.kind, api_version: "tenon.dev/v1alpha1", plural: "azurenodeclasses" };
@@ -35,7 +38,6 @@ impl OfflineCloud for OfflineAzure {
         plural: "aksnodeclasses",
     }];
     const FAMILY_LABEL: &str = labels::SKU_FAMILY;
-    const BUILTIN_CATALOG_NOTE: &str = "Sizes are from the built-in table, at East US list prices with the OS disk; spot prices are estimates.";
 
     fn read_class(kind: &str, object: Value, unknown: &mut Vec<FieldError>) -> Result<Class, FieldError> {
         if kind == aks::KIND.kind { Class::read_aks(object) } else { Class::read_own(object, unknown) }
@@ -94,15 +96,46 @@ impl OfflineCloud for OfflineAzure {
         }
     }
 
-    fn builtin_catalog(settings: &Settings, region: Option<&str>, nodes: &[&Labels]) -> Catalog {
+    fn prices(
+        region: Option<&str>,
+        request: Option<&PriceRequest>,
+    ) -> anyhow::Result<(Option<Self::Prices>, Provenance)> {
+        let region = region.unwrap_or(DEFAULT_REGION);
+        let Some(PriceRequest { endpoint, ca_bundle, cache }) = request.cloned() else {
+            let note = "Sizes are from the built-in table, at East US list prices of June 2026 with the OS disk; spot prices are estimates.";
+            let warning = (region != DEFAULT_REGION).then(|| format!("The prices are those of {DEFAULT_REGION}, and not of {region}. --retail-prices reads its own."));
+            return Ok((None, Provenance { note: note.to_owned(), warning }));
+        };
+        let (endpoint, now) = (endpoint.parse().context("--prices-endpoint")?, jiff::Timestamp::now());
+        let read =
+            RetailSource { endpoint, ca_bundle, cache }.prices(region, now).map_err(anyhow::Error::msg)?;
+        let (time, age) = (read.read_at.strftime("%Y-%m-%d %H:%M UTC"), output::age(Some(read.read_at), now));
+        let note = format!(
+            "Sizes are from the built-in table, at the retail list prices of {region} as read at {time} ({age} ago), with the OS disk at its East US price."
+        );
+        Ok((
+            Some(read.prices),
+            Provenance { note, warning: read.problem.map(|problem| format!("Tenon {problem}.")) },
+        ))
+    }
+
+    fn builtin_catalog(
+        settings: &Settings,
+        region: Option<&str>,
+        prices: Option<&Self::Prices>,
+        nodes: &[&Labels],
+    ) -> Catalog {
         let mut settings = settings.clone();
         let of_aks = nodes.iter().copied().filter(|node| node.contains_key(labels::CLUSTER));
         settings.guess_cluster_labels(of_aks.max_by_key(|node| node.contains_key(labels::VNET_GUID)));
-        offline::catalog(&settings, region.unwrap_or(DEFAULT_REGION))
+        offline::catalog_at(&settings, region.unwrap_or(DEFAULT_REGION), prices)
     }
 
     fn complete_catalog(catalog: &mut Catalog) {
         offline::add_disk_types(catalog);
+        for size in catalog.instance_types_mut().filter(|size| size.billing.flexibility.is_none()) {
+            size.billing.flexibility = offline::flexibility(&size.name);
+        }
     }
 
     /// Goes by the names of the StorageClasses that AKS installs.

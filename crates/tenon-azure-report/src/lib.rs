@@ -7,6 +7,7 @@
 pub mod aks;
 mod class;
 mod cloud;
+pub mod commitments;
 #[cfg(test)]
 mod fuzz;
 pub mod migration;

@@ -15,6 +15,7 @@ mod metrics;
 pub mod offline;
 mod options;
 mod provider;
+pub mod retail;
 pub mod sizes;
 
 use ring::{digest, rand::SecureRandom};

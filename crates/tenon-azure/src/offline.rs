@@ -4,16 +4,26 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tenon_planner::{Catalog, InstanceType};
 
-pub use crate::catalog::{CatalogInputs as Settings, CatalogInputs, InvalidReservedAmount, add_disk_types};
+pub use crate::catalog::{
+    CatalogInputs as Settings, CatalogInputs, InvalidReservedAmount, Prices, add_disk_types, flexibility,
+};
 use crate::{
-    catalog::{Builder, Prices, Sku},
+    catalog::{Builder, Sku},
     labels,
     sizes::{self, SizeName},
 };
 
 /// The built-in sizes in three zones of `location`, at East US list prices.
 pub fn catalog(inputs: &CatalogInputs, location: &str) -> Catalog {
-    build(sizes::builtin().iter().map(Sku::from).collect(), inputs, &location.to_lowercase())
+    catalog_at(inputs, location, None)
+}
+
+/// With a region's own `prices`, the sizes that it does not price are taken not to be sold there.
+pub fn catalog_at(inputs: &CatalogInputs, location: &str, prices: Option<&Prices>) -> Catalog {
+    let sizes = sizes::builtin();
+    let sold =
+        sizes.iter().filter(|size| prices.is_none_or(|prices| prices.get(&size.name, false).is_some()));
+    build(sold.map(Sku::from).collect(), inputs, &location.to_lowercase(), prices)
 }
 
 /// The sizes of a saved Resource SKUs reply, at the built-in prices.
@@ -29,7 +39,7 @@ pub fn catalog_of_reply(
     }
     let reply: Reply<'_> = serde_json::from_str(reply)?;
     let skus = reply.value.iter().filter_map(|item| Sku::parse(item.get(), location));
-    Ok(build(skus.collect(), inputs, &location.to_lowercase()))
+    Ok(build(skus.collect(), inputs, &location.to_lowercase(), None))
 }
 
 /// What makes a size a poor choice for workloads that did not ask for it, and a requirement that avoids it.
@@ -55,6 +65,8 @@ pub fn drawback(size: &InstanceType) -> Option<String> {
     })
 }
 
-fn build(skus: Vec<Sku>, inputs: &CatalogInputs, location: &str) -> Catalog {
-    Builder::new(inputs, &Prices::builtin(), location, true).catalog(skus.iter().map(|sku| (sku, true)))
+fn build(skus: Vec<Sku>, inputs: &CatalogInputs, location: &str, prices: Option<&Prices>) -> Catalog {
+    let builtin = std::cell::LazyCell::new(Prices::builtin);
+    Builder::new(inputs, prices.unwrap_or_else(|| &builtin), location, true)
+        .catalog(skus.iter().map(|sku| (sku, true)))
 }

@@ -189,9 +189,7 @@ impl Options {
     }
 
     pub(crate) fn prices(&self) -> Option<Url> {
-        let public = || {
-            (self.cloud == AzureCloud::Public).then(|| fixed("https://prices.azure.com/api/retail/prices"))
-        };
+        let public = || (self.cloud == AzureCloud::Public).then(|| fixed(crate::retail::PUBLIC_ENDPOINT));
         self.prices_endpoint.clone().or_else(public)
     }
 }

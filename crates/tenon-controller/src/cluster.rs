@@ -8,7 +8,11 @@ use tenon_api::{
     Choice, Labels, LaunchHistory, NodeClaim, NodeClassRef, NodePool, Record, validation::Problem,
 };
 use tenon_cloud::{ClassState, Classes, Cloud, Market};
-use tenon_planner::{Catalog, Pod, Quota, Snapshot, overlay::Overlaid};
+use tenon_planner::{
+    Catalog, Pod, Quota, Snapshot,
+    disruption::{DemandHistory, Trend},
+    overlay::Overlaid,
+};
 use tenon_state::{Index, SnapshotInputs};
 use tokio::sync::watch;
 
@@ -23,6 +27,7 @@ pub struct Cluster {
     settings: Arc<Settings>,
     /// By pool: the launch histories that the API server has refused to store.
     unstored_histories: Mutex<HashMap<String, LaunchHistory>>,
+    demand: Mutex<DemandHistory>,
 }
 
 impl Cluster {
@@ -35,6 +40,7 @@ impl Cluster {
             cloud_changes: cloud.changes.clone(),
             settings,
             unstored_histories: Mutex::default(),
+            demand: Mutex::default(),
         }
     }
 
@@ -65,6 +71,11 @@ impl Cluster {
 
     pub fn snapshot(&self) -> Snapshot {
         tenon_state::snapshot(&self.index(), self, tenon_runtime::now())
+    }
+
+    /// Adds to the history that later snapshots take their pools' trends from.
+    pub fn observe_demand(&self, snapshot: &Snapshot) {
+        self.demand.lock().observe(snapshot, tenon_runtime::now());
     }
 
     /// Whether the class has been checked and its sizes are known.
@@ -139,6 +150,10 @@ impl SnapshotInputs for Cluster {
 
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {
         self.market.quota(unlaunched)
+    }
+
+    fn trend(&self, pool: &str, now: Timestamp) -> Option<Trend> {
+        self.demand.lock().trend(pool, now)
     }
 
     fn spend_cap(&self) -> Option<f64> {

@@ -14,8 +14,8 @@ use crate::{
     brake_writer::BrakeWriter,
     cluster::Cluster,
     controllers::{
-        buffer, disruption, drift, garbage, launch, lifecycle, overlay, pause, pool, provisioning, repair,
-        reservation, silent_node, static_pool, termination,
+        buffer, commitment, disruption, drift, garbage, launch, lifecycle, overlay, pause, pool,
+        provisioning, repair, reservation, silent_node, static_pool, termination,
     },
     events::Recorder,
     machines::MeteredMachines,
@@ -152,6 +152,7 @@ impl Handles {
         });
         tasks.spawn(garbage.run());
         tasks.spawn(hand!(self, pause::Controller { cluster, reader, client, events, errors }).run());
+        tasks.spawn(hand!(self, commitment::Controller { cluster, writer, events, errors }).run());
 
         let gates = settings.feature_gates;
         if gates.static_capacity {

@@ -79,6 +79,7 @@ fn large_cluster(is_tight: bool) -> Snapshot {
             min_values_relaxed: false,
         };
         let purchase = disruption::Command {
+            bill_change: None,
             reason: Empty,
             nodes: Vec::new(),
             queued: 0,

@@ -5,7 +5,8 @@ use std::{
     sync::Arc,
 };
 
-use tenon_api::{Choice, Labels, Requirement, Resources, names::label};
+use serde::{Deserialize, Serialize};
+use tenon_api::{Choice, Labels, Requirement, Resources, Term, names::label};
 
 /// The most volumes that a node can attach, by CSI driver. A driver that is not listed has no limit.
 pub type VolumeSlots = BTreeMap<String, u32>;
@@ -46,7 +47,28 @@ pub struct InstanceType {
     pub volume_slots: VolumeSlots,
     /// What one node takes from each quota of its offering.
     pub quota_units: i64,
+    pub billing: Billing,
     pub offerings: Vec<Offering>,
+}
+
+/// How commitments apply to a size. With the default, only a reservation of the size itself and a stated discount do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Billing {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flexibility: Option<Flexibility>,
+    /// The part of each offering's price that is for the OS disk, which no commitment covers.
+    pub disk_price: f64,
+    /// USD an hour under a savings plan.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub savings_plan_rates: BTreeMap<Term, f64>,
+}
+
+/// A reservation with size flexibility covers the sizes of its group in proportion to their ratios.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Flexibility {
+    pub group: String,
+    pub ratio: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,6 +111,11 @@ impl Catalog {
         &self.instance_types
     }
 
+    /// Their names must stay as they are.
+    pub fn instance_types_mut(&mut self) -> impl Iterator<Item = &mut InstanceType> {
+        self.instance_types.iter_mut().map(Arc::make_mut)
+    }
+
     pub fn get(&self, name: &str) -> Option<&Arc<InstanceType>> {
         let index = self.instance_types.binary_search_by(|size| size.name.as_str().cmp(name)).ok()?;
         self.instance_types.get(index)
@@ -108,13 +135,18 @@ impl Catalog {
     }
 }
 
+/// Resources as one number, in CPUs. The weights are those of typical prices: 8 GB count as a CPU, and a GPU as 16.
+pub fn bulk(resources: &Resources) -> f64 {
+    let gpus = resources.extended().filter(|(name, _)| name.ends_with("/gpu"));
+    resources.cpu as f64 / 1e3
+        + resources.memory as f64 / 8e9
+        + gpus.map(|(_, count)| 16.0 * count as f64).sum::<f64>()
+}
+
 impl InstanceType {
-    /// The capacity as one number, in CPUs, to rank sizes that cost the same. The weights are those of typical prices.
+    /// To rank sizes that cost the same.
     pub fn bulk(&self) -> f64 {
-        let gpus = self.capacity.extended().filter(|(name, _)| name.ends_with("/gpu"));
-        self.capacity.cpu as f64 / 1e3
-            + self.capacity.memory as f64 / 8e9
-            + gpus.map(|(_, count)| 16.0 * count as f64).sum::<f64>()
+        bulk(&self.capacity)
     }
 
     pub fn choice(&self, offering: &Offering) -> Choice {

@@ -7,7 +7,7 @@ use tenon_api::{
     names::{self, annotation},
 };
 
-use crate::{Catalog, Ledger, NewNode, Pool, Purchase};
+use crate::{Catalog, Ledger, NewNode, Pool, Purchase, bill::Meter};
 
 /// The claim for a checked node. It is created with its finalizer, so no VM can outlive it.
 pub fn claim(name: &str, pool: &NodePool, purchase: &Purchase, record: &PlanRecord) -> NodeClaim {
@@ -70,15 +70,20 @@ pub fn own_labels(claim: &NodeClaim, catalog: &Catalog) -> Labels {
 
 /// Whether anything that the pool allows is on sale.
 pub fn has_offering(pool: &Pool) -> bool {
+    !offerings(pool).is_empty()
+}
+
+/// All that the pool allows and that is on sale.
+pub fn offerings(pool: &Pool) -> Vec<Choice> {
     let node = pool.object.spec.template.spec.clone();
     let mut claim = NodeClaim::new(pool.name(), NodeClaimSpec { node, resources: None });
     claim.metadata.labels = Some(pool.object.node_labels());
     let is_sold = |r: &Requirement| pool.catalog.label_keys.contains(names::label::canonical(&r.key));
     claim.spec.node.requirements.retain(is_sold);
-    !choices(&claim, &pool.catalog, &Ledger::default()).is_empty()
+    choices(&claim, &pool.catalog, &Ledger::default())
 }
 
-/// The offerings that can fulfil a claim now: the planned one, then the rest, cheapest first. `ledger` must
+/// The offerings that can fulfil a claim now: the planned one, then the rest by what they add to the bill. `ledger` must
 /// leave the claim itself out of account.
 pub fn choices(claim: &NodeClaim, catalog: &Catalog, ledger: &Ledger) -> Vec<Choice> {
     let own = own_labels(claim, catalog);
@@ -87,7 +92,7 @@ pub fn choices(claim: &NodeClaim, catalog: &Catalog, ledger: &Ledger) -> Vec<Cho
     let planned = claim.plan().choice;
     let pool = claim.pool().and_then(|pool| ledger.place_of(pool));
 
-    let mut found = Vec::new();
+    let (mut found, idle) = (Vec::new(), ledger.idle());
     for size in catalog.instance_types().iter().filter(|size| requests.fits_in(&size.allocatable)) {
         for offering in
             size.offerings.iter().filter(|o| o.available && ledger.shortage(pool, size, o).is_none())
@@ -96,7 +101,8 @@ pub fn choices(claim: &NodeClaim, catalog: &Catalog, ledger: &Ledger) -> Vec<Cho
             let meets =
                 requirements.iter().all(|r| r.allows(sold(&r.key).or(own.get(&r.key)).map(String::as_str)));
             if meets && own.iter().all(|(key, value)| sold(key).is_none_or(|sold| sold == value)) {
-                found.push((offering.price.unwrap_or(f64::INFINITY), size.bulk(), size.choice(offering)));
+                let added = offering.price.map(|price| price - idle.discount(Meter::of(size, offering)));
+                found.push((added.unwrap_or(f64::INFINITY), size.bulk(), size.choice(offering)));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What new nodes may still take: each pool's limits, the cloud's quota, and the cap on spending.
+//! What new nodes may still take: each pool's limits, the cloud's quota, the cap on spending, and idle commitments.
 //!
 //! Everything that chooses what to buy asks the [`Ledger`]. The checker keeps its own sums, on purpose.
 
@@ -10,7 +10,11 @@ use tenon_api::{
     names::{condition, resource},
 };
 
-use crate::{InstanceType, Node, Offering, Snapshot, Stage, disruption::Command};
+use crate::{
+    InstanceType, Node, Offering, Snapshot, Stage,
+    bill::{Bill, Idle, Meter},
+    disruption::Command,
+};
 
 /// Cheap to clone, since the planner copies it for each alternative that it tries. The default is unlimited.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +26,8 @@ pub struct Ledger {
     leaving: Arc<Vec<Leaving>>,
     /// USD an hour. It may be negative.
     spend_left: Option<f64>,
+    /// `None` without commitments.
+    bill: Option<Bill>,
 }
 
 /// Says which index of [`Ledger::left`] belongs to what.
@@ -122,6 +128,7 @@ impl Ledger {
             left,
             leaving: Arc::new(all_leaving),
             spend_left: snapshot.spend_left,
+            bill: Bill::if_committed(snapshot),
         }
     }
 
@@ -169,6 +176,15 @@ impl Ledger {
         true
     }
 
+    /// The commitments that the nodes so far leave unused.
+    pub(crate) fn idle(&self) -> Idle {
+        self.bill.as_ref().map(|bill| bill.settle().idle()).unwrap_or_default()
+    }
+
+    pub(crate) fn bill(&self) -> Option<&Bill> {
+        self.bill.as_ref()
+    }
+
     /// Writes the quota and spend that are left to the snapshot. Its pools' usage follows from its nodes.
     pub(crate) fn store_in(&self, snapshot: &mut Snapshot) {
         for (name, left) in &mut snapshot.quota {
@@ -212,6 +228,9 @@ impl Ledger {
         }
         if let Some(left) = &mut self.spend_left {
             *left -= offering.price.unwrap_or(0.0) * f64::from(nodes);
+        }
+        if let Some(bill) = &mut self.bill {
+            bill.add(Meter::of(size, offering), nodes);
         }
     }
 
@@ -284,6 +303,7 @@ mod tests {
         ] {
             let cluster = cluster(limits, quota, cap);
             let command = Command {
+                bill_change: None,
                 reason: DisruptionReason::Drifted,
                 nodes: cluster.snapshot.nodes.clone(),
                 queued: 0,

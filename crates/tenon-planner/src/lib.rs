@@ -5,6 +5,7 @@
 //! | Where do pending pods go, and what is bought for them? | [`plan()`], in `schedule` and `pack` |
 //! | Is that plan safe to buy? | [`checked_plan`], in `check` |
 //! | What may still be bought? | [`ledger`] |
+//! | What do nodes cost, given the commitments? | [`bill`] |
 //! | What is a claim made of, and which offerings can launch it? | [`launch`] |
 //! | Which of a pool's requirements match nothing on sale? | [`mismatch`] |
 //! | How many nodes does a static pool lack? | [`replicas`] |
@@ -14,6 +15,7 @@
 //!
 //! This crate is an unpublished internal and offers no stable Rust API.
 
+pub mod bill;
 mod catalog;
 mod check;
 pub mod disruption;
@@ -34,7 +36,9 @@ mod schedule;
 mod snapshot;
 mod storage;
 
-pub use catalog::{Catalog, DiskType, InstanceType, Offering, Quota, VolumeSlots};
+pub use catalog::{
+    Billing, Catalog, DiskType, Flexibility, InstanceType, Offering, Quota, VolumeSlots, bulk,
+};
 pub use check::{CheckedPlan, Purchase, Violation, check, checked_plan};
 pub use features::NodeFeatures;
 pub use ledger::Ledger;

@@ -116,7 +116,9 @@ fn launches(
     let mut dynamic = pool.clone();
     Arc::make_mut(&mut dynamic.object).spec.replicas = None;
     let pending = (0..count).map(placeholder).collect();
-    let what_if = Snapshot { pools: vec![dynamic], nodes: Vec::new(), pending, ..snapshot.clone() };
+    let mut what_if = Snapshot { pools: vec![dynamic], pending, ..snapshot.clone() };
+    what_if.hide_staying_nodes();
+    what_if.nodes.clear();
 
     let mut plan = match checked_plan(&what_if, options) {
         Ok(plan) => plan,
@@ -136,6 +138,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::bill::tests::{commitments, reserved};
     use crate::{Catalog, InstanceType, Offering, pod::Protection};
 
     fn spec() -> NodeSpec {
@@ -195,6 +198,26 @@ mod tests {
             Arc::make_mut(&mut snapshot.pools[0].object).spec.limits = limits;
         };
         assert_eq!(launched(limit), (3, true));
+    }
+
+    #[test]
+    fn a_reservation_that_is_in_use_does_not_make_a_launch_free() {
+        let bought = |running: usize| {
+            let labels: tenon_api::Labels = [(label::INSTANCE_TYPE.into(), "dear".into())].into();
+            let dear = || Node {
+                price: Some(2.0),
+                labels: labels.clone().into(),
+                ..node("n", Stage::Running, &[], &[])
+            };
+            let mut snapshot = cluster(3, (0..running).map(|_| dear()).collect());
+            let cheap = InstanceType::clone(&snapshot.pools[0].catalog.instance_types()[0]);
+            let offerings = vec![Offering::new("a", "on-demand", Some(2.0))];
+            let dear = InstanceType { name: "dear".into(), labels, offerings, ..cheap.clone() };
+            snapshot.pools[0].catalog = Arc::new(Catalog::new([cheap, dear]));
+            snapshot.commitments = commitments(&[reserved("dear", 2, false)], &snapshot.pools);
+            scaled(&snapshot).launch.iter().filter(|it| it.instance_type.name == "dear").count()
+        };
+        assert_eq!([0, 1, 2].map(bought), [2, 1, 0]);
     }
 
     #[test]

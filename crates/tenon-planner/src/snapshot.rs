@@ -16,7 +16,8 @@ use tenon_api::{
 use crate::{
     Catalog, DiskType, InstanceType, NewNode, NodeFeatures, Pod, PodShape, PodVolumes, Quota, Room, Storage,
     VolumeSlots,
-    disruption::CapReason,
+    bill::Commitments,
+    disruption::{CapReason, Trend},
     eviction::{BudgetIndex, is_never_allowed},
     launch,
     pod::{Protection, Selector},
@@ -42,6 +43,7 @@ pub struct Snapshot {
     pub quota: Quota,
     /// The USD an hour that new nodes may add to the bill, if there is a cap. Negative if it is exceeded already.
     pub spend_left: Option<f64>,
+    pub commitments: Arc<Commitments>,
     pub pod_budgets: Vec<Arc<PodBudget>>,
     pub policies: Vec<Arc<DisruptionPolicy>>,
 }
@@ -60,6 +62,8 @@ pub struct Pool {
     pub missing_drivers: BTreeSet<String>,
     /// What forbids disrupting its nodes, beyond what the objects in the snapshot say.
     pub disruption_blocks: Vec<CapReason>,
+    /// `None` if its demand is steady, or its history is not known.
+    pub trend: Option<Trend>,
 }
 
 /// Corrections to the catalog's predictions.
@@ -125,7 +129,7 @@ pub struct Node {
     pub allocatable: Resources,
     pub volume_slots: VolumeSlots,
     pub features: NodeFeatures,
-    /// The catalog's entry for a node that no claim made, and that therefore lacks the labels of its size.
+    /// The catalog's entry. It has the labels of the size, which a node that no claim made lacks.
     pub size: Option<Arc<InstanceType>>,
     /// USD an hour, if known.
     pub price: Option<f64>,
@@ -175,6 +179,7 @@ impl Pool {
             blocked: None,
             observed: Arc::default(),
             disruption_blocks: Vec::new(),
+            trend: None,
         }
     }
 
@@ -228,7 +233,7 @@ impl Node {
             volume_slots: new.instance_type.volume_slots.clone(),
             // It may declare more, but these are certain.
             features: new.pods.iter().fold(NodeFeatures::default(), |all, pod| all | pod.shape.node_features),
-            size: None,
+            size: Some(new.instance_type.clone()),
             price: new.offering.price,
             pods: new.pods.iter().map(|pod| pod.bound_to(name)).collect(),
             claim: Some(Arc::new(claim)),

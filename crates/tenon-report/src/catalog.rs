@@ -12,7 +12,7 @@ use tenon_api::{
 use tenon_planner::{Catalog, InstanceType, Offering};
 
 use crate::{
-    OfflineCloud,
+    OfflineCloud, Provenance,
     cluster::{CatalogSource, Catalogs, Cluster},
     input::catalog_file::CatalogFile,
     output::{self, DIM, PLAIN, Page, Report},
@@ -40,6 +40,8 @@ pub struct CatalogReport {
     #[serde(skip)]
     catalog: Catalog,
     #[serde(skip)]
+    pub warning: Option<String>,
+    #[serde(skip)]
     notes: Vec<String>,
 }
 
@@ -59,7 +61,7 @@ impl CatalogReport {
                 cluster.index.pools().next()
             }
         };
-        let catalogs = Catalogs::<C>::new(source, &cluster.classes, Vec::new())?;
+        let catalogs = Catalogs::<C>::new(source, &cluster.classes, &cluster.index)?;
         let all =
             catalogs.of_class(&pool.map_or_else(|| cluster.default_class(), |pool| pool.class().clone()));
 
@@ -79,7 +81,14 @@ impl CatalogReport {
         let wanted = all.instance_types().iter().filter(|size| filter.admits(size, C::FAMILY_LABEL));
         let mut catalog = Catalog::new(wanted.filter_map(|size| narrowed(size, &requirements)));
         catalog.selectable_labels.clone_from(&all.selectable_labels);
-        Ok(Self { file: CatalogFile::new(&catalog), catalog, notes: catalogs.into_notes() })
+        let Provenance { note, warning } = catalogs.provenance.clone();
+        let price_source = warning.iter().fold(note, |note, warning| format!("{note} {warning}"));
+        Ok(Self {
+            file: CatalogFile::new(&catalog, Some(price_source)),
+            catalog,
+            warning,
+            notes: catalogs.into_notes(),
+        })
     }
 }
 

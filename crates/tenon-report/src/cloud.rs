@@ -1,5 +1,7 @@
 //! What the read-only commands need to know about a cloud.
 
+use std::path::PathBuf;
+
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::Value;
 use tenon_api::{Labels, NodeClaim, NodePool, Requirement, validation::Problem};
@@ -15,12 +17,30 @@ pub struct ClassApi {
     pub plural: &'static str,
 }
 
-/// A cloud as far as it can be known without credentials or a network.
+/// Where to read a region's public price list, and where to keep a copy.
+#[derive(Clone, Debug)]
+pub struct PriceRequest {
+    pub endpoint: String,
+    pub ca_bundle: Option<PathBuf>,
+    pub cache: PathBuf,
+}
+
+/// Sentences on where prices are from and how old they are, and on why they may mislead.
+#[derive(Clone, Debug, Default)]
+pub struct Provenance {
+    pub note: String,
+    pub warning: Option<String>,
+}
+
+/// A cloud as far as it can be known without credentials.
 pub trait OfflineCloud {
     /// A node class of any of the kinds below.
     type Class: Clone;
     /// The part of a class that decides its catalog. Classes that agree on it share one catalog.
     type CatalogSettings: PartialEq;
+
+    /// A price list, other than the built-in one.
+    type Prices;
 
     /// The kind that Tenon manages.
     const OWN_CLASS: ClassApi;
@@ -28,8 +48,6 @@ pub trait OfflineCloud {
     const OTHER_CLASSES: &[ClassApi];
     /// The label that `tenon catalog --family` selects by.
     const FAMILY_LABEL: &str;
-    /// A sentence on where the built-in catalog's sizes and prices are from.
-    const BUILTIN_CATALOG_NOTE: &str;
 
     /// Adds the fields that the kind does not have to `unknown`.
     fn read_class(
@@ -63,8 +81,19 @@ pub trait OfflineCloud {
     /// For a class that the input lacks, the defaults of its kind.
     fn catalog_settings(kind: &str, class: Option<&Self::Class>) -> Self::CatalogSettings;
 
+    /// The region's own prices if `request` asks for them, and what to say of the prices either way.
+    fn prices(
+        region: Option<&str>,
+        request: Option<&PriceRequest>,
+    ) -> anyhow::Result<(Option<Self::Prices>, Provenance)>;
+
     /// `nodes` has the labels of the cluster's nodes, which show those that every node of that cluster gets.
-    fn builtin_catalog(settings: &Self::CatalogSettings, region: Option<&str>, nodes: &[&Labels]) -> Catalog;
+    fn builtin_catalog(
+        settings: &Self::CatalogSettings,
+        region: Option<&str>,
+        prices: Option<&Self::Prices>,
+        nodes: &[&Labels],
+    ) -> Catalog;
 
     /// Adds what holds for the whole cloud, and so is in no catalog file.
     fn complete_catalog(catalog: &mut Catalog);

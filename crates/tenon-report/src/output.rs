@@ -62,6 +62,11 @@ impl Default for Page {
 }
 
 impl Page {
+    /// For a format that has done its own escaping.
+    pub(crate) fn verbatim(text: String) -> Self {
+        Self { text, colored: false }
+    }
+
     /// Adds to the current line.
     pub fn span(&mut self, style: Style, text: impl Display) -> &mut Self {
         let style = if self.colored { style } else { PLAIN };
@@ -150,6 +155,11 @@ pub fn before_and_after(page: &mut Page, before: f64, after: f64) {
 /// Unlike `eprintln!`, this does not panic if standard error is closed.
 pub fn warn(message: impl Display) {
     let _ = writeln!(io::stderr(), "warning: {}", printable(&message.to_string()));
+}
+
+/// For a format that has no place for notes.
+pub fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "note: {}", printable(&message.to_string()));
 }
 
 /// `$0.1720`, or `-` for an unknown price.

@@ -6,14 +6,17 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tenon_api::{names::label, text};
 use tenon_planner::{
-    Node,
+    Node, Snapshot,
+    bill::Bill,
     disruption::{self, DisruptionOptions, KeepReason, Savings},
 };
 
 use crate::{
     OfflineCloud,
+    bill::CommitmentUse,
     cluster::{CatalogSource, Cluster},
-    output::{self, BOLD, DIM, GOOD, PLAIN, Page, Report},
+    html::{Cell, Document, Figure, NodeRow, Shared, Table, dollars},
+    output::{self, BOLD, DIM, GOOD, PLAIN, Page, Report, WARNING},
 };
 
 #[derive(Serialize)]
@@ -27,6 +30,11 @@ pub struct SavingsReport {
     hourly_cost_after: f64,
     hourly_savings: f64,
     monthly_savings: f64,
+    /// Their use afterwards.
+    commitments: Vec<CommitmentUse>,
+    warnings: Vec<String>,
+    #[serde(skip)]
+    nodes: [Vec<NodeRow>; 2],
     notes: Vec<String>,
 }
 
@@ -105,16 +113,32 @@ impl SavingsReport {
     ) -> anyhow::Result<Self> {
         let snapshot = cluster.snapshot(source, now)?;
         let unmanaged = snapshot.nodes.iter().filter(|node| node.claim.is_none()).count();
-        if unmanaged > 0 {
+        if unmanaged > 0 && snapshot.commitments.in_force.is_empty() {
             cluster.note(format!(
                 "The costs leave out {} that no NodePool made.",
                 text::count(unmanaged, "node")
             ));
         }
-        Ok(Self::new(&disruption::savings(&snapshot, options, now), cluster.notes))
+        Ok(Self::new(
+            &snapshot,
+            &disruption::savings(&snapshot, options, now),
+            cluster.warnings,
+            cluster.notes,
+        ))
     }
 
-    pub fn new(savings: &Savings, mut notes: Vec<String>) -> Self {
+    fn percent_saved(&self) -> f64 {
+        100.0 * self.hourly_savings / self.hourly_cost_before.max(f64::MIN_POSITIVE)
+    }
+
+    pub fn new(
+        snapshot: &Snapshot,
+        savings: &Savings,
+        warnings: Vec<String>,
+        mut notes: Vec<String>,
+    ) -> Self {
+        notes.extend(crate::bill::note(snapshot));
+        let after = Snapshot { nodes: savings.nodes.clone(), ..snapshot.clone() };
         notes.push(
             "This is where consolidation ends; budgets, windows and consolidateAfter only set its pace."
                 .to_owned(),
@@ -132,6 +156,10 @@ impl SavingsReport {
             hourly_cost_after: output::rounded(savings.price_after),
             hourly_savings,
             monthly_savings: output::monthly(hourly_savings),
+            commitments: CommitmentUse::all(&Bill::of(&after).settle()),
+            warnings,
+            nodes: [snapshot, &after]
+                .map(|it| NodeRow::all(it.nodes.iter().filter(|node| node.claim.is_some()))),
             notes,
         }
     }
@@ -146,11 +174,72 @@ impl Report for SavingsReport {
         if self.removed.is_empty() {
             page.line(BOLD, "Consolidation would change nothing.");
         } else {
-            let share = 100.0 * self.hourly_savings / self.hourly_cost_before.max(f64::MIN_POSITIVE);
+            let share = self.percent_saved();
             let (saving, pods) = (output::cost(self.hourly_savings), text::count(self.pods_moved, "pod"));
             page.span(GOOD.bold(), format_args!("Saves   {saving} ({share:.0}%)"))
                 .line(PLAIN, format_args!(", by moving {pods}."));
         }
+        CommitmentUse::write_all("COMMITMENT", &self.commitments, page);
+        page.section(WARNING, "Warnings", &self.warnings);
         page.section(DIM, "Notes", &self.notes);
+    }
+}
+
+impl Shared for SavingsReport {
+    fn document(&self) -> Document {
+        let (saved, pods) = (dollars(self.monthly_savings), text::count(self.pods_moved, "pod"));
+        let headline = match self.removed.len() {
+            0 => "Consolidation would change nothing.".to_owned(),
+            _ => format!(
+                "Tenon would take {saved} a month ({:.0}%) off the bill, by moving {pods}.",
+                self.percent_saved()
+            ),
+        };
+        let moves = format!("{} go, and {} come", text::count(self.removed.len(), "node"), self.added.len());
+        let figures = vec![
+            Figure::monthly("Bill now", self.hourly_cost_before),
+            Figure::monthly("Bill with Tenon", self.hourly_cost_after),
+            Figure::new("Pods moved", self.pods_moved, moves),
+        ];
+        let changed =
+            [("goes", &self.removed), ("comes", &self.added)].into_iter().flat_map(|(change, nodes)| {
+                nodes.iter().map(move |node| {
+                    let size = NodeRow::size_name(&node.instance_type, &node.capacity_type);
+                    [
+                        node.name.clone(),
+                        change.to_owned(),
+                        size,
+                        node.pods.to_string(),
+                        output::price(node.price),
+                    ]
+                    .map(Cell::text)
+                })
+            });
+        let ([now_by_size, now], [after_by_size, after]) = (
+            Table::of_nodes("Nodes now", &self.nodes[0]),
+            Table::of_nodes("Nodes with Tenon", &self.nodes[1]),
+        );
+        let tables = vec![
+            now_by_size,
+            after_by_size,
+            Table::new("What would move", ["Node", "Change", "Size", ">Pods", ">An hour"], changed),
+            CommitmentUse::table("Commitments", &self.commitments),
+            Table::new(
+                "Why the others stay",
+                ["Nodes"],
+                KeptNode::lines(&self.kept).into_iter().map(|line| [Cell::text(line)]),
+            ),
+            now,
+            after,
+        ];
+        Document {
+            title: "Consolidation",
+            headline,
+            figures,
+            warnings: self.warnings.clone(),
+            tables,
+            assumptions: self.notes.clone(),
+            ..Document::default()
+        }
     }
 }

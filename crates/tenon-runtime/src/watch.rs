@@ -39,7 +39,7 @@ pub enum Need {
     Required,
     /// Without its CRD there can be no such object, which is an empty listing.
     IfInstalled,
-    /// Tenon can do without the kind, so a refusal is an empty listing.
+    /// Tenon can do without the kind, so a refusal or a missing CRD is an empty listing.
     IfPermitted,
 }
 
@@ -68,6 +68,7 @@ struct Watch<'a, K, F> {
     version: Option<String>,
     /// In a row.
     failures: u32,
+    has_seen_object: bool,
 }
 
 pub async fn follow<K>(api: Api<K>, kind: &str, need: Need, handle: impl FnMut(Event<K>))
@@ -75,7 +76,8 @@ where
     K: Resource + Clone + Debug + DeserializeOwned,
 {
     let gate = api.client.gate();
-    let mut watch = Watch { api: &api.ungated, kind, gate, handle, version: None, failures: 0 };
+    let mut watch =
+        Watch { api: &api.ungated, kind, gate, handle, version: None, failures: 0, has_seen_object: false };
     gate.set_watch_health(kind, false);
     loop {
         let outcome = match watch.version.clone() {
@@ -84,7 +86,8 @@ where
         };
         let Err(failure) = outcome else { continue };
         let is_uninstalled = failure.code() == Some(404);
-        let is_forbidden = failure.code() == Some(403) && need == Need::IfPermitted;
+        // Objects that were there have not gone away just because the permission has.
+        let is_forbidden = failure.code() == Some(403) && need == Need::IfPermitted && !watch.has_seen_object;
         // 504 is also the answer to a version from the future, as after etcd was restored.
         if is_forbidden
             || matches!(failure.code(), Some(404 | 410 | 504))
@@ -95,7 +98,10 @@ where
         if is_forbidden && watch.failures == 0 {
             tracing::warn!(kind, "not allowed to watch, so doing without; apply the roles of this release");
         }
-        let is_empty = is_forbidden || (is_uninstalled && need == Need::IfInstalled);
+        if is_uninstalled && need == Need::IfPermitted && watch.failures == 0 {
+            tracing::warn!(kind, "not installed, so doing without; apply the CRDs of this release");
+        }
+        let is_empty = is_forbidden || (is_uninstalled && need != Need::Required);
         if is_empty {
             [Event::ListBegan, Event::ListEnded].into_iter().for_each(&mut watch.handle);
         } else if watch.failures.is_multiple_of(FAILURES_PER_LOG_LINE) && failure.code() != Some(410) {
@@ -115,6 +121,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, F: FnMut(Event<K>)> Watch<'
         let mut params = ListParams::default().limit(PAGE_SIZE);
         loop {
             let page = timeout(PAGE_TIMEOUT, self.api.list(&params)).await??;
+            self.has_seen_object |= !page.items.is_empty();
             page.items.into_iter().map(Event::Apply).for_each(&mut self.handle);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -155,6 +162,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned, F: FnMut(Event<K>)> Watch<'
                 Some(WatchEvent::Deleted(object)) => (object, Event::Delete),
             };
             self.version.clone_from(&object.meta().resource_version);
+            self.has_seen_object = true;
             (self.handle)(event(object));
         }
     }

@@ -65,6 +65,11 @@ impl RequestLog {
         self.requests.push_back(request);
     }
 
+    /// Later requests keep their numbers.
+    pub fn clear(&mut self) {
+        self.dropped += std::mem::take(&mut self.requests).len();
+    }
+
     pub fn starting_at(&self, number: usize) -> Vec<LoggedRequest> {
         self.requests.iter().skip(number.saturating_sub(self.dropped)).cloned().collect()
     }

@@ -10,6 +10,7 @@ mod event;
 mod kube;
 mod logs;
 mod model;
+pub mod replay;
 mod replica;
 mod run;
 pub mod scenario;

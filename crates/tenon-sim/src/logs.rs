@@ -35,7 +35,7 @@ impl io::Write for Sink {
         let is_panic = line.contains("panicked") && !line.contains(INJECTED_PANIC);
         self.world.with(|world| {
             world.trace.note(format!("log {line}"));
-            world.trace.errors.extend(self.is_error.then(|| line.to_owned()));
+            world.trace.errors.extend((self.is_error && world.is_audited).then(|| line.to_owned()));
             if is_panic || (self.is_error && self.has_fault) {
                 world.auditor.breach(4, format!("the controller met a bug: {line}"), &[]);
             }

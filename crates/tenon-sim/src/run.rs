@@ -32,7 +32,7 @@ pub fn run(Scenario { setup, steps }: Scenario) -> Result<Report> {
             breach: played.and_then(|()| simulation.advance(AUDIT_INTERVAL)).err(),
             outcome: simulation.outcome(),
             simulated: now().duration_since(start).unsigned_abs(),
-            trace: simulation.world.with(|world| std::mem::replace(&mut world.trace, Trace::new())),
+            trace: simulation.world.with(|world| std::mem::replace(&mut world.trace, Trace::new(true))),
         }
     })
 }

@@ -16,6 +16,8 @@ use crate::{
 const TIMELINE: usize = 40;
 
 pub struct Trace {
+    /// If not, it records no lines or events.
+    is_kept: bool,
     start: Timestamp,
     lines: Vec<Line>,
     /// The reasons of Tenon's events, and the states that the models name.
@@ -33,8 +35,9 @@ struct Line {
 }
 
 impl Trace {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(is_kept: bool) -> Self {
         Self {
+            is_kept,
             start: now(),
             lines: Vec::new(),
             reached: BTreeSet::new(),
@@ -59,7 +62,7 @@ impl Trace {
             ),
             None => text,
         };
-        self.lines.push(Line { at: now(), is_step: false, text });
+        self.lines.extend(self.is_kept.then(|| Line { at: now(), is_step: false, text }));
     }
 
     pub(crate) fn step(&mut self, text: String) {
@@ -67,6 +70,9 @@ impl Trace {
     }
 
     pub(crate) fn event(&mut self, event: &Value) {
+        if !self.is_kept {
+            return;
+        }
         let event = Event::from(event);
         self.reach(&event.reason);
         self.note(format!("event {} {}: {}", event.name, event.reason, event.message));

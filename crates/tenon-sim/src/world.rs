@@ -33,6 +33,15 @@ pub(crate) struct World {
     pub auditor: Auditor,
     pub observers: Vec<Observer>,
     pub trace: Trace,
+    pub is_audited: bool,
+    /// For a run that is not audited.
+    pub counts: Counts,
+}
+
+#[derive(Default)]
+pub(crate) struct Counts {
+    pub evictions: usize,
+    pub vms_bought: usize,
 }
 
 /// There is one thread. The lock is for `kube::Client`, which wants a service that could be sent to another.
@@ -52,7 +61,9 @@ impl Shared {
             memory_overhead_percent: setup.memory_overhead_percent,
             auditor: Auditor::new(setup),
             observers: Vec::new(),
-            trace: Trace::new(),
+            trace: Trace::new(setup.is_audited),
+            is_audited: setup.is_audited,
+            counts: Counts::default(),
         })))
     }
 
@@ -60,7 +71,8 @@ impl Shared {
     pub fn with<T>(&self, act: impl FnOnce(&mut World) -> T) -> T {
         let world = &mut *self.0.lock();
         let result = act(world);
-        for change in std::mem::take(&mut world.store.unseen) {
+        let is_audited = world.is_audited;
+        for change in std::mem::take(&mut world.store.unseen).into_iter().filter(|_| is_audited) {
             let (kind, name) = (change.object.kind, &change.object.name);
             let new = (change.verb != "DELETED").then(|| change.object.clone());
             world.trace.change(world.auditor.objects().get(kind, name).map(Arc::as_ref), new.as_deref());
@@ -85,8 +97,13 @@ impl World {
 
     /// A write of the controller's, to Kubernetes or to Azure.
     pub fn saw_write(&mut self, write: &LoggedRequest) {
-        self.trace.write(write);
-        self.auditor.saw_write(write);
+        if self.is_audited {
+            self.trace.write(write);
+            self.auditor.saw_write(write);
+        } else {
+            self.counts.evictions += usize::from(write.name() == "eviction" && write.status == 201);
+            self.counts.vms_bought += usize::from(write.bought_vm());
+        }
     }
 }
 

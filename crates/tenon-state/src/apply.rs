@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use k8s_openapi::{
     api::{
-        apps::v1::Deployment,
-        core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+        apps::v1::{DaemonSet, Deployment, StatefulSet},
+        core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+        node::v1::RuntimeClass,
         policy::v1::PodDisruptionBudget,
         storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
     },
@@ -22,7 +23,7 @@ use crate::{
     abilities,
     buffer::Buffer,
     change::{Change, Transition},
-    index::{Applied, ClaimEntry, DeploymentInfo, Index, Indexed},
+    index::{Applied, ClaimEntry, DeploymentInfo, Index, Indexed, put},
     node::NodeInfo,
     observed::Observation,
 };
@@ -41,20 +42,6 @@ fn is_older<K: Resource>(incoming: Option<&K>, stored: Option<&Arc<K>>) -> bool 
         let uid = stored.uid.as_deref().unwrap_or_default();
         is_stale(incoming.map(K::meta), uid, stored.resource_version.as_deref())
     })
-}
-
-/// Sets or removes an entry, and says whether that changed anything.
-pub(crate) fn put<V: PartialEq>(
-    map: &mut std::collections::BTreeMap<String, V>,
-    key: &str,
-    value: Option<V>,
-) -> bool {
-    let changed = map.get(key) != value.as_ref();
-    match value {
-        Some(value) => map.insert(key.to_owned(), value),
-        None => map.remove(key),
-    };
-    changed
 }
 
 impl Indexed for NodePool {
@@ -334,6 +321,56 @@ impl Indexed for Deployment {
                 == Some("Recreate"),
         });
         if put(&mut index.deployments, key, info) {
+            index.changed(Change::Other);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for DaemonSet {
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+        match object {
+            None => drop(index.templates.daemon_sets.remove(key)),
+            Some(mut set) => {
+                index.shapes.daemon_set(&set, &index.templates.admission)?;
+                // The annotation in which kubectl keeps the whole manifest is the larger part of many objects.
+                (set.metadata.annotations, set.status) = (None, None);
+                index.templates.daemon_sets.insert(key.to_owned(), set);
+            }
+        }
+        index.admit_daemon_set(key)
+    }
+}
+
+impl Indexed for StatefulSet {
+    fn store(index: &mut Index, key: &str, set: Option<Self>) -> Applied {
+        index.set_template("StatefulSet", key, set.and_then(|set| set.spec.template.spec).as_ref())
+    }
+}
+
+impl Indexed for LimitRange {
+    fn store(index: &mut Index, key: &str, range: Option<Self>) -> Applied {
+        index.templates.admission.set_limit_range(key, range)?;
+        if index.is_synced() {
+            index.admit_daemon_sets();
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for RuntimeClass {
+    fn store(index: &mut Index, key: &str, class: Option<Self>) -> Applied {
+        index.templates.admission.set_runtime_class(key, class)?;
+        if index.is_synced() {
+            index.admit_daemon_sets();
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for tenon_api::Commitment {
+    fn store(index: &mut Index, key: &str, commitment: Option<Self>) -> Applied {
+        if put(&mut index.commitments, key, commitment.map(Arc::new)) {
             index.changed(Change::Other);
         }
         Ok(())

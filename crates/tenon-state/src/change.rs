@@ -25,7 +25,7 @@ pub enum Change {
     DaemonSets,
     /// A CapacityBuffer's spec.
     Buffer(String),
-    /// Volumes, namespaces, budgets or policies.
+    /// Volumes, namespaces, budgets, policies or commitments.
     Other,
 }
 

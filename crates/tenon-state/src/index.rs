@@ -7,7 +7,10 @@ use std::{
 };
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::{
+    api::{core::v1::PodSpec, scheduling::v1::PriorityClass},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::Resource;
 use serde::de::DeserializeOwned;
 use tenon_api::{
@@ -16,7 +19,7 @@ use tenon_api::{
 };
 use tenon_planner::{
     DaemonSet, Pod, PodBudget, Room, Storage,
-    pod::{Phase, Shapes},
+    pod::{Admission, Phase, Shapes, template_requests},
 };
 
 use crate::{
@@ -70,6 +73,7 @@ pub struct Index {
     pub(crate) policies: BTreeMap<String, Arc<DisruptionPolicy>>,
     /// For each policy that cannot be read, the pools that it selects.
     pub(crate) unreadable_policies: BTreeMap<String, PoolSelector>,
+    pub(crate) commitments: BTreeMap<String, Arc<tenon_api::Commitment>>,
     pub(crate) overlays: Overlays,
     pub(crate) buffers: BTreeMap<String, Buffer>,
     pub(crate) storage: Arc<Storage>,
@@ -319,6 +323,10 @@ impl Index {
         self.claim_by_id.keys().cloned().collect()
     }
 
+    pub fn commitments(&self) -> impl Iterator<Item = &Arc<tenon_api::Commitment>> {
+        self.commitments.values()
+    }
+
     pub fn overlays(&self) -> impl Iterator<Item = &Arc<NodeOverlay>> {
         self.overlays.objects()
     }
@@ -401,4 +409,79 @@ impl Index {
             }
         }
     }
+}
+
+impl Index {
+    pub fn admission(&self) -> &Admission {
+        &self.templates.admission
+    }
+
+    pub fn add_priority_class(&mut self, class: PriorityClass) {
+        self.templates.admission.add_priority_class(class);
+    }
+
+    /// Records the pod template of a workload, or with `None` forgets it.
+    pub fn set_template(&mut self, kind: &str, key: &str, spec: Option<&PodSpec>) -> Applied {
+        let requests = spec.map(template_requests).transpose()?;
+        let of_kind = self.templates.requests.entry(kind.to_owned()).or_default();
+        let before = match requests.clone() {
+            Some(requests) => of_kind.insert(key.to_owned(), requests),
+            None => of_kind.remove(key),
+        };
+        if before != requests && self.is_synced() {
+            self.size_successors(|pod| {
+                key.split_once('/').is_some_and(|(namespace, _)| namespace == pod.shape.namespace)
+            });
+        }
+        Ok(())
+    }
+
+    /// Applies every template. Objects come in any order at first, so this is done once they are all in.
+    pub fn apply_templates(&mut self) {
+        self.size_successors(|_| true);
+        self.admit_daemon_sets();
+    }
+
+    fn size_successors(&mut self, is_concerned: impl Fn(&Pod) -> bool) {
+        let mut resized = Vec::new();
+        for (id, pod) in self.pods.all.iter().filter(|(_, pod)| pod.may_be_resized && is_concerned(pod)) {
+            let template = self.templates.requests_for(pod);
+            if pod.successor_shape.is_some() || template.is_some_and(|it| !it.fits_in(&pod.shape.requests)) {
+                let mut pod = Pod::clone(pod);
+                pod.size_successor(template, &mut self.shapes);
+                resized.push((Arc::clone(id), pod));
+            }
+        }
+        resized.into_iter().for_each(|(id, pod)| self.set_pod(&id, Some(pod)));
+    }
+
+    pub(crate) fn admit_daemon_sets(&mut self) {
+        for key in Vec::from_iter(self.templates.daemon_sets.keys().cloned()) {
+            // Both the template and the defaults were read before, so this cannot fail.
+            let _ = self.admit_daemon_set(&key);
+        }
+    }
+
+    pub(crate) fn admit_daemon_set(&mut self, key: &str) -> Applied {
+        let object = self.templates.daemon_sets.get(key);
+        let admitted =
+            object.map(|object| self.shapes.daemon_set(object, &self.templates.admission)).transpose()?;
+        if put(&mut self.daemon_sets, key, admitted) {
+            self.observed.forget_daemon_set(key);
+            // It may be a driver's, or a sign of an upgrade.
+            self.departed.clear();
+            self.changed(Change::DaemonSets);
+        }
+        Ok(())
+    }
+}
+
+/// Sets or removes an entry, and says whether that changed anything.
+pub(crate) fn put<V: PartialEq>(map: &mut BTreeMap<String, V>, key: &str, value: Option<V>) -> bool {
+    let changed = map.get(key) != value.as_ref();
+    match value {
+        Some(value) => map.insert(key.to_owned(), value),
+        None => map.remove(key),
+    };
+    changed
 }

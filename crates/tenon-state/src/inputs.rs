@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use tenon_api::{Choice, Labels, NodeClassRef, NodePool, Status, names::condition};
-use tenon_planner::{Catalog, Pod, Quota};
+use tenon_planner::{Catalog, Pod, Quota, disruption::Trend};
 
 /// The defaults are those of a command, which has no controller's settings or memory to ask.
 pub trait SnapshotInputs {
@@ -33,6 +33,11 @@ pub trait SnapshotInputs {
     /// What is left once each of these claims has its VM.
     fn quota(&self, _unlaunched: &[(&str, &Choice)]) -> Quota {
         Quota::new()
+    }
+
+    /// How the pool's demand has changed lately.
+    fn trend(&self, _pool: &str, _now: Timestamp) -> Option<Trend> {
+        None
     }
 
     /// USD an hour.

@@ -3,7 +3,7 @@
 use k8s_openapi::api::{
     apps::v1 as apps, core::v1 as core, node::v1 as node, policy::v1 as policy, storage::v1 as storage,
 };
-use tenon_api::{CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+use tenon_api::{CapacityBuffer, Commitment, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
 
 use crate::index::Indexed;
 
@@ -13,7 +13,7 @@ pub enum Requirement {
     Always,
     /// Without its CRD there is no such object.
     IfInstalled,
-    /// The roles of earlier releases do not allow reading it, and Tenon then does without.
+    /// The roles or the CRDs of earlier releases lack it, and Tenon then does without.
     IfPermitted,
     /// If it is installed, and the feature gate of the kind's name is on.
     IfFeatureGate,
@@ -29,6 +29,7 @@ pub fn for_each_kind(visitor: &mut impl KindVisitor) {
     visitor.visit::<NodePool>(Always);
     visitor.visit::<NodeClaim>(Always);
     visitor.visit::<DisruptionPolicy>(IfInstalled);
+    visitor.visit::<Commitment>(IfPermitted);
     visitor.visit::<NodeOverlay>(IfFeatureGate);
     visitor.visit::<CapacityBuffer>(IfFeatureGate);
     visitor.visit::<core::Namespace>(Always);

@@ -73,6 +73,7 @@ pub(crate) fn from_claim(
     let (today, bought) =
         (listed.and_then(|(_, offering)| offering.price), plan.price.filter(|_| plan.choice == choice));
     node.price = if catalog.prices_are_guessed { bought.or(today) } else { today.or(bought) };
+    node.size = choice.as_ref().and_then(|choice| catalog.get(&choice.instance_type)).cloned();
     // Until its CSI driver has registered, a node's disk slots are the catalog's.
     for (driver, slots) in listed.iter().flat_map(|(size, _)| &size.volume_slots) {
         node.volume_slots.entry(driver.clone()).or_insert(*slots);

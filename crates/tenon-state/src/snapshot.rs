@@ -12,6 +12,7 @@ use tenon_api::{
 };
 use tenon_planner::{
     Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage,
+    bill::Commitments,
     disruption::CapReason,
     eviction::{self, BudgetIndex},
     ledger,
@@ -55,7 +56,8 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
     }
     let foreign = index.nodes().filter(|info| !claimed.contains(&info.name));
     // A foreign node lacks the labels that say which disks it can attach, so its size is looked up. Any catalog will do.
-    let any_catalog = pools.iter().map(|pool| &pool.catalog).find(|catalog| !catalog.disk_types.is_empty());
+    let any_catalog =
+        pools.iter().map(|pool| &pool.catalog).max_by_key(|catalog| catalog.instance_types().len());
     nodes.extend(foreign.map(|info| {
         let size = info.label(label::INSTANCE_TYPE).and_then(|name| any_catalog?.get(name)).cloned();
         Arc::new(Node { size, ..planner_node::from_node(index, info, now) })
@@ -69,7 +71,12 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         inputs.is_in_scope(pod, index.namespace_labels(&pod.shape.namespace).unwrap_or(&no_labels))
     };
     pending.retain(is_in_scope);
+    let mut commitments = Commitments::new(index.commitments().map(Arc::as_ref), &pools, now);
+    let unreadable =
+        index.unreadable.keys().find(|(kind, _)| kind == "Commitment").map(|(_, name)| name.clone());
+    commitments.unreadable = commitments.unreadable.or(unreadable);
     let mut snapshot = Snapshot {
+        commitments: Arc::new(commitments),
         pools,
         nodes,
         pending,
@@ -165,6 +172,7 @@ fn planner_pool(
         node_features,
         missing_drivers,
         disruption_blocks,
+        trend: inputs.trend(name, now),
         ..Pool::new(rollout_copy::restored(index, object), catalog)
     }
 }

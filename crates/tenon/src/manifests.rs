@@ -7,6 +7,7 @@ pub const CRDS: &[&str] = &[
     include_str!("../../../crds/karpenter.sh_nodeoverlays.yaml"),
     include_str!("../../../crds/autoscaling.x-k8s.io_capacitybuffers.yaml"),
     include_str!("../../../crds/tenon.dev_disruptionpolicies.yaml"),
+    include_str!("../../../crds/tenon.dev_commitments.yaml"),
     include_str!("../../../crds/tenon.dev_azurenodeclasses.yaml"),
 ];
 

@@ -101,7 +101,7 @@ impl Files {
     /// Runs each command, and returns the plan's report.
     fn report(&self, is_builtin: bool) -> anyhow::Result<Value> {
         let source = if is_builtin {
-            CatalogSource::Builtin { region: None }
+            CatalogSource::Builtin { region: None, retail: None }
         } else {
             CatalogSource::File(self.catalog.clone())
         };
@@ -114,7 +114,8 @@ impl Files {
 
         snapshot.pending.clear();
         StatusReport::new(&cluster.index, &snapshot, None, now, Vec::new()).write(page);
-        SavingsReport::new(&disruption::savings(&snapshot, &options, now), Vec::new()).write(page);
+        SavingsReport::new(&snapshot, &disruption::savings(&snapshot, &options, now), Vec::new(), Vec::new())
+            .write(page);
         let explainer = Explainer { index: &cluster.index, snapshot: &snapshot, options: &options, now };
         let explanations =
             [explainer.pod("default/running"), explainer.node("Node", "a"), explainer.pool("main")];
@@ -176,7 +177,7 @@ proptest! {
     #[test]
     fn fuzz_odd_values_in_a_catalog(changes in changes()) {
         let files = Files::new(CLUSTER.to_string(), changed(&CATALOG, &changes));
-        let export = || catalog_file::read(&files.catalog).map(|catalog| json!(CatalogFile::new(&catalog)));
+        let export = || catalog_file::read(&files.catalog).map(|(catalog, source)| json!(CatalogFile::new(&catalog, source)));
         match export() {
             Ok(exported) => {
                 files.report(false).unwrap();

@@ -9,7 +9,7 @@ mod error;
 mod operation;
 mod scope;
 mod throttle;
-mod transport;
+pub(crate) mod transport;
 
 pub use self::transport::Transport;
 

@@ -32,7 +32,7 @@ impl Transport for Network {
 }
 
 /// Sends a request within `--azure-request-timeout`.
-pub(super) async fn exchange(
+pub(crate) async fn exchange(
     transport: &dyn Transport,
     request: http::Result<Request<Bytes>>,
     timeout: std::time::Duration,
@@ -43,6 +43,14 @@ pub(super) async fn exchange(
 }
 
 pub(crate) fn network(options: &Options) -> Result<Arc<dyn Transport>, SetupError> {
+    network_to(&options.resource_manager(), options.ca_bundle.as_ref())
+}
+
+/// No proxy is used if `host` is on this machine.
+pub(crate) fn network_to(
+    host: &url::Url,
+    ca_bundle: Option<&std::path::PathBuf>,
+) -> Result<Arc<dyn Transport>, SetupError> {
     // Fails only if a provider is installed already.
     #[expect(deprecated, reason = "kube uses ring too")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -50,10 +58,10 @@ pub(crate) fn network(options: &Options) -> Result<Arc<dyn Transport>, SetupErro
         .user_agent(concat!("tenon/", env!("CARGO_PKG_VERSION")))
         .pool_max_idle_per_host(8)
         .redirect(reqwest::redirect::Policy::none());
-    if is_loopback(&options.resource_manager()) {
+    if is_loopback(host) {
         builder = builder.no_proxy();
     }
-    if let Some(path) = &options.ca_bundle {
+    if let Some(path) = ca_bundle {
         let pem = std::fs::read(path).map_err(|error| SetupError::File(path.clone(), error))?;
         let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
         builder = builder.tls_certs_only(

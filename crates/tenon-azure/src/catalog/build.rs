@@ -6,7 +6,7 @@ use tenon_api::{
     Labels,
     names::{NO_ZONE, ON_DEMAND, SPOT, label},
 };
-use tenon_planner::{Catalog, InstanceType, Offering};
+use tenon_planner::{Billing, Catalog, InstanceType, Offering};
 
 use super::{
     inputs::CatalogInputs,
@@ -80,17 +80,26 @@ impl<'a> Builder<'a> {
                 .into_iter()
                 .collect(),
             quota_units: sku.vcpus.into(),
+            billing: Billing {
+                flexibility: super::flexibility(&sku.name),
+                disk_price: (self.disk_price(sku) * 1e6).round() / 1e6,
+                savings_plan_rates: self.prices.savings_plan_rates(&sku.name),
+            },
             offerings,
         })
+    }
+
+    fn disk_price(&self, sku: &Sku) -> f64 {
+        match self.inputs.ephemeral_placement(sku) {
+            Some(_) => 0.0,
+            None => prices::managed_disk(self.inputs.os_disk_gib, sku.premium_storage),
+        }
     }
 
     fn offering(&mut self, sku: &Sku, zone: Option<&str>, spot: bool, listed: bool) -> Offering {
         let among = |zones: &[String]| zone.is_some_and(|zone| zones.iter().any(|listed| listed == zone));
         let ultra_ssd = if zone.is_some() { among(&sku.ultra_ssd_zones) } else { sku.ultra_ssd_regional };
-        let disk = match self.inputs.ephemeral_placement(sku) {
-            Some(_) => 0.0,
-            None => prices::managed_disk(self.inputs.os_disk_gib, sku.premium_storage),
-        };
+        let disk = self.disk_price(sku);
         let zone_label = zone_label(self.location, zone);
         let labels = self.offering_labels.entry((zone_label.clone(), spot)).or_insert_with(|| {
             let priority = if spot { "spot" } else { "regular" };

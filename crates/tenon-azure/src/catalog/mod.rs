@@ -2,6 +2,7 @@
 
 mod build;
 mod disks;
+mod flexibility;
 mod gpus;
 mod inputs;
 mod live;
@@ -17,11 +18,12 @@ mod zones;
 pub(crate) use self::{
     build::{Builder, capacity_type, zone_label},
     live::{LiveCatalog, QuotaHold, list_sizes},
-    prices::Prices,
     sku::{Placement, Sku},
     unavailable::{Reaction, UnavailableOfferings, reaction_to},
 };
 pub use self::{
     disks::add_disk_types,
+    flexibility::flexibility,
     inputs::{CatalogInputs, InvalidReservedAmount},
+    prices::Prices,
 };

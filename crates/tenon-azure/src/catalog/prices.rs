@@ -1,8 +1,9 @@
 //! Linux prices in USD per hour, from the retail price list or the built-in table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use tenon_api::Term;
 use url::Url;
 
 use crate::{
@@ -10,13 +11,16 @@ use crate::{
     sizes,
 };
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Prices(HashMap<String, Price>);
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Prices(HashMap<String, Price>);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Price {
     on_demand: Option<f64>,
     spot: Option<f64>,
+    /// Under a savings plan of that term.
+    one_year: Option<f64>,
+    three_years: Option<f64>,
 }
 
 /// Spot prices move, so the built-in table has none. This is a cautious share of the list price.
@@ -26,7 +30,7 @@ const MOST_PAGES: usize = 500;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Page {
+pub(crate) struct Page {
     items: Vec<Box<serde_json::value::RawValue>>,
     next_page_link: Option<String>,
 }
@@ -39,27 +43,50 @@ struct Item {
     product_name: String,
     sku_name: String,
     meter_name: String,
+    savings_plan: Option<Vec<PlanRate>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PlanRate {
+    term: String,
+    retail_price: f64,
 }
 
 impl Prices {
     pub fn builtin() -> Self {
-        let price =
-            |list: Option<f64>| Price { on_demand: list, spot: list.map(|usd| usd * ASSUMED_SPOT_SHARE) };
+        let price = |list: Option<f64>| Price {
+            on_demand: list,
+            spot: list.map(|usd| usd * ASSUMED_SPOT_SHARE),
+            ..Price::default()
+        };
         Self(sizes::builtin().into_iter().map(|size| (size.name, price(size.price))).collect())
     }
 
-    pub async fn fetch(arm: &Arm, mut url: Url) -> Result<Self, ArmError> {
+    pub(crate) async fn fetch(arm: &Arm, url: Url) -> Result<Self, ArmError> {
+        let get = |url: Url, has_answered| async move { arm.get_anonymously(&url, has_answered).await };
+        Self::read(url, &arm.scope.location, get).await
+    }
+
+    /// `get` reads one page. It is told whether the host has answered before.
+    pub(crate) async fn read<F>(
+        mut url: Url,
+        region: &str,
+        get: impl Fn(Url, bool) -> F,
+    ) -> Result<Self, ArmError>
+    where
+        F: Future<Output = Result<Page, ArmError>>,
+    {
         let filter = format!(
             "priceType eq 'Consumption' and currencyCode eq 'USD' and serviceFamily eq 'Compute' \
-             and serviceName eq 'Virtual Machines' and armRegionName eq '{}'",
-            arm.scope.location
+             and serviceName eq 'Virtual Machines' and armRegionName eq '{region}'"
         );
         url.query_pairs_mut()
             .append_pair("api-version", "2023-01-01-preview")
             .append_pair("$filter", &filter);
         let mut prices = Self::default();
         for pages_read in 0..MOST_PAGES {
-            let page: Page = arm.get_anonymously(&url, pages_read > 0).await?;
+            let page = get(url.clone(), pages_read > 0).await?;
             page.items.iter().for_each(|item| prices.add(item.get()));
             match page.next_page_link.filter(|link| !link.is_empty()) {
                 Some(link) => url = crate::arm::follow(&url, &link)?,
@@ -83,7 +110,23 @@ impl Prices {
         // A size recurs, dearer, under Cloud Services; that price only stands in for a missing one.
         if slot.is_none() || !item.product_name.replace(' ', "").contains("CloudServices") {
             *slot = Some(item.retail_price);
+            for rate in item.savings_plan.iter().flatten().filter(|rate| rate.retail_price > 0.0) {
+                match rate.term.as_str() {
+                    "1 Year" => price.one_year = Some(rate.retail_price),
+                    "3 Years" => price.three_years = Some(rate.retail_price),
+                    _ => {}
+                }
+            }
         }
+    }
+
+    pub(crate) fn savings_plan_rates(&self, size: &str) -> BTreeMap<Term, f64> {
+        let rates = self
+            .0
+            .get(size)
+            .into_iter()
+            .flat_map(|it| [(Term::P1Y, it.one_year), (Term::P3Y, it.three_years)]);
+        rates.filter_map(|(term, rate)| Some((term, rate?))).collect()
     }
 
     pub fn get(&self, size: &str, spot: bool) -> Option<f64> {

@@ -1,6 +1,7 @@
 //! One module for each controller. They affect each other only through the objects that they write, and the index.
 
 pub mod buffer;
+pub mod commitment;
 pub mod disruption;
 pub mod drift;
 pub mod garbage;

@@ -18,6 +18,7 @@ use tenon_api::{
 use super::{
     DisruptionOptions, KeepReason,
     caps::DisruptionCaps,
+    release,
     settling::{overdue_nodes, settling_until},
 };
 use crate::{
@@ -62,7 +63,10 @@ impl<'a> Candidates<'a> {
                 }
                 let drifted_since = drifted_since(node);
                 let consolidation = match guards.check(node, DisruptionReason::Underutilized) {
-                    Ok(()) => consolidation(node, pool, options, overdue.contains(node.name.as_str()), now),
+                    Ok(()) => consolidation(node, pool, options, overdue.contains(node.name.as_str()), now)
+                        .and_then(|reason| {
+                            release::check(&snapshot.commitments, node, reason, options, now).map(|()| reason)
+                        }),
                     Err(kept) if drifted_since.is_none() => return Err(kept),
                     Err(kept) => guards.check(node, DisruptionReason::Drifted).map(|()| Err(kept))?,
                 };
@@ -117,6 +121,7 @@ impl<'a> Candidates<'a> {
             namespaces,
             quota,
             spend_left,
+            commitments,
             pod_budgets: _,
             policies,
         } = self.snapshot;
@@ -153,16 +158,25 @@ impl<'a> Candidates<'a> {
             node_features,
             missing_drivers,
             disruption_blocks: _,
+            trend,
         } in pools
         {
             let offerings = catalog.instance_types().iter().flat_map(|size| &size.offerings);
             offerings.for_each(|offering| (offering.available, offering.price.map(f64::to_bits)).hash(h));
-            (&object.metadata.uid, object.metadata.generation, blocked, node_features, missing_drivers)
+            (
+                &object.metadata.uid,
+                object.metadata.generation,
+                blocked,
+                node_features,
+                missing_drivers,
+                trend,
+            )
                 .hash(h);
             format!("{:?}", (observed, &object.metadata.labels)).hash(h);
         }
         daemon_sets.iter().for_each(|set| set.shape.hash(h));
         (quota, spend_left.map(f64::to_bits), namespaces, storage.revision, disk_types).hash(h);
+        format!("{:?}", commitments.in_force).hash(h);
         policies.iter().for_each(|policy| (&policy.metadata.uid, policy.metadata.generation).hash(h));
         for candidate in &self.candidates {
             (

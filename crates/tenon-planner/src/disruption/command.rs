@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use rustc_hash::FxHashMap;
 use tenon_api::{DisruptionReason, names::label, text};
 
-use crate::{NewNode, Node, Pod, Purchase, Snapshot, Stage};
+use crate::{
+    NewNode, Node, Pod, Purchase, Snapshot, Stage,
+    bill::{Bill, Meter},
+};
 
 #[derive(Clone, Debug)]
 pub struct Command {
@@ -18,6 +21,27 @@ pub struct Command {
     pub replacements: Vec<NewNode>,
     /// The pods that have room on nodes that stay, by the name of that node.
     pub moves: Vec<(String, Vec<Arc<Pod>>)>,
+    /// `None` where list prices say it all.
+    pub bill_change: Option<BillChange>,
+}
+
+/// What a command does to a bill that has commitments, in USD an hour.
+#[derive(Clone, Debug)]
+pub struct BillChange {
+    /// What removing the nodes takes off.
+    removed: f64,
+    /// What each replacement then adds.
+    added: Vec<f64>,
+}
+
+impl BillChange {
+    /// `snapshot` still has the `nodes`.
+    pub(super) fn of(snapshot: &Snapshot, nodes: &[Arc<Node>], replacements: &[NewNode]) -> Option<Self> {
+        let mut bill = Bill::if_committed(snapshot)?;
+        let before = bill.total();
+        nodes.iter().filter_map(|node| Meter::of_node(node)).for_each(|meter| bill.add(meter, -1));
+        Some(Self { removed: before - bill.total(), added: bill.add_each(replacements) })
+    }
 }
 
 /// A command whose plan has passed the checker, so that it may be started.
@@ -62,6 +86,12 @@ pub(super) fn price_of<'a>(nodes: impl IntoIterator<Item = &'a Arc<Node>>) -> f6
     nodes.into_iter().filter_map(|node| node.price).fold(0.0, |sum, price| sum + price)
 }
 
+/// The bill for the nodes that stay. Other nodes than Tenon's count only where they share in commitments.
+pub(super) fn bill_of(snapshot: &Snapshot) -> f64 {
+    let at_list_prices = || price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
+    Bill::if_committed(snapshot).map_or_else(at_list_prices, |bill| bill.total())
+}
+
 /// `2 × Standard_D2s_v5, Standard_D4s_v5`.
 fn sizes<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let mut counts = BTreeMap::<&str, usize>::new();
@@ -72,18 +102,31 @@ fn sizes<'a>(names: impl Iterator<Item = &'a str>) -> String {
 }
 
 impl Command {
-    /// USD an hour for the nodes that are removed.
+    /// The list price of the nodes that are removed, in USD an hour like all below.
     pub fn price(&self) -> f64 {
         price_of(&self.nodes)
     }
 
-    /// USD an hour for the replacements.
+    /// The list price of the replacements.
     pub fn cost(&self) -> f64 {
         self.replacements.iter().filter_map(|node| node.offering.price).fold(0.0, |sum, price| sum + price)
     }
 
+    /// What removing the nodes takes off the bill.
+    pub(super) fn removed(&self) -> f64 {
+        self.bill_change.as_ref().map_or_else(|| self.price(), |change| change.removed)
+    }
+
+    /// What each replacement adds to the bill.
+    pub(super) fn added(&self) -> Vec<f64> {
+        let at_list_prices =
+            || self.replacements.iter().map(|new| new.offering.price.unwrap_or(0.0)).collect();
+        self.bill_change.as_ref().map_or_else(at_list_prices, |change| change.added.clone())
+    }
+
+    /// What comes off the bill.
     pub fn savings(&self) -> f64 {
-        self.price() - self.cost()
+        self.removed() - self.added().into_iter().fold(0.0, |sum, added| sum + added)
     }
 
     pub fn pods_moved(&self) -> usize {

@@ -227,6 +227,10 @@ impl<'a> Search<'a> {
         bound: &LowerBound,
         rooms: &[(usize, Resources)],
     ) -> Result<(), KeepReason> {
+        // The bound is on list prices, and an idle commitment can make a replacement free.
+        if !self.projection.snapshot.commitments.in_force.is_empty() {
+            return Ok(());
+        }
         let others = || rooms.iter().filter(|(index, _)| *index != candidate.index);
         let requests = candidate.node.movable_pods().map(|pod| &pod.shape.requests);
         let need_new_nodes: Resources =

@@ -8,7 +8,7 @@ use tenon_api::DisruptionReason::{Drifted, Empty, Underutilized};
 
 use super::{
     Candidates, Command, DisruptionOptions, KeepReason, candidates::Guards, caps::DisruptionCaps,
-    command::price_of, projection::Projection, replace,
+    command::bill_of, projection::Projection, replace,
 };
 use crate::{Effort, NewNode, Node, Snapshot, Stage};
 
@@ -79,7 +79,7 @@ pub fn preview(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp,
     preview
 }
 
-/// Where consolidation ends up. Prices are in USD an hour, for the nodes that have claims.
+/// Where consolidation ends up. Prices are those of the whole bill, in USD an hour.
 #[derive(Clone, Debug, Default)]
 pub struct Savings {
     pub price_before: f64,
@@ -90,6 +90,8 @@ pub struct Savings {
     pub removed: Vec<Arc<Node>>,
     /// The nodes that are new at the end, with their pods.
     pub added: Vec<Arc<Node>>,
+    /// The nodes at the end, with their pods.
+    pub nodes: Vec<Arc<Node>>,
     /// Why each of today's other nodes stays, by its name.
     pub kept: BTreeMap<String, KeepReason>,
     /// Whether the search ended because nothing was left to gain, and not at its limit.
@@ -100,9 +102,7 @@ pub struct Savings {
 /// policies, do-not-disrupt and PodDisruptionBudgets that allow nothing are not.
 pub fn savings(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp) -> Savings {
     let options = DisruptionOptions { ignore_delays: true, ..options.clone() };
-    let bill =
-        |snapshot: &Snapshot| price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
-    let mut savings = Savings { price_before: bill(snapshot), ..Savings::default() };
+    let mut savings = Savings { price_before: bill_of(snapshot), ..Savings::default() };
     let (mut future, mut fruitless) = (snapshot.clone(), 0);
     for _ in 0..MOST_DECISIONS {
         let decision = Candidates::new(&future, &options, now).decide(&[Empty, Underutilized], fruitless);
@@ -127,6 +127,7 @@ pub fn savings(snapshot: &Snapshot, options: &DisruptionOptions, now: Timestamp)
         snapshot.nodes.iter().filter(|node| !new.contains(node.name.as_str())).cloned().collect();
     savings.added = future.nodes.iter().filter(|node| !old.contains(node.name.as_str())).cloned().collect();
     savings.kept.retain(|name, _| old.contains(name.as_str()) && new.contains(name.as_str()));
-    savings.price_after = bill(&future);
+    savings.price_after = bill_of(&future);
+    savings.nodes = future.nodes;
     savings
 }

@@ -59,6 +59,16 @@ pub enum KeepReason {
         "replacing it with {replacement} would save ${saving:.4}/h, under the ${least:.4}/h that minSavings of a DisruptionPolicy sets"
     )]
     SmallSaving { replacement: String, saving: f64, least: f64 },
+    #[error(
+        "its pool's demand keeps changing, and the saving would not pay for moving its pods before the next change"
+    )]
+    DemandChanging,
+    #[error(
+        "Commitment {name} has shrunk or expired, and its nodes are released one by one; this one from {until}"
+    )]
+    CommitmentReduced { name: String, until: Timestamp },
+    #[error("Commitment {0} cannot be read, so no saving is certain")]
+    CommitmentUnreadable(String),
     #[error("a cheaper spot node could replace it, but the feature gate SpotToSpotConsolidation is off")]
     SpotToSpotOff,
     #[error("only {found} cheaper spot sizes hold its pods, and replacing one spot node takes {needed}")]
@@ -132,7 +142,9 @@ impl KeepReason {
             Self::Buffer(_) => "CapacityBuffer",
             Self::NoPlace { .. } | Self::NoReplacement(_) | Self::MinValues { .. } => "NoReplacement",
             Self::UnattachableDisk { .. } => "UnattachableDisk",
-            Self::NoPrice(_) => "NoPrice",
+            Self::DemandChanging => "DemandChanging",
+            Self::CommitmentReduced { .. } => "CommitmentReduced",
+            Self::NoPrice(_) | Self::CommitmentUnreadable(_) => "NoPrice",
             Self::WellUsed { .. } | Self::NoCheaper { .. } => "NoCheaper",
             Self::SmallSaving { .. } | Self::Unbalanced { .. } => "SmallSaving",
             Self::SpotToSpotOff | Self::FewSpotSizes { .. } => "SpotToSpot",

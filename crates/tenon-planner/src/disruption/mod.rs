@@ -2,9 +2,9 @@
 //!
 //! A [`Command`] removes some nodes, and may buy replacements first. It goes through these steps:
 //!
-//! 1. [`Candidates::new`] finds the nodes that could go (`candidates`, `settling`), and how many may
+//! 1. [`Candidates::new`] finds the nodes that could go (`candidates`, `settling`, `release`), and how many may
 //!    (`caps`).
-//! 2. [`Candidates::decide`] searches for commands (`decide`, `replace`, `consolidate`, `price`). Each is
+//! 2. [`Candidates::decide`] searches for commands (`decide`, `replace`, `consolidate`, `price`, `trend`). Each is
 //!    tried on a `projection` of the cluster that includes those before it.
 //! 3. [`Candidates::validate`] plans each again on a fresh snapshot, and gives a [`CheckedCommand`].
 //! 4. [`Candidates::confirm`] is the last look, cheap enough to take just before the writes.
@@ -23,10 +23,12 @@ mod keep_reason;
 mod lower_bound;
 mod price;
 mod progress;
+mod release;
 mod replace;
 pub mod rollout;
 mod settling;
 mod spare;
+mod trend;
 
 mod projection;
 #[cfg(test)]
@@ -34,12 +36,13 @@ pub(crate) mod tests;
 
 pub(crate) use candidates::disruption_cost;
 pub use candidates::{Candidates, obstacle};
-pub use command::{CheckedCommand, Command};
+pub use command::{BillChange, CheckedCommand, Command};
 pub use decide::Decision;
 pub use forecast::{Preview, Savings, preview, savings};
 pub use keep_reason::{CapReason, KeepReason};
 pub use progress::{AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, progress};
 pub use rollout::DisruptionTimeouts;
+pub use trend::{DemandHistory, Trend};
 
 use crate::Options;
 

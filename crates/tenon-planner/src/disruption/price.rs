@@ -12,7 +12,7 @@ use tenon_api::{
 
 use super::{
     Command, KeepReason, candidates::disruption_cost, caps::policies, command::price_of,
-    projection::Projection,
+    projection::Projection, trend,
 };
 use crate::{InstanceType, NewNode, Node, Snapshot, Stage};
 
@@ -50,30 +50,40 @@ pub(super) fn judge(projection: &Projection, command: &mut Command) -> Result<f6
     if let Some(new) = command.replacements.iter().find(|new| new.offering.price.is_none()) {
         return Err(KeepReason::NoPrice(new.choice().to_string()));
     }
-    let (price, cost, saving) = (command.price(), command.cost(), command.savings());
+    let (price, saving, added) = (command.removed(), command.savings(), command.added());
     let least = least_saving(&projection.snapshot, &command.nodes);
     let replacement = || match command.replacements.len() {
         0 => "room on other nodes".to_owned(),
         _ => command.replacement_sizes(),
     };
     if saving <= PRICE_EPSILON {
-        return Err(KeepReason::NoCheaper { price, replacement: replacement(), cost });
+        return Err(KeepReason::NoCheaper { price, replacement: replacement(), cost: price - saving });
     }
     if saving + PRICE_EPSILON < least {
         return Err(KeepReason::SmallSaving { replacement: replacement(), saving, least });
     }
+    let to_pay_off = if projection.options.ignore_delays {
+        0.0
+    } else {
+        trend::saving_to_pay_off(&projection.snapshot, command)
+    };
+    if saving < to_pay_off {
+        return Err(KeepReason::DemandChanging);
+    }
+    let least = least.max(to_pay_off);
     check_balance(&projection.snapshot, command)?;
 
     let from_spot = command.nodes.iter().any(|node| is_spot(node));
-    // Each replacement may fall back on a size up to this many times its planned price. The minimum saving is
-    // then still made if all of them do.
-    let max_price_ratio = ((price - least.max(2.0 * PRICE_EPSILON)) / cost.max(PRICE_EPSILON)).max(1.0);
-    for new in &mut command.replacements {
+    // What is saved beyond the minimum is shared out by price, and each replacement may fall back on a size that costs
+    // its share more. The minimum saving is then still made if all of them do, and no commitment covers a fallback.
+    let slack = (saving - least.max(2.0 * PRICE_EPSILON)).max(0.0) / command.cost().max(PRICE_EPSILON);
+    for (new, added) in command.replacements.iter_mut().zip(added) {
+        let ceiling = added + slack * new.offering.price.unwrap_or(0.0) + PRICE_EPSILON;
         let spot_to_spot = from_spot && new.offering.capacity_type() == names::SPOT;
         if spot_to_spot && !projection.options.spot_to_spot {
             return Err(KeepReason::SpotToSpotOff);
         }
-        narrow(&projection.snapshot, new, max_price_ratio, spot_to_spot && command.nodes.len() == 1)?;
+        narrow(&projection.snapshot, new, ceiling, spot_to_spot && command.nodes.len() == 1)?;
     }
     Ok(saving - least)
 }
@@ -101,11 +111,11 @@ fn check_balance(snapshot: &Snapshot, command: &Command) -> Result<(), KeepReaso
     Ok(())
 }
 
-/// Pins the capacity type, and drops the sizes that cost more than `max_price_ratio` times the chosen one.
+/// Pins the capacity type, and drops the other sizes whose list price is above `ceiling`.
 fn narrow(
     snapshot: &Snapshot,
     new: &mut NewNode,
-    max_price_ratio: f64,
+    ceiling: f64,
     needs_choice: bool,
 ) -> Result<(), KeepReason> {
     let Some(pool) = snapshot.pool(&new.pool) else { return Err(KeepReason::NoPool) };
@@ -120,14 +130,13 @@ fn narrow(
         });
         allowed.map(|offering| offering.price.unwrap_or(f64::INFINITY)).fold(0.0, f64::max)
     };
-    let ceiling = new.offering.price.unwrap_or(0.0) * max_price_ratio + PRICE_EPSILON;
     let is_list = |r: &Requirement| r.key == label::INSTANCE_TYPE && r.operator == Operator::In;
     let listed = new.requirements.iter().filter(|r| is_list(r)).flat_map(|r| &r.values);
     let others =
         listed.filter(|name| **name != new.instance_type.name).filter_map(|name| pool.catalog.get(name));
     let mut sizes = vec![&new.instance_type];
     sizes.extend(others.filter(|size| (PRICE_EPSILON..=ceiling).contains(&dearest(size))));
-    let zone_is_dearer = dearest(&new.instance_type) > ceiling;
+    let zone_is_dearer = dearest(&new.instance_type) > ceiling.max(new.offering.price.unwrap_or(0.0));
 
     let wanted = pool.object.spec.template.spec.requirements.iter().filter(|_| !new.min_values_relaxed);
     let min_values: BTreeMap<&str, usize> = wanted

@@ -11,6 +11,7 @@ use super::{
     CheckedCommand, Command, DisruptionOptions, KeepReason,
     candidates::drifted_since,
     caps::policies,
+    command::BillChange,
     hazards::may_split_neighbours,
     rollout,
     settling::{has_long_been_idle, settling_until},
@@ -178,9 +179,11 @@ impl<'a> Projection<'a> {
             plan_or_unplaced(&what_if, &self.planner)
         };
         let moves = plan.existing.iter().map(|to| (what_if.nodes[to.node].name.clone(), to.pods.clone()));
+        let nodes: Vec<_> = removed.iter().map(|index| self.snapshot.nodes[*index].clone()).collect();
         let command = Command {
             reason,
-            nodes: removed.iter().map(|index| self.snapshot.nodes[*index].clone()).collect(),
+            bill_change: BillChange::of(&self.snapshot, &nodes, &plan.new_nodes),
+            nodes,
             queued: 0,
             replacements: plan.new_nodes.clone(),
             moves: moves.collect(),
@@ -241,8 +244,10 @@ impl<'a> Projection<'a> {
     /// Removes a node that has no pods to move.
     pub fn drop_empty(&mut self, index: usize, reason: DisruptionReason) -> CheckedCommand {
         let nodes = vec![self.snapshot.nodes[index].clone()];
+        let bill_change = BillChange::of(&self.snapshot, &nodes, &[]);
         self.edit(index).stage = Stage::Leaving;
-        let command = Command { reason, nodes, queued: 0, replacements: Vec::new(), moves: Vec::new() };
+        let command =
+            Command { reason, nodes, queued: 0, replacements: Vec::new(), moves: Vec::new(), bill_change };
         CheckedCommand::new(command, Vec::new())
     }
 }

@@ -12,7 +12,7 @@ use super::{
     KeepReason,
     projection::{Projection, Trial},
 };
-use crate::{Node, Pod, PodShape, Pool, Stage};
+use crate::{Node, Pod, PodShape, Pool};
 
 pub(super) fn drifted(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     if pool.object.is_static() {
@@ -49,7 +49,7 @@ fn like_for_like(projection: &Projection, index: usize, pool: &Pool) -> Result<T
         what_if.pools = vec![dynamic.clone()];
         // The placeholder tolerates everything and may request nothing, so it would fit on an existing node
         // if there were one.
-        what_if.nodes.retain(|other| other.stage == Stage::Leaving);
+        what_if.hide_staying_nodes();
         let mut trial = projection.plan_what_if(&[index], Drifted, what_if);
         match trial.plan.unplaced.pop() {
             Some(unplaced) => refusal = unplaced.reason,

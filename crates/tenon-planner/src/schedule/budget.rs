@@ -1,7 +1,11 @@
 //! The [`Ledger`], addressed by the index of an offer.
 
 use super::market::Market;
-use crate::{Ledger, Snapshot, ledger::Shortage};
+use crate::{
+    Ledger, Snapshot,
+    bill::{Bill, Idle},
+    ledger::Shortage,
+};
 
 #[derive(Clone)]
 pub(super) struct PurchaseBudget<'a> {
@@ -21,6 +25,15 @@ impl<'a> PurchaseBudget<'a> {
 
     pub fn admits(&self, offer: usize) -> bool {
         self.shortage(offer).is_none()
+    }
+
+    pub fn idle(&self) -> Idle {
+        self.ledger.idle()
+    }
+
+    /// The whole bill, or 0 without commitments.
+    pub fn bill(&self) -> f64 {
+        self.ledger.bill().map_or(0.0, Bill::total)
     }
 
     pub fn charge(&mut self, offer: usize) {

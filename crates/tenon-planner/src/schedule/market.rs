@@ -14,7 +14,11 @@ use super::{
     offer_set::OfferSet,
     template::{Template, untolerated},
 };
-use crate::{InstanceType, Offering, Pool, Snapshot, pod::NodeTerm};
+use crate::{
+    InstanceType, Offering, Pool, Snapshot,
+    bill::{Idle, Meter},
+    pod::NodeTerm,
+};
 
 /// What a free offer counts as, in USD an hour for each unit of its bulk. It is far below any real price, and
 /// makes the packer take no more free capacity than the pods need.
@@ -33,6 +37,14 @@ pub(super) struct Offer<'a> {
     pub cost: f64,
     /// Its place among all offers, best first: by tier, then cost, then the least capacity.
     pub rank: usize,
+}
+
+impl Offer<'_> {
+    /// Its cost, less what idle commitments cover of it. `kept` is the share of that discount which is left out, so that
+    /// of two offers that are both covered the cheaper one wins.
+    pub fn cost_beside(&self, idle: &Idle, kept: f64) -> f64 {
+        self.cost - idle.discount(Meter::of(self.size, self.offering)) * (1.0 - kept)
+    }
 }
 
 /// The value of one of the catalogs' labels for every offer.

@@ -23,7 +23,7 @@
 //! | `placer` | The *drafts* of new nodes. Every placement goes through it, and it enforces every constraint |
 //!
 //! Most pods are placed together: `search` decides which of them need new nodes, and `proposal` has
-//! [`crate::pack`] choose the cheapest. Pods that must share a node are placed first fit, in the bundles of
+//! [`crate::pack`] choose the cheapest, or `committed` those that add least to the bill. Pods that must share a node are placed first fit, in the bundles of
 //! `together`, and what is left after that one at a time.
 //!
 //! Last, `fallback` finds the other offers that would do for each draft, `claim` turns drafts into
@@ -32,6 +32,7 @@
 mod budget;
 mod claim;
 mod cluster;
+mod committed;
 mod constraints;
 mod context;
 mod demand;

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     budget::PurchaseBudget,
     cluster::{Cluster, Scan},
+    committed::TIE_BREAK,
     constraints::ActiveConstraints,
     context::Context,
     demand::{Amounts, plus},
@@ -13,7 +14,7 @@ use super::{
     offer_set::OfferSet,
     topology::Topology,
 };
-use crate::{MinValuesPolicy, Pod};
+use crate::{MinValuesPolicy, Pod, bill::Idle};
 
 /// A node that the plan will buy. Its size may still change.
 pub(super) struct Draft<'a> {
@@ -223,13 +224,14 @@ impl<'a> Placer<'a> {
     /// Gives each draft from `first` on the best offer that has room for its pods, and refunds the empty
     /// ones.
     pub fn shrink(&mut self, first: usize) {
+        let has_commitments = !self.context.snapshot.commitments.in_force.is_empty();
         for at in first..self.drafts.len() {
             let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
             if pods.is_empty() {
                 self.budget.refund(*chosen);
                 self.drafts[at].suitable = OfferSet::default();
             } else if let Some(better) =
-                self.replacement(*chosen, suitable, used).filter(|best| best < chosen)
+                self.replacement(*chosen, suitable, used).filter(|best| best < chosen || has_commitments)
             {
                 self.switch(at, better);
             }
@@ -256,9 +258,19 @@ impl<'a> Placer<'a> {
     }
 
     fn replacement(&self, current: usize, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
-        self.alternatives(current, suitable, need)
-            .next()
-            .filter(|best| self.keeps_min_values(suitable, *best, need))
+        let mut budget = self.budget.clone();
+        budget.refund(current);
+        let (idle, mut alternatives) = (budget.idle(), self.alternatives(current, suitable, need));
+        let best = if idle.is_empty() { alternatives.next() } else { self.least_added(alternatives, &idle) };
+        best.filter(|best| self.keeps_min_values(suitable, *best, need))
+    }
+
+    /// The offer of the best tier that adds least to the bill.
+    fn least_added(&self, offers: impl Iterator<Item = usize>, idle: &Idle) -> Option<usize> {
+        offers.min_by_key(|at| {
+            let offer = &self.context.market.offers[*at];
+            (offer.tier, offer.cost_beside(idle, TIE_BREAK).to_bits(), offer.rank)
+        })
     }
 
     fn ceiling(&self, draft: &Draft) -> Amounts {
@@ -273,12 +285,17 @@ impl<'a> Placer<'a> {
 
     /// The best offer for a new node.
     pub fn best(&self, suitable: &OfferSet, need: &[i64]) -> Option<usize> {
-        self.context.best(
-            suitable,
-            need,
-            |at| self.budget.admits(at),
-            |at| self.keeps_min_values(suitable, at, need),
-        )
+        let idle = self.budget.idle();
+        let fitting = self.context.fitting(suitable.iter(), need).filter(|at| self.budget.admits(*at));
+        let covered = (!idle.is_empty()).then(|| self.least_added(fitting, &idle)).flatten();
+        covered.filter(|at| self.keeps_min_values(suitable, *at, need)).or_else(|| {
+            self.context.best(
+                suitable,
+                need,
+                |at| self.budget.admits(at),
+                |at| self.keeps_min_values(suitable, at, need),
+            )
+        })
     }
 
     pub fn keeps_min_values(&self, suitable: &OfferSet, chosen: usize, need: &[i64]) -> bool {

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     budget::PurchaseBudget,
+    committed,
     constraints::ActiveConstraints,
     demand::{Amounts, fits, plus},
     market::Market,
@@ -58,47 +59,84 @@ pub(super) fn spans_many_templates(market: &Market, offers: &OfferSet) -> bool {
 /// An offer to buy, and how many pods of each batch it is for.
 pub(super) type Proposal = (usize, Vec<(usize, u32)>);
 
-pub(super) fn propose(placer: &Placer, batches: &[PodBatch]) -> Vec<Proposal> {
+pub(super) fn propose<'a>(placer: &Placer<'a>, batches: &[PodBatch<'_, 'a>]) -> Vec<Proposal> {
     let (market, options) = (placer.context.market, placer.context.options);
     let pods: u64 = batches.iter().map(|batch| u64::from(batch.pods)).sum();
     let base = BASE_WORK * LARGE_BATCH / pods.max(LARGE_BATCH);
     let work = (base + WORK_PER_POD * pods)
         / placer.searches
         / if options.effort == Effort::Quick { QUICK_DIVISOR } else { 1 };
-    let mut left: Vec<_> = batches.iter().map(|batch| batch.pods).collect();
-    let (mut budget, mut proposals) = (placer.budget.clone(), Vec::new());
+    let left = batches.iter().map(|batch| batch.pods).collect();
+    let mut packing = Packing { left, budget: placer.budget.clone(), proposals: Vec::new() };
     for (members, offers) in independent_parts(market, batches) {
         let own_pods: u64 = members.iter().map(|at| u64::from(batches[*at].pods)).sum();
         let work = (u128::from(work) * u128::from(own_pods) / u128::from(pods.max(1))) as u64;
-        for tier in offers.chunk_by(|a, b| market.offers[*a].tier == market.offers[*b].tier) {
-            for round in 0.. {
-                let waiting = members.iter().copied().filter(|at| left[*at] > 0);
-                let Some(mut job) = Job::new(placer, batches, waiting, &left, tier, &budget) else { break };
-                let (before, mut was_cut) = (proposals.len(), false);
-                let mut accept = |load: &Load| {
-                    let offer = job.offers[load.bin];
-                    if !budget.admits(offer) {
-                        was_cut = true;
-                        return false;
-                    }
-                    budget.charge(offer);
-                    proposals.push((offer, share_out(load, &mut job.members, &mut left)));
-                    true
-                };
-                if round < SEARCHES {
-                    pack::pack(&job.problem, work >> (2 * round), options.seed)
-                        .iter()
-                        .for_each(|load| _ = accept(load));
-                } else {
-                    pack::pack_while(&job.problem, options.seed, accept);
-                }
-                if !was_cut || proposals.len() == before {
-                    break;
-                }
+        for offers in offers.chunk_by(|a, b| market.offers[*a].tier == market.offers[*b].tier) {
+            let (tier, idle) = (Tier { placer, batches, members: &members, offers }, packing.budget.idle());
+            if !idle.is_empty()
+                && offers.iter().map(|at| &market.offers[*at]).any(|it| it.cost_beside(&idle, 0.0) < it.cost)
+            {
+                committed::pack(&tier, &mut packing, work);
+            } else {
+                tier.pack_at_list_prices(&mut packing, work, options.seed);
             }
         }
     }
-    proposals
+    packing.proposals
+}
+
+/// The nodes that are proposed so far.
+#[derive(Clone)]
+pub(super) struct Packing<'a> {
+    /// For each batch, the pods that have no node yet.
+    pub left: Vec<u32>,
+    pub budget: PurchaseBudget<'a>,
+    pub proposals: Vec<Proposal>,
+}
+
+impl Packing<'_> {
+    /// Returns false, and changes nothing, if the budget does not admit the node.
+    pub fn add(&mut self, job: &mut Job, load: &Load) -> bool {
+        let offer = job.offers[load.bin];
+        let is_admitted = self.budget.admits(offer);
+        if is_admitted {
+            self.budget.charge(offer);
+            self.proposals.push((offer, share_out(load, &mut job.members, &mut self.left)));
+        }
+        is_admitted
+    }
+}
+
+/// Some batches, and the offers of one tier to pack them in.
+pub(super) struct Tier<'t, 'a> {
+    pub placer: &'t Placer<'a>,
+    batches: &'t [PodBatch<'t, 'a>],
+    members: &'t [usize],
+    /// Best first.
+    pub offers: &'t [usize],
+}
+
+impl Tier<'_, '_> {
+    pub fn pack_at_list_prices(&self, packing: &mut Packing, work: u64, seed: u64) {
+        let offers = &self.placer.context.market.offers;
+        for round in 0.. {
+            let Some(mut job) = Job::new(self, packing, self.offers, |at| offers[at].cost) else { break };
+            let (problem, before, mut was_cut) = (Rc::clone(&job.problem), packing.proposals.len(), false);
+            let mut accept = |load: &Load| {
+                let is_added = packing.add(&mut job, load);
+                was_cut |= !is_added;
+                is_added
+            };
+            if round < SEARCHES {
+                pack::pack(&problem, work >> (2 * round), seed).iter().for_each(|load| _ = accept(load));
+            } else {
+                pack::pack_while(&problem, seed, accept);
+            }
+            if !was_cut || packing.proposals.len() == before {
+                break;
+            }
+        }
+    }
 }
 
 /// Splits the batches into parts that are packed apart: those that share no template, and so no node, and one for the
@@ -144,24 +182,24 @@ fn independent_parts(market: &Market, batches: &[PodBatch]) -> Vec<(Vec<usize>, 
     parts.into_values().map(with_offers).collect()
 }
 
-struct Job {
-    problem: Problem,
+pub(super) struct Job {
+    pub problem: Rc<Problem>,
     /// The offer behind each bin.
-    offers: Vec<usize>,
+    pub offers: Vec<usize>,
     /// The batches behind each item.
     members: Vec<Vec<usize>>,
 }
 
 impl Job {
-    /// `None` if there is nothing to pack, or nothing to pack it in.
-    fn new(
-        placer: &Placer,
-        batches: &[PodBatch],
-        waiting: impl Iterator<Item = usize>,
-        left: &[u32],
-        tier: &[usize],
-        budget: &PurchaseBudget,
+    /// `offers` are sorted by `cost`. `None` if there is nothing to pack, or nothing to pack it in.
+    pub fn new(
+        tier: &Tier,
+        packing: &Packing,
+        offers: &[usize],
+        cost: impl Fn(usize) -> f64 + Copy,
     ) -> Option<Self> {
+        let (Tier { placer, batches, .. }, Packing { left, budget, .. }) = (tier, packing);
+        let waiting = tier.members.iter().copied().filter(|at| left[*at] > 0);
         let market = placer.context.market;
         let (mut sets, mut set_ids) = (Vec::<&OfferSet>::new(), FxHashMap::default());
         let (mut members, mut item_ids) = (Vec::<(usize, Vec<usize>)>::new(), FxHashMap::default());
@@ -183,14 +221,11 @@ impl Job {
         }
         sets.first()?;
         let candidates =
-            tier.iter().copied().filter(|at| market.available.contains(*at) && budget.admits(*at));
+            offers.iter().copied().filter(|at| market.available.contains(*at) && budget.admits(*at));
         let needs = members.iter().map(|(set, members)| (*set, &batches[members[0]].constraints.group.size));
-        let cost = |offer: usize| market.offers[offer].cost;
-        let kept = thin_out(undominated(placer, candidates, &sets, &total), cost, needs);
-        let bins: Vec<_> = kept
-            .iter()
-            .map(|kept| Bin { room: kept.room.clone(), price: market.offers[kept.offer].cost })
-            .collect();
+        let kept = thin_out(undominated(placer, candidates, cost, &sets, &total), cost, needs);
+        let bins: Vec<_> =
+            kept.iter().map(|kept| Bin { room: kept.room.clone(), price: cost(kept.offer) }).collect();
         let items = members.iter().map(|(set, members)| {
             let constraints = batches[members[0]].constraints;
             let mut allowed = FixedBitSet::with_capacity(kept.len());
@@ -203,7 +238,7 @@ impl Job {
                 roles: constraints.host_roles.clone(),
             }
         });
-        (!bins.is_empty()).then(|| Problem::new(&bins, items.collect())).map(|problem| Self {
+        (!bins.is_empty()).then(|| Rc::new(Problem::new(&bins, items.collect()))).map(|problem| Self {
             problem,
             offers: kept.iter().map(|kept| kept.offer).collect(),
             members: members.into_iter().map(|(_, batches)| batches).collect(),
@@ -224,6 +259,7 @@ struct UsefulOffer {
 fn undominated(
     placer: &Placer,
     offers: impl Iterator<Item = usize>,
+    cost: impl Fn(usize) -> f64,
     sets: &[&OfferSet],
     total: &[i64],
 ) -> Vec<UsefulOffer> {
@@ -240,7 +276,7 @@ fn undominated(
         let is_diverse = |set: usize| placer.keeps_min_values(sets[set], offer, &room);
         if !within.is_clear() && !is_dominated() && within.ones().any(is_diverse) {
             let is_outgrown = |last: &mut UsefulOffer| {
-                (all[last.offer].cost, all[last.offer].template) == (all[offer].cost, all[offer].template)
+                (cost(last.offer), all[last.offer].template) == (cost(offer), all[offer].template)
                     && fits(&last.room, &room)
                     && last.sets.is_subset(&within)
             };

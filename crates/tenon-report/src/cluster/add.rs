@@ -40,6 +40,16 @@ impl<C: OfflineCloud> Cluster<C> {
         }
         match kind.name.as_str() {
             "NodePool" => self.add_pool(parse(object, unknown)?),
+            "Commitment" => {
+                let commitment: tenon_api::Commitment = parse(object, unknown)?;
+                commitment.problem().map_or_else(|| self.apply(commitment), |problem| Err(problem.into()))
+            }
+            "PodDisruptionBudget" => {
+                let amounts = ["maxUnavailable", "minAvailable"].map(|field| object["spec"][field].clone());
+                let budget: k8s_openapi::api::policy::v1::PodDisruptionBudget = parse(object, unknown)?;
+                self.budget_amounts.insert(key_of(&budget.metadata), amounts);
+                self.apply(budget)
+            }
             "Node" => self.add_node(parse(object, unknown)?),
             "Pod" => {
                 let mut pod: Pod = parse(object, unknown)?;

@@ -15,6 +15,8 @@ pub enum Scale {
     AsWritten,
     Least,
     Most,
+    /// Those of [`super::workloads::Workloads::given`], as if no pod existed yet.
+    Given,
 }
 
 /// The fields that every version of the kind has.
@@ -72,7 +74,7 @@ impl Autoscalers {
         // An autoscaler leaves alone a workload that someone has scaled to zero.
         let bounds = self.0.get(&(id.to_owned(), kind.to_owned())).filter(|it| written > 0 || it.least == 0);
         bounds.map_or(written, |Bounds { least, most, .. }| match scale {
-            Scale::AsWritten => written.clamp(*least, *most),
+            Scale::AsWritten | Scale::Given => written.clamp(*least, *most),
             Scale::Least => *least,
             Scale::Most => *most,
         })

@@ -2,20 +2,20 @@
 
 use std::{cell::RefCell, collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use tenon_api::{Labels, NodeClassRef, names::label, text};
+use tenon_api::{Labels, NodeClassRef, Operator, names::label, text};
 use tenon_planner::Catalog;
-use tenon_state::SnapshotInputs;
+use tenon_state::{Index, SnapshotInputs};
 
 use crate::{
-    OfflineCloud,
+    OfflineCloud, PriceRequest, Provenance,
     input::{catalog_file, display_name},
 };
 
 /// Where sizes and prices come from.
 #[derive(Clone, Debug)]
 pub enum CatalogSource {
-    /// The cloud's built-in table. The region names its zones, and defaults to that of the nodes.
-    Builtin { region: Option<String> },
+    /// The cloud's built-in table, at its own prices or at those of the region. That defaults to the input's.
+    Builtin { region: Option<String>, retail: Option<PriceRequest> },
     /// A file in the format of `tenon catalog -o json`. It serves every class.
     File(PathBuf),
 }
@@ -32,9 +32,10 @@ impl CatalogSource {
 /// The catalog of each class, built when it is first asked for.
 pub(crate) struct Catalogs<'a, C: OfflineCloud> {
     classes: &'a BTreeMap<NodeClassRef, C::Class>,
-    /// The catalog of a file, and that file's name.
-    file: Option<(Arc<Catalog>, String)>,
+    file: Option<Arc<Catalog>>,
     region: Option<&'a str>,
+    prices: Option<C::Prices>,
+    pub provenance: Provenance,
     /// The labels of each node.
     nodes: Vec<&'a Labels>,
     built: RefCell<Vec<(C::CatalogSettings, Arc<Catalog>)>>,
@@ -42,25 +43,70 @@ pub(crate) struct Catalogs<'a, C: OfflineCloud> {
     absent_classes: RefCell<Vec<String>>,
 }
 
+/// The region that a pool asks for, by itself or as the start of a zone such as `westeurope-1`.
+fn region_of_pools(index: &Index) -> Option<&str> {
+    let requirements = index.pools().flat_map(|pool| &pool.spec.template.spec.requirements);
+    requirements.filter(|it| it.operator == Operator::In).find_map(|it| match label::canonical(&it.key) {
+        label::REGION => it.values.first().map(String::as_str),
+        label::ZONE => it.values.iter().find_map(|zone| {
+            let (region, number) = zone.split_once('-')?;
+            number.parse::<u8>().is_ok().then_some(region)
+        }),
+        _ => None,
+    })
+}
+
+/// `origin` is what the file itself says of its prices.
+fn provenance_of_file(
+    name: &str,
+    origin: Option<String>,
+    catalog: &Catalog,
+    region: Option<&str>,
+) -> Provenance {
+    let note = match origin {
+        Some(origin) => {
+            format!("Sizes and list prices are from {name}, which says: {}", text::shorten(&origin, 500))
+        }
+        None => format!("Sizes and list prices are from {name}, which does not say how old they are."),
+    };
+    let own = catalog.instance_types().iter().find_map(|size| size.labels.get(label::REGION));
+    let differing = own.zip(region).filter(|(own, region)| own != region);
+    Provenance {
+        note,
+        warning: differing
+            .map(|(own, region)| format!("{name} is for {own}, and the cluster is in {region}.")),
+    }
+}
+
 impl<'a, C: OfflineCloud> Catalogs<'a, C> {
     pub fn new(
         source: &'a CatalogSource,
         classes: &'a BTreeMap<NodeClassRef, C::Class>,
-        nodes: Vec<&'a Labels>,
+        index: &'a Index,
     ) -> anyhow::Result<Self> {
-        let region_of_nodes = nodes.iter().find_map(|labels| label::value(labels, label::REGION));
-        let (file, region) = match source {
-            CatalogSource::Builtin { region } => (None, region.as_deref().or(region_of_nodes)),
+        let nodes: Vec<_> = index.nodes().map(|node| &*node.labels).collect();
+        let of_input = nodes
+            .iter()
+            .find_map(|labels| label::value(labels, label::REGION))
+            .or_else(|| region_of_pools(index));
+        let (file, region, (prices, provenance)) = match source {
+            CatalogSource::Builtin { region, retail } => {
+                let region = region.as_deref().or(of_input);
+                (None, region, C::prices(region, retail.as_ref())?)
+            }
             CatalogSource::File(path) => {
-                let mut catalog = catalog_file::read(path)?;
+                let (mut catalog, origin) = catalog_file::read(path)?;
                 C::complete_catalog(&mut catalog);
-                (Some((Arc::new(catalog), source.name())), None)
+                let provenance = provenance_of_file(&source.name(), origin, &catalog, of_input);
+                (Some(Arc::new(catalog)), None, (None, provenance))
             }
         };
         Ok(Self {
             classes,
             file,
             region,
+            prices,
+            provenance,
             nodes,
             built: RefCell::default(),
             absent_classes: RefCell::default(),
@@ -68,7 +114,7 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
     }
 
     pub fn of_class(&self, reference: &NodeClassRef) -> Arc<Catalog> {
-        if let Some((catalog, _)) = &self.file {
+        if let Some(catalog) = &self.file {
             return Arc::clone(catalog);
         }
         let class = self.classes.get(reference);
@@ -83,7 +129,7 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
         if let Some((_, catalog)) = built.iter().find(|(known, _)| *known == settings) {
             return Arc::clone(catalog);
         }
-        let catalog = Arc::new(C::builtin_catalog(&settings, self.region, &self.nodes));
+        let catalog = Arc::new(C::builtin_catalog(&settings, self.region, self.prices.as_ref(), &self.nodes));
         built.push((settings, Arc::clone(&catalog)));
         catalog
     }
@@ -95,10 +141,7 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
             let classes = text::list(&absent_classes, 5);
             notes.push(format!("Assumed default class settings, since the input lacks {classes}."));
         }
-        notes.push(match self.file {
-            Some((_, file)) => format!("Sizes and list prices are from {file}."),
-            None => C::BUILTIN_CATALOG_NOTE.to_owned(),
-        });
+        notes.push(self.provenance.note);
         notes
     }
 }

@@ -71,7 +71,8 @@ impl Kind {
     /// Whether an unknown field in a handwritten object is an error rather than a warning. In these kinds a
     /// misspelt field would change what Tenon buys or disrupts.
     pub(super) fn rejects_unknown_fields(&self) -> bool {
-        matches!(self.role, Role::OwnClass) || matches!(self.name.as_str(), "NodePool" | "DisruptionPolicy")
+        matches!(self.role, Role::OwnClass)
+            || matches!(self.name.as_str(), "NodePool" | "DisruptionPolicy" | "Commitment")
     }
 }
 

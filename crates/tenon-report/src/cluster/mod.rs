@@ -11,7 +11,7 @@ mod skipped;
 mod sources;
 mod validation;
 mod volumes;
-mod workloads;
+pub(crate) mod workloads;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,11 +23,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, api::ObjectMeta};
 use serde_json::Value;
-use tenon_api::{NodeClaim, NodeClassRef, text};
+use tenon_api::{NodeClaim, NodeClassRef, NodePool, NodeSpec, text};
 use tenon_planner::{Pod, Snapshot};
 use tenon_state::{Assignments, Index};
 
-use crate::OfflineCloud;
+use crate::{OfflineCloud, bill};
 pub(crate) use autoscalers::Scale;
 pub use catalogs::CatalogSource;
 pub(crate) use catalogs::Catalogs;
@@ -44,11 +44,15 @@ pub struct Cluster<C: OfflineCloud> {
     pub(crate) control_plane_version: Option<String>,
     /// What was assumed or left out, as sentences.
     pub notes: Vec<String>,
+    /// Why the prices of the last snapshot may mislead.
+    pub(crate) warnings: Vec<String>,
+    /// The `maxUnavailable` and `minAvailable` of each PodDisruptionBudget, which the index does not keep.
+    pub(crate) budget_amounts: BTreeMap<String, [Value; 2]>,
     /// Its only pool is not the user's.
     pub(crate) has_assumed_pool: bool,
     /// Objects of other kinds that hold a pod template.
     unread_workloads: Vec<LeftOut>,
-    workloads: workloads::Workloads,
+    pub(crate) workloads: workloads::Workloads,
     volumes: volumes::Volumes,
     /// A claim for each Node that has a pool's label. They are used only if the files have no NodeClaim.
     inferred_claims: Vec<NodeClaim>,
@@ -73,6 +77,8 @@ impl<C: OfflineCloud> Default for Cluster<C> {
             class_objects,
             control_plane_version,
             notes,
+            warnings: Vec::new(),
+            budget_amounts: BTreeMap::new(),
             has_assumed_pool: false,
             unread_workloads: Vec::new(),
             workloads,
@@ -107,7 +113,7 @@ impl<C: OfflineCloud> Cluster<C> {
 
     /// An object replaces an earlier one of the same name, as with `kubectl apply`. Returns the kind and name of each
     /// pool and class in the files.
-    pub(crate) fn apply_files(
+    pub fn apply_files(
         &mut self,
         paths: &[PathBuf],
         namespace: &str,
@@ -139,6 +145,28 @@ impl<C: OfflineCloud> Cluster<C> {
         })
     }
 
+    /// Adds a pool that allows the usual sizes if the input has none, and returns what it allows.
+    pub(crate) fn assume_pool(&mut self) -> anyhow::Result<Option<&'static str>> {
+        if self.index.pools().next().is_some() {
+            return Ok(None);
+        }
+        let (requirements, description) = C::general_purpose_requirements();
+        self.index
+            .apply(NodePool::with_defaults("default", NodeSpec::new(self.default_class(), requirements)))?;
+        self.has_assumed_pool = true;
+        Ok(Some(description))
+    }
+
+    /// As [`Self::assume_pool`], for a command that buys from the pool, and so must say that it is assumed.
+    pub(crate) fn assume_pool_to_buy_from(&mut self) -> anyhow::Result<()> {
+        if let Some(description) = self.assume_pool()? {
+            self.note(format!(
+                "Assumed a general-purpose NodePool, since the input has none: {description}."
+            ));
+        }
+        Ok(())
+    }
+
     pub(crate) fn note(&mut self, note: impl Into<String>) {
         let note = note.into();
         if !self.notes.contains(&note) {
@@ -166,9 +194,10 @@ impl<C: OfflineCloud> Cluster<C> {
     /// Includes every pool and claim, another provisioner's too. Adds notes on where the sizes came from.
     pub fn snapshot(&mut self, source: &CatalogSource, now: Timestamp) -> anyhow::Result<Snapshot> {
         self.note_absent_daemon_sets();
-        let nodes = self.index.nodes().map(|node| &*node.labels).collect();
-        let catalogs = Catalogs::<C>::new(source, &self.classes, nodes)?;
+        let catalogs = Catalogs::<C>::new(source, &self.classes, &self.index)?;
         let snapshot = tenon_state::snapshot(&self.index, &catalogs, now);
+        self.warnings =
+            catalogs.provenance.warning.iter().cloned().chain(bill::warnings(&snapshot)).collect();
         catalogs.into_notes().into_iter().for_each(|note| self.note(note));
         let unpriced = snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.price.is_none());
         let names = text::list(unpriced.map(|node| &node.name), 3);

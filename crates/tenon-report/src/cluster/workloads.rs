@@ -41,6 +41,8 @@ pub struct Workloads {
     /// The handwritten Pods that have no node, as JSON, which is a tenth of their size in memory.
     bare_pods: BTreeMap<String, String>,
     pub autoscalers: Autoscalers,
+    /// The replicas for [`Scale::Given`], with the keys of `all`.
+    pub given: BTreeMap<(String, &'static str), usize>,
     replicas: usize,
     shapes: Shapes,
     /// The classes that templates name and the input lacks.
@@ -253,7 +255,10 @@ impl Workloads {
             } else {
                 present.get(&(id.clone(), *kind)).copied().unwrap_or(0)
             };
-            if is_counted_elsewhere || skipped >= replicas {
+            let given =
+                (scale == Scale::Given).then(|| self.given.get(&(id.clone(), *kind)).copied().unwrap_or(0));
+            let (replicas, skipped) = given.map_or((replicas, skipped), |given| (given, 0));
+            if (is_counted_elsewhere && given.is_none()) || skipped >= replicas {
                 continue;
             }
             ensure!(
@@ -267,7 +272,8 @@ impl Workloads {
                 core::Pod::clone(&workload.pod),
             )?;
             for ordinal in (skipped..replicas).map(|offset| workload.first_ordinal + offset) {
-                if *kind == STATEFUL_SET && index.pod(&format!("{id}-{ordinal}")).is_some() {
+                if *kind == STATEFUL_SET && given.is_none() && index.pod(&format!("{id}-{ordinal}")).is_some()
+                {
                     continue;
                 }
                 let mut pod = template.clone();
@@ -280,6 +286,16 @@ impl Workloads {
             }
         }
         Ok(pods)
+    }
+
+    /// The `namespace/name`, kind and replicas of each workload that is no part of another. Those that run to an end
+    /// have no replicas, since nothing says for how long they run.
+    pub fn list(&self) -> impl Iterator<Item = (&str, &'static str, usize)> {
+        let own = self.all.iter().filter(|(_, it)| it.exclusion().is_none() && it.parent.is_none());
+        own.map(|((id, kind), it)| {
+            let replicas = self.autoscalers.replicas(id, kind, it.replicas, Scale::AsWritten);
+            (id.as_str(), *kind, if matches!(*kind, JOB | CRON_JOB) { 0 } else { replicas })
+        })
     }
 
     pub fn left_out(&self) -> impl Iterator<Item = LeftOut> {

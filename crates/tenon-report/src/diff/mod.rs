@@ -99,8 +99,11 @@ impl DiffReport {
         drifted: &[(&Node, Drift)],
         mut cleared: Vec<String>,
         preview: &Preview,
-        notes: Vec<String>,
+        mut notes: Vec<String>,
     ) -> Self {
+        if !snapshot.commitments.in_force.is_empty() {
+            notes.push("The costs are list prices. Nodes that leave the sizes of a commitment can raise the bill while these fall.".to_owned());
+        }
         let describe = |(node, drift): &(&Node, Drift)| DriftedNode {
             node: node.name.clone(),
             node_claim: node.claim_name().to_owned(),

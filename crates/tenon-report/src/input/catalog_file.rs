@@ -12,13 +12,16 @@ use tenon_api::{
     Labels, ResourceList, Resources,
     names::{NO_ZONE, label},
 };
-use tenon_planner::{Catalog, InstanceType, Offering, VolumeSlots};
+use tenon_planner::{Billing, Catalog, InstanceType, Offering, VolumeSlots};
 
 use super::{FieldError, PathStep, files};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CatalogFile {
+    /// A sentence on where the prices are from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    price_source: Option<String>,
     instance_types: Vec<Size>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     selectable_labels: BTreeMap<String, Vec<String>>,
@@ -34,6 +37,8 @@ struct Size {
     allocatable: ResourceList,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     volume_slots: VolumeSlots,
+    #[serde(default)]
+    billing: Billing,
     offerings: Vec<Offer>,
 }
 
@@ -49,7 +54,8 @@ struct Offer {
     available: Option<bool>,
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Catalog> {
+/// With what the file says of its prices.
+pub fn read(path: &Path) -> anyhow::Result<(Catalog, Option<String>)> {
     let mut catalog = None;
     super::read_file(path, &mut Default::default(), &mut |value, origin| {
         if catalog.is_some() {
@@ -63,7 +69,7 @@ pub fn read(path: &Path) -> anyhow::Result<Catalog> {
 }
 
 impl CatalogFile {
-    pub fn new(catalog: &Catalog) -> Self {
+    pub fn new(catalog: &Catalog, price_source: Option<String>) -> Self {
         let offer = |offering: &Offering| {
             let mut labels = Labels::clone(&offering.labels);
             labels.retain(|key, _| key != label::ZONE && key != label::CAPACITY_TYPE);
@@ -81,12 +87,17 @@ impl CatalogFile {
             capacity: size.capacity.to_list(),
             allocatable: size.allocatable.to_list(),
             volume_slots: size.volume_slots.clone(),
+            billing: size.billing.clone(),
             offerings: size.offerings.iter().map(offer).collect(),
         });
-        Self { instance_types: sizes.collect(), selectable_labels: catalog.selectable_labels.clone() }
+        Self {
+            price_source,
+            instance_types: sizes.collect(),
+            selectable_labels: catalog.selectable_labels.clone(),
+        }
     }
 
-    fn into_catalog(self) -> Result<Catalog, FieldError> {
+    fn into_catalog(self) -> Result<(Catalog, Option<String>), FieldError> {
         if self.instance_types.is_empty() {
             return Err(FieldError::new("instanceTypes", "lists no size"));
         }
@@ -103,8 +114,14 @@ impl CatalogFile {
         // A file does not say which kubelet its nodes run, so it is taken to be the newest.
         catalog.node_features = tenon_planner::NodeFeatures::of_kubelet(|_| true);
         catalog.selectable_labels = self.selectable_labels;
-        Ok(catalog)
+        Ok((catalog, self.price_source))
     }
+}
+
+fn out_of_range(Billing { flexibility, disk_price, savings_plan_rates }: &Billing) -> Option<f64> {
+    let numbers =
+        flexibility.iter().map(|it| &it.ratio).chain([disk_price]).chain(savings_plan_rates.values());
+    numbers.copied().find(|number| !(0.0..=1e6).contains(number))
 }
 
 impl Size {
@@ -116,6 +133,9 @@ impl Size {
             if let Some((name, amount)) = list.iter().find(|(_, amount)| amount.is_negative()) {
                 return Err(FieldError::new(field, format!("{name} is negative: {amount}")));
             }
+        }
+        if let Some(number) = out_of_range(&self.billing) {
+            return Err(FieldError::new("billing", format!("{number} is not from 0 to 1,000,000")));
         }
         let mut offerings = Vec::new();
         for (index, mut offer) in self.offerings.into_iter().enumerate() {
@@ -139,6 +159,7 @@ impl Size {
             capacity: Resources::from(&self.capacity),
             allocatable: Resources::from(&self.allocatable),
             volume_slots: self.volume_slots,
+            billing: self.billing,
             offerings,
             ..InstanceType::default()
         })

@@ -17,6 +17,7 @@ use serde_json::Value;
 use documents::{AliasAllowance, Document};
 pub use field::{FieldError, PathStep, normalize, parse};
 pub use files::display_name;
+pub(crate) use files::text;
 
 /// Where an object came from.
 pub struct Origin<'a> {

@@ -9,6 +9,8 @@ use super::{LOCATION, ZONES};
 use crate::CatalogMode;
 
 pub const PRICES_PATH: &str = "/api/retail/prices";
+/// The one other region that has a price list, and its prices as a multiple.
+const OTHER_REGION: (&str, f64) = ("westeurope", 1.25);
 const PRICES_PER_PAGE: usize = 1000;
 const SMALLEST_OS_DISK_MIB: u64 = 30 * 1024;
 
@@ -37,6 +39,16 @@ pub struct Size {
     pub accelerated_networking: bool,
     /// The Linux list price, in USD an hour.
     pub price: Option<f64>,
+    /// In place of the spot price and the savings plan's rates that the emulator would invent.
+    #[serde(default)]
+    pub other_prices: Option<OtherPrices>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct OtherPrices {
+    pub spot: Option<f64>,
+    /// For one year and for three.
+    pub savings_plan: [Option<f64>; 2],
 }
 
 impl Size {
@@ -44,7 +56,22 @@ impl Size {
     pub fn spot_price(&self) -> Option<f64> {
         let hash =
             self.family.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-        self.price.map(|price| (price * f64::from(15 + hash % 26) * 1e4).round() / 1e6)
+        let invented = self.price.map(|price| (price * f64::from(15 + hash % 26) * 1e4).round() / 1e6);
+        self.other_prices.map_or(invented, |given| given.spot)
+    }
+
+    fn savings_plan_rates(&self, factor: f64) -> Vec<Value> {
+        let invented = [0.75, 0.55].map(|share| self.price.map(|price| price * share));
+        let rates = self
+            .other_prices
+            .map_or(invented, |given| given.savings_plan)
+            .into_iter()
+            .zip(["1 Year", "3 Years"]);
+        rates
+            .filter_map(|(rate, term)| {
+                Some(json!({"term": term, "retailPrice": rate? * factor, "unitPrice": rate? * factor}))
+            })
+            .collect()
     }
 
     pub(crate) fn nvidia_gpus(&self) -> u32 {
@@ -99,14 +126,14 @@ impl Size {
 
     /// The size's meters, among them those that a client must skip.
     fn meters(&self) -> impl Iterator<Item = (&Self, &'static str, &'static str, f64)> {
-        self.price.zip(self.spot_price()).into_iter().flat_map(move |(list, spot)| {
-            [
-                (self, " Windows", "", list * 1.9),
-                (self, "", "", list),
-                (self, "", " Spot", spot),
-                (self, "", " Low Priority", list * 0.1),
-            ]
-        })
+        let times = |factor: f64| self.price.map(|list| list * factor);
+        let meters = [
+            (" Windows", "", times(1.9)),
+            ("", "", self.price),
+            ("", " Spot", self.spot_price()),
+            ("", " Low Priority", times(0.1)),
+        ];
+        meters.into_iter().filter_map(move |(product, meter, price)| Some((self, product, meter, price?)))
     }
 }
 
@@ -173,9 +200,12 @@ impl Cloud {
             return Err(ArmError::new(503, "ServiceUnavailable", "The service is unavailable."));
         }
         let filter = request.parameter("$filter").unwrap_or_default();
-        let wanted = [("armRegionName", LOCATION), ("serviceName", "Virtual Machines")].iter().all(
-            |(field, value)| !filter.contains(field) || filter.contains(&format!("{field} eq '{value}'")),
-        );
+        let is_other = filter.contains(&format!("armRegionName eq '{}'", OTHER_REGION.0));
+        let (region, factor) = if is_other { OTHER_REGION } else { (LOCATION, 1.0) };
+        let wanted =
+            [("armRegionName", region), ("serviceName", "Virtual Machines")].iter().all(|(field, value)| {
+                !filter.contains(field) || filter.contains(&format!("{field} eq '{value}'"))
+            });
         let sizes = if wanted { self.options.sizes.as_slice() } else { &[] };
         let mut meters = sizes.iter().flat_map(Size::meters).skip(request.skip());
         let items: Vec<Value> = (meters.by_ref().take(PRICES_PER_PAGE))
@@ -183,9 +213,10 @@ impl Cloud {
                 let sku = format!("{}{meter}", size.name.trim_start_matches("Standard_").replace('_', " "));
                 json!({
                     "currencyCode": "USD",
-                    "retailPrice": price,
-                    "unitPrice": price,
-                    "armRegionName": LOCATION,
+                    "retailPrice": price * factor,
+                    "unitPrice": price * factor,
+                    "savingsPlan": (product, meter).eq(&("", "")).then(|| size.savings_plan_rates(factor)),
+                    "armRegionName": region,
                     "armSkuName": size.name,
                     "productName": format!("Virtual Machines {} Series{product}", size.family),
                     "skuName": sku,

@@ -36,7 +36,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::catalog::{PRICES_PATH, Size};
+pub use self::catalog::{OtherPrices, PRICES_PATH, Size};
 use self::cloud::Cloud;
 pub use self::guest::Machine;
 pub use self::inventory::{DiskInfo, NicInfo, Resources, VmDetails, VmInfo};
@@ -170,6 +170,11 @@ impl Emulator {
     /// The requests to Resource Manager and the price API, oldest first.
     pub fn requests(&self) -> Vec<LoggedRequest> {
         self.requests_from(0)
+    }
+
+    /// Frees the memory of the requests so far.
+    pub fn forget_requests(&self) {
+        self.cloud.lock().log.clear();
     }
 
     pub fn requests_from(&self, first: usize) -> Vec<LoggedRequest> {

@@ -216,10 +216,12 @@ impl Auditor {
 
     /// Looks at what depends on time, and fails if any promise has been broken so far. Call it every few seconds.
     pub fn check(&mut self) -> Result<(), Breach> {
-        self.follow_faults();
-        self.check_waiting();
-        self.check_launch_deadline();
-        self.check_idle_nodes();
+        if self.setup.is_audited {
+            self.follow_faults();
+            self.check_waiting();
+            self.check_launch_deadline();
+            self.check_idle_nodes();
+        }
         self.first_breach.clone().map_or(Ok(()), Err)
     }
 

@@ -156,7 +156,9 @@ impl Auditor {
         let busy: BTreeSet<_> = work().map(|pod| pod.pod().node()).collect();
         let is_calm = self.faults.is_empty()
             && !busy.contains(&None)
-            && self.objects.all(Kind::DisruptionPolicy).len() == 0;
+            && self.objects.all(Kind::DisruptionPolicy).len() == 0
+            // Removing a node that a commitment pays for saves nothing.
+            && self.objects.all(Kind::Commitment).len() == 0;
         let idle = self.ours(Kind::Node).filter(|node| is_calm && !busy.contains(&Some(&node.name)));
         let idle = idle.filter(|node| {
             self.claim_of(&node.name).is_some_and(|claim| claim.is_ready && self.may_go(claim, node))

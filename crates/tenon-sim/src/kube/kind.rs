@@ -50,6 +50,7 @@ kinds! {
     NodeOverlay "karpenter.sh/v1alpha1" "nodeoverlays",
     CapacityBuffer "autoscaling.x-k8s.io/v1beta1" "capacitybuffers",
     DisruptionPolicy "tenon.dev/v1alpha1" "disruptionpolicies",
+    Commitment "tenon.dev/v1alpha1" "commitments",
     AzureNodeClass "tenon.dev/v1alpha1" "azurenodeclasses",
 }
 

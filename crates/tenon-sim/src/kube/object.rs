@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
     sync::{Arc, OnceLock},
 };
 
@@ -26,6 +27,7 @@ pub struct Object {
     pub is_ready: bool,
     pod: Option<Box<Pod>>,
     text: OnceLock<String>,
+    template_hash: OnceLock<String>,
 }
 
 pub(super) fn parse<T: DeserializeOwned + Default>(value: &Value) -> T {
@@ -44,6 +46,7 @@ impl Object {
             is_ready: false,
             pod: (kind == Kind::Pod).then(|| Box::new(Pod::new(&json))),
             text: OnceLock::new(),
+            template_hash: OnceLock::new(),
             json,
         };
         object.is_ready = object.true_since("Ready").is_some();
@@ -61,6 +64,15 @@ impl Object {
 
     pub(crate) fn text(&self) -> &str {
         self.text.get_or_init(|| self.json.to_string())
+    }
+
+    /// A workload's.
+    pub(crate) fn template_hash(&self) -> &str {
+        self.template_hash.get_or_init(|| {
+            let mut hasher = DefaultHasher::new();
+            self.spec()["template"].hash(&mut hasher);
+            format!("{:04x}", hasher.finish() >> 48)
+        })
     }
 
     pub fn spec(&self) -> &Value {

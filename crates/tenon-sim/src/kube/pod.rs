@@ -1,6 +1,6 @@
 //! The parts of a pod that the scheduler and the workload controllers read.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -59,17 +59,26 @@ pub(crate) struct NodeTerm {
     match_fields: Vec<Requirement>,
 }
 
-/// Scenarios use only the operators `In` and `NotIn`.
 #[derive(Debug, Deserialize)]
 struct Requirement {
     key: String,
     operator: String,
+    #[serde(default)]
     values: Vec<String>,
 }
 
 impl Requirement {
     fn allows(&self, value: Option<&str>) -> bool {
-        self.values.iter().any(|listed| Some(listed.as_str()) == value) == (self.operator == "In")
+        let is_listed = self.values.iter().any(|listed| Some(listed.as_str()) == value);
+        let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
+        match self.operator.as_str() {
+            "In" => is_listed,
+            "NotIn" => !is_listed,
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            "Gt" => order() == Some(Ordering::Greater),
+            _ => order() == Some(Ordering::Less),
+        }
     }
 }
 
@@ -177,11 +186,12 @@ impl Pod {
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {
-        self.tolerations.iter().any(|it| {
-            (it.key.is_empty() || it.key == taint.key)
-                && (it.effect.is_empty() || it.effect == taint.effect)
-                && it.accepts(&taint.value)
-        })
+        taint.effect == "PreferNoSchedule"
+            || self.tolerations.iter().any(|it| {
+                (it.key.is_empty() || it.key == taint.key)
+                    && (it.effect.is_empty() || it.effect == taint.effect)
+                    && it.accepts(&taint.value)
+            })
     }
 
     pub fn selects_node(&self, name: &str, labels: &Labels) -> bool {

@@ -25,9 +25,14 @@ pub(super) fn step(world: &mut World) {
             .filter_map(|pod| workload_of(pod))
             .find_map(|(kind, name)| world.store.get(kind, name));
         let expected = workload.map_or(0, |workload| replicas(workload)) as i64;
-        let desired = match budget.spec()["maxUnavailable"].as_i64() {
-            Some(most) => (expected - most).max(0),
-            None => budget.spec()["minAvailable"].as_i64().unwrap_or(0),
+        let amount = |field: &str| {
+            let value = &budget.spec()[field];
+            let percent = || value.as_str()?.strip_suffix('%')?.parse::<u8>().ok();
+            value.as_i64().or_else(|| Some((expected * i64::from(percent()?) + 99) / 100))
+        };
+        let desired = match amount("maxUnavailable") {
+            Some(most) => expected.saturating_sub(most).max(0),
+            None => amount("minAvailable").unwrap_or(0),
         };
         let allowed = if expected == 0 { 0 } else { (healthy - desired).max(0) };
         let status = json!({"currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": expected, "disruptionsAllowed": allowed});

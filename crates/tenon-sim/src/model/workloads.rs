@@ -1,15 +1,11 @@
 //! The controllers of Deployments, StatefulSets, Jobs and DaemonSets. ReplicaSets exist only as owners' names.
 
-use std::{
-    collections::BTreeMap,
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::{Value, json};
 
 use crate::{
-    kube::{Kind, Object, Taint},
+    kube::{Kind, Object, Pod, Taint},
     world::World,
 };
 
@@ -80,10 +76,11 @@ fn new_pod(workload: &Object, name: Option<String>) -> Value {
 
 /// A rolling update with the default 25% of surge and of unavailability.
 fn deployment(world: &mut World, workload: &Object, mut pods: Vec<&Object>) {
-    let mut hasher = DefaultHasher::new();
-    workload.spec()["template"].hash(&mut hasher);
-    let (hash, wanted) = (format!("{:04x}", hasher.finish() >> 48), replicas(workload));
+    let (hash, wanted) = (workload.template_hash().to_owned(), replicas(workload));
     pods.retain(|pod| pod.deleted_at.is_none());
+    if pods.len() == wanted && pods.iter().all(|pod| pod.label(TEMPLATE_HASH) == Some(&hash)) {
+        return;
+    }
     // The order in which a ReplicaSet deletes: unbound, unready, newest.
     pods.sort_by_key(|pod| {
         (
@@ -145,9 +142,10 @@ fn job(world: &mut World, workload: &Object, pods: &[&Object]) {
 }
 
 fn daemon_set(world: &mut World, workload: &Object, pods: &[&Object]) {
-    let tolerates_all = workload.spec()["template"]["spec"]["tolerations"][0]["operator"] == "Exists";
+    let template = Pod::new(&workload.spec()["template"]);
     let is_tolerated = |taint: &Taint| {
-        tolerates_all || (taint.effect == "NoExecute" && taint.key.starts_with("node.kubernetes.io/"))
+        template.tolerates(taint)
+            || (taint.effect == "NoExecute" && taint.key.starts_with("node.kubernetes.io/"))
     };
     let target = |pod: &'_ Object| pod.annotation("node").map(str::to_owned).unwrap_or_default();
     let served: BTreeMap<_, _> = pods.iter().map(|pod| (target(pod), *pod)).collect();
@@ -156,11 +154,10 @@ fn daemon_set(world: &mut World, workload: &Object, pods: &[&Object]) {
     {
         delete(world, pod);
     }
-    let selector = workload.spec()["template"]["spec"]["nodeSelector"].as_object();
     let lacks = |node: &&Arc<Object>| {
         !served.contains_key(&node.name)
             && node.taints.iter().all(is_tolerated)
-            && selector.into_iter().flatten().all(|(key, value)| node.label(key) == value.as_str())
+            && template.selects_node(&node.name, &node.labels)
     };
     for node in world.store.all(Kind::Node).filter(lacks).cloned().collect::<Vec<_>>() {
         let mut pod = new_pod(workload, None);

@@ -9,7 +9,7 @@ use super::{
     Action, Pause, Scenario, Setup, Step, constraints,
     demand::Demand,
     faults::{self, TROUBLES},
-    manifests::{deployment, restarting_together},
+    manifests::{commitment, deployment, restarting_together},
 };
 use crate::Kind;
 
@@ -96,6 +96,18 @@ fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first
     for _ in 0..dice.one_of(&[0, 0, 1, 2]) {
         let (objects, at) = (constraints::draw(dice, setup), dice.0.usize(first_change..=steps.len()));
         steps.splice(at..at, objects.into_iter().map(|object| Step::Do(Action::Apply(object))));
+    }
+    // The same name can come twice, so that a commitment grows, shrinks or changes its kind.
+    for _ in 0..if dice.percent(20) { dice.0.usize(1..=4) } else { 0 } {
+        let mut spec = if dice.percent(65) {
+            let (size, count) = (dice.one_of(&setup.sizes).name, dice.0.usize(..6));
+            json!({"reservedInstances": {"size": size, "count": count, "sizeFlexibility": dice.percent(80)}})
+        } else {
+            json!({"savingsPlan": {"hourlyAmount": dice.one_of(&[0.05, 0.3, 2.0]), "term": "P3Y"}})
+        };
+        spec["expires"] = json!(dice.percent(30).then(|| setup.start + dice.seconds(60, 1800)));
+        let action = Action::Apply(commitment(dice.one_of(&["first", "second"]), spec));
+        steps.insert(dice.0.usize(..=steps.len()), Step::Do(action));
     }
 }
 

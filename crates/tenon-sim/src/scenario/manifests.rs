@@ -225,6 +225,10 @@ pub fn policy(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "tenon.dev/v1alpha1", "kind": "DisruptionPolicy", "metadata": {"name": name}, "spec": spec})
 }
 
+pub fn commitment(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "tenon.dev/v1alpha1", "kind": "Commitment", "metadata": {"name": name}, "spec": spec})
+}
+
 /// `spec` applies to one size.
 pub fn overlay(name: &str, size: &str, spec: Value) -> Value {
     let spec = spec.with("requirements", json!([requirement("node.kubernetes.io/instance-type", &[size])]));

@@ -44,6 +44,8 @@ pub struct Setup {
     pub watch_lag: Duration,
     /// The longest time that one plan or search takes.
     pub longest_computation: Duration,
+    /// Without the auditor and the trace, memory does not grow with the length of a run.
+    pub is_audited: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -169,6 +171,7 @@ impl Default for Setup {
             memory_overhead_percent: 5,
             watch_lag: Duration::from_millis(5),
             longest_computation: Duration::from_millis(20),
+            is_audited: true,
         }
     }
 }

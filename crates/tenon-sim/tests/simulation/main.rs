@@ -3,6 +3,7 @@
 
 mod capacity;
 mod capacity_shaping;
+mod commitments;
 mod consolidation;
 mod constraints;
 mod crashes;

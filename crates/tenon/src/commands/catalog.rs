@@ -64,6 +64,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         needs_gpu: args.gpu,
         pool: args.pool,
     };
-    CatalogReport::of(&cluster, &args.sizes.source(), &filter)?.print(args.output)?;
+    let report = CatalogReport::of(&cluster, &args.sizes.source(), &filter)?;
+    report.warning.iter().for_each(output::warn);
+    report.print(args.output)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,7 +1,9 @@
 //! One module for each command.
 
 mod catalog;
+mod commitments;
 mod completions;
+mod cost;
 mod crds;
 #[cfg(feature = "sandbox")]
 mod demo;
@@ -15,6 +17,8 @@ mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod setup;
+#[cfg(feature = "sandbox")]
+mod simulate;
 mod smoke;
 mod status;
 mod uninstall;
@@ -44,6 +48,14 @@ pub enum Command {
     Demo(demo::Args),
     /// Show the cheapest nodes for a set of workloads, with no cluster and no cloud
     Plan(plan::Args),
+    /// Run manifests through a day or a week of their load, and report the cost, evictions and waiting
+    #[cfg(feature = "sandbox")]
+    Simulate(simulate::Args),
+    /// Split a cluster's bill by namespace or label
+    Cost(cost::Args),
+    /// Declare reserved instances and savings plans
+    #[command(subcommand)]
+    Commitments(commitments::Action),
     /// List VM sizes and prices, or export them for --catalog
     Catalog(catalog::Args),
     /// Show pools and nodes with their fill, price and drift
@@ -83,6 +95,10 @@ impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Plan(args) => plan::run(args),
+            #[cfg(feature = "sandbox")]
+            Self::Simulate(args) => simulate::run(args),
+            Self::Cost(args) => cost::run(args),
+            Self::Commitments(action) => commitments::run(action),
             Self::Catalog(args) => catalog::run(args),
             Self::Status(args) => status::run(args),
             Self::Explain(args) => explain::run(args),

@@ -6,7 +6,8 @@ use anyhow::ensure;
 use jiff::Timestamp;
 use tenon_planner::{Options, PreferencePolicy, disruption::DisruptionOptions};
 use tenon_report::{
-    output::{self, Format, Report},
+    html::{Shared, SharedFormat},
+    output,
     plan::{PlanReport, plan_workloads},
     savings::SavingsReport,
 };
@@ -40,7 +41,7 @@ pub struct Args {
     ignore_preferences: bool,
     /// How to print the result
     #[arg(short, long, value_enum, default_value_t)]
-    output: Format,
+    output: SharedFormat,
     #[command(flatten)]
     sizes: SizeArgs,
     #[command(flatten)]
@@ -57,7 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut cluster = Cluster::from_files(&args.files, &args.namespace, output::warn)?;
     let (source, now) = (args.sizes.source(), Timestamp::now());
     let (snapshot, plan) = plan_workloads(&mut cluster, &source, &options, now)?;
-    PlanReport::of(&mut cluster, &snapshot, &plan, &source, &options, now)?.print(args.output)?;
+    PlanReport::of(&mut cluster, &snapshot, &plan, &source, &options, now)?.print_as(args.output)?;
     let code = if plan.unplaced.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(SOME_PODS_UNPLACED) };
     // The process ends here, and freeing these piece by piece would take a tenth of its time.
     std::mem::forget((plan, snapshot, cluster));
@@ -73,6 +74,6 @@ fn consolidate(args: &Args, planner: Options) -> anyhow::Result<ExitCode> {
     ensure!(has_pods || args.files.is_empty(), "the dump has no Pods, so every node would seem empty");
     let options =
         DisruptionOptions { planner, spot_to_spot: args.spot_to_spot, ..DisruptionOptions::default() };
-    SavingsReport::of(cluster, &args.sizes.source(), &options, Timestamp::now())?.print(args.output)?;
+    SavingsReport::of(cluster, &args.sizes.source(), &options, Timestamp::now())?.print_as(args.output)?;
     Ok(ExitCode::SUCCESS)
 }

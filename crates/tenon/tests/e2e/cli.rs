@@ -57,7 +57,11 @@ impl Folder {
         let stdin = File::open(self.0.path().join("stdin")).map_or(Stdio::null(), Stdio::from);
         let mut command = Command::new(env!("CARGO_BIN_EXE_tenon"));
         command.args(arguments.split(' ')).current_dir(&self.0).stdin(stdin);
-        command.env_clear().env("KUBECONFIG", "no-kubeconfig").output().unwrap().into()
+        command
+            .env_clear()
+            .env("KUBECONFIG", "no-kubeconfig")
+            .env("XDG_CACHE_HOME", self.path().join(".cache"));
+        command.output().unwrap().into()
     }
 }
 

@@ -39,6 +39,7 @@ impl Searcher {
         let exhausted = (self.rounds_left == 0).then(|| self.last_input.clone());
         let found = compute(move || {
             let snapshot = cluster.snapshot();
+            cluster.observe_demand(&snapshot);
             let candidates = Candidates::new(&snapshot, &options, now());
             let (started, input) = (Instant::now(), (candidates.fingerprint(), reasons));
             let decision =

@@ -10,8 +10,8 @@ use tenon_api::{
 
 use super::{DisruptionTimeouts, after, live_pods, nodes_of};
 use crate::{
-    Snapshot, Stage,
-    disruption::{CapReason, command::price_of, price::PRICE_EPSILON},
+    Snapshot,
+    disruption::{CapReason, command::bill_of, price::PRICE_EPSILON},
 };
 
 /// A pod that was made smaller in place counts at its successor's size, so that moving it changes nothing.
@@ -22,7 +22,7 @@ fn total_requests(snapshot: &Snapshot) -> TotalRequests {
 }
 
 fn baseline(snapshot: &Snapshot, now: Timestamp) -> ConsolidationBaseline {
-    let cost = price_of(snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving));
+    let cost = bill_of(snapshot);
     ConsolidationBaseline {
         since: now,
         demand: total_requests(snapshot),

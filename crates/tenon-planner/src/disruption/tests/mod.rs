@@ -1,5 +1,6 @@
 //! Small clusters, built by hand, for the tests of drift and disruption.
 
+mod bill;
 mod consolidation;
 mod fuzz;
 mod guards;

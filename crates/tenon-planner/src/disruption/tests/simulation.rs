@@ -129,7 +129,14 @@ impl Simulation {
             best.map(Arc::make_mut).map(bind).is_none()
         });
         let replacements = self.plan(pods).new_nodes;
-        self.run(&Command { reason: Empty, nodes: Vec::new(), queued: 0, replacements, moves: Vec::new() });
+        self.run(&Command {
+            reason: Empty,
+            nodes: Vec::new(),
+            queued: 0,
+            replacements,
+            moves: Vec::new(),
+            bill_change: None,
+        });
     }
 
     fn plan(&self, pending: Vec<Arc<Pod>>) -> Plan {

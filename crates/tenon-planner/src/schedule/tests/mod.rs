@@ -1,6 +1,7 @@
 //! A small cloud and cluster to plan in. Every plan made here also passes the checker.
 
 mod checker;
+mod commitments;
 mod disks;
 mod fuzz;
 mod neighbours;
@@ -20,8 +21,8 @@ use tenon_api::{
 };
 
 use crate::{
-    Catalog, InstanceType, Ledger, NewNode, Node, Offering, Options, Plan, Pod, Pool, Snapshot, check,
-    launch, plan, pod::Shapes,
+    Billing, Catalog, Flexibility, InstanceType, Ledger, NewNode, Node, Offering, Options, Plan, Pod, Pool,
+    Snapshot, check, launch, plan, pod::Shapes,
 };
 
 const GIB: i64 = 1 << 30;
@@ -45,6 +46,10 @@ fn size(family: &str, cpu: i64, gib_per_cpu: i64, arch: &str, price_per_cpu: f64
         allocatable: Resources::new(cpu * 1000 - 100, cpu * gib_per_cpu * GIB - GIB / 2, 110),
         volume_slots: [(DISKS.to_owned(), cpu as u32)].into(),
         quota_units: cpu,
+        billing: Billing {
+            flexibility: Some(Flexibility { group: family.to_owned(), ratio: cpu as f64 }),
+            ..Billing::default()
+        },
         offerings: offerings.collect(),
         name,
     }

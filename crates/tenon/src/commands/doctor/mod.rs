@@ -31,8 +31,15 @@ use crate::{
 /// Kinds that the controller cannot start without. The others are behind feature gates.
 const REQUIRED_KINDS: [&str; 4] = ["NodePool", "NodeClaim", "AzureNodeClass", "DisruptionPolicy"];
 /// The roles of earlier releases lack these, and the controller runs without them.
-const OPTIONAL_RESOURCES: [&str; 5] =
-    ["csidrivers", "limitranges", "runtimeclasses", "statefulsets", "subjectaccessreviews"];
+const OPTIONAL_RESOURCES: [&str; 7] = [
+    "commitments",
+    "commitments/status",
+    "csidrivers",
+    "limitranges",
+    "runtimeclasses",
+    "statefulsets",
+    "subjectaccessreviews",
+];
 
 #[derive(clap::Args)]
 pub struct Args {

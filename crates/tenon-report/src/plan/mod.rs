@@ -1,5 +1,7 @@
 //! `tenon plan`: the nodes that a set of workloads needs, how full they are, and what they cost.
 
+mod page;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -8,11 +10,16 @@ use std::{
 use anyhow::Context;
 use jiff::Timestamp;
 use serde::Serialize;
-use tenon_api::{NodePool, NodeSpec, ResourceList, Resources, text};
-use tenon_planner::{CheckedPlan, NewNode, Options, Pod, Snapshot, checked_plan, mismatch};
+use tenon_api::{ResourceList, Resources, text};
+use tenon_planner::{
+    CheckedPlan, NewNode, Options, Pod, Snapshot,
+    bill::{Bill, Meter},
+    checked_plan, mismatch,
+};
 
 use crate::{
     OfflineCloud,
+    bill::CommitmentUse,
     cluster::{CatalogSource, Cluster, LeftOut, Scale},
     output::{self, BAD, BOLD, DIM, PLAIN, Page, Report, WARNING},
 };
@@ -26,13 +33,7 @@ pub fn plan_workloads<C: OfflineCloud>(
     options: &Options,
     now: Timestamp,
 ) -> anyhow::Result<(Snapshot, CheckedPlan)> {
-    if cluster.index.pools().next().is_none() {
-        let (requirements, description) = C::general_purpose_requirements();
-        let spec = NodeSpec::new(cluster.default_class(), requirements);
-        cluster.index.apply(NodePool::with_defaults("default", spec))?;
-        cluster.has_assumed_pool = true;
-        cluster.note(format!("Assumed a general-purpose NodePool, since the input has none: {description}."));
-    }
+    cluster.assume_pool_to_buy_from()?;
     let static_pools = cluster.index.pools().filter(|pool| pool.is_static());
     let names: Vec<_> = static_pools.map(|pool| pool.name()).collect();
     if !names.is_empty() {
@@ -62,6 +63,11 @@ pub struct PlanReport {
     unschedulable: Vec<Unschedulable>,
     hourly_cost: f64,
     monthly_cost: f64,
+    /// What the new nodes add to the hourly bill, given the commitments.
+    added_bill: f64,
+    #[serde(skip)]
+    bill_before: f64,
+    commitments: Vec<CommitmentUse>,
     #[serde(flatten)]
     autoscaled: Option<CostRange>,
     left_out: Vec<LeftOut>,
@@ -270,7 +276,14 @@ impl PlanReport {
                 text::count(unpriced, "node")
             ));
         }
+        let mut bill = Bill::of(snapshot);
+        let bill_before = bill.total();
+        plan.new_nodes.iter().for_each(|node| bill.add(Meter::of(&node.instance_type, &node.offering), 1));
+        notes.extend(crate::bill::note(snapshot));
         Ok(Self {
+            added_bill: output::rounded(bill.total() - bill_before),
+            bill_before,
+            commitments: CommitmentUse::all(&bill.settle()),
             node_claims: PlannedNode::all(plan.new_nodes.iter().map(|purchase| &**purchase)),
             existing_nodes,
             unschedulable: Unschedulable::all(plan),
@@ -278,7 +291,8 @@ impl PlanReport {
             monthly_cost: output::monthly(plan.hourly_cost()),
             autoscaled,
             left_out: cluster.left_out(),
-            warnings: warnings::<C>(snapshot, plan, cluster.has_assumed_pool),
+            warnings: [warnings::<C>(snapshot, plan, cluster.has_assumed_pool), cluster.warnings.clone()]
+                .concat(),
             notes,
         })
     }
@@ -306,6 +320,12 @@ impl Report for PlanReport {
                 format_args!("Existing nodes have room for {}.", text::count(on_existing, "pod")),
             );
         }
+        if !self.commitments.is_empty() {
+            page.line(
+                BOLD,
+                format_args!("With the commitments, they add {} to the bill.", output::cost(self.added_bill)),
+            );
+        }
         if let Some(range) = &self.autoscaled {
             page.line(
                 PLAIN,
@@ -323,6 +343,7 @@ impl Report for PlanReport {
                 page,
             );
         }
+        CommitmentUse::write_all("COMMITMENT", &self.commitments, page);
         let left_out = self.left_out.iter().map(|it| format!("{} {}: {}", it.kind, it.name, it.reason));
         page.section(WARNING, "Not in the cost", left_out);
         page.section(WARNING, "Warnings", &self.warnings);

@@ -1,0 +1,115 @@
+//! How long a pool's layout is likely to last, going by how fast its demand has lately changed, and what a move must
+//! therefore save to pay for itself.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use jiff::{SignedDuration, Timestamp};
+use rustc_hash::FxHashSet;
+
+use super::{Command, caps::policies};
+use crate::{Pool, Snapshot, bulk};
+
+/// The default of a DisruptionPolicy's `evictionCost`, in USD. A higher one takes a simulated day's bill more than 5%
+/// above fresh plans.
+const EVICTION_COST: f64 = 0.003;
+/// How long old and new nodes are both paid for, in hours.
+const OVERLAP: f64 = 2.0 / 60.0;
+const SAMPLE_INTERVAL: SignedDuration = SignedDuration::from_secs(30);
+/// Demand has changed once it has moved by this share of the pool's capacity.
+const SMALLEST_CHANGE: f64 = 0.02;
+/// A layout is out of date once demand has moved by this share.
+const OUTDATING_CHANGE: f64 = 0.1;
+/// The rate of change is the highest over these periods, in minutes.
+const WINDOWS: [i64; 3] = [5, 30, 360];
+/// So many of a period's largest changes are left out. A single jump is no trend, and can fall into two samples.
+const JUMPS: usize = 2;
+/// A layout lasts at least this many times as long as demand has stood still.
+const QUIET_FACTOR: f64 = 3.0;
+/// While demand shrinks, room that is given up is not soon needed again, so that saving lasts this many times as long.
+const SHRINKING_FACTOR: f64 = 16.0;
+/// Demand that changes more slowly than this, in minutes for a layout, is steady.
+const STEADY: f64 = 24.0 * 60.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Trend {
+    /// How long a new layout is likely to last. It is a power of two, so that it seldom changes.
+    pub minutes: u32,
+    pub is_shrinking: bool,
+}
+
+/// What each pool's pods have requested lately. It is only a hint, and starts empty after a restart.
+#[derive(Debug, Default)]
+pub struct DemandHistory {
+    sampled_at: Timestamp,
+    pools: BTreeMap<String, PoolHistory>,
+}
+
+#[derive(Debug)]
+struct PoolHistory {
+    /// The demand at the last change.
+    level: f64,
+    /// Each as a signed share of the pool's capacity. The newest is last.
+    changes: VecDeque<(Timestamp, f64)>,
+}
+
+impl DemandHistory {
+    pub fn observe(&mut self, snapshot: &Snapshot, now: Timestamp) {
+        if now.duration_since(self.sampled_at) < SAMPLE_INTERVAL {
+            return;
+        }
+        self.sampled_at = now;
+        let mut earlier = std::mem::take(&mut self.pools);
+        for (pool, nodes) in snapshot.nodes_by_pool() {
+            // A pod that is moving is on its old node and on the replacement.
+            let mut seen = FxHashSet::default();
+            let pods =
+                nodes.iter().flat_map(|node| node.movable_pods()).filter(|pod| pod.deleted_at.is_none());
+            let demand: f64 =
+                pods.filter(|pod| seen.insert(&pod.uid)).map(|pod| bulk(&pod.shape.requests)).sum();
+            let capacity: f64 = nodes.iter().map(|node| bulk(&node.allocatable)).sum();
+            let mut history =
+                earlier.remove(pool).unwrap_or(PoolHistory { level: demand, changes: VecDeque::new() });
+            let change = (demand - history.level) / capacity.max(history.level).max(1.0);
+            if change.abs() >= SMALLEST_CHANGE {
+                history.level = demand;
+                history.changes.push_back((now, change));
+            }
+            history
+                .changes
+                .retain(|(time, _)| now.duration_since(*time).as_mins() < WINDOWS[WINDOWS.len() - 1]);
+            self.pools.insert(pool.to_owned(), history);
+        }
+    }
+
+    /// `None` if the pool's demand is steady.
+    pub fn trend(&self, pool: &str, now: Timestamp) -> Option<Trend> {
+        let changes = &self.pools.get(pool)?.changes;
+        let age = |time: &Timestamp| now.duration_since(*time).as_secs_f64() / 60.0;
+        let rate = |window: i64| {
+            let recent = changes.iter().filter(|(time, _)| age(time) < window as f64);
+            let mut sizes: Vec<_> = recent.map(|(_, change)| change.abs()).collect();
+            sizes.sort_by(|a, b| b.total_cmp(a));
+            sizes.into_iter().skip(JUMPS).fold(0.0, |sum, size| sum + size) / window as f64
+        };
+        let (changed_at, last) = changes.back()?;
+        let by_rate = OUTDATING_CHANGE / WINDOWS.map(rate).into_iter().fold(0.0, f64::max);
+        let minutes = by_rate.max(QUIET_FACTOR * age(changed_at));
+        (minutes < STEADY).then(|| Trend {
+            minutes: 1 << minutes.max(1.0).log2().round() as u32,
+            is_shrinking: *last < 0.0,
+        })
+    }
+}
+
+/// The USD an hour that a command must save to pay for its evictions and its overlap while its layout lasts.
+pub(super) fn saving_to_pay_off(snapshot: &Snapshot, command: &Command) -> f64 {
+    let of_pool = |pool: &Pool| {
+        let set = policies(snapshot, &pool.object).filter_map(|policy| policy.spec.eviction_cost);
+        let each = set.reduce(f64::max).unwrap_or(EVICTION_COST);
+        let trend = pool.trend.filter(|_| each > 0.0)?;
+        let gives_up_room = trend.is_shrinking && command.replacements.is_empty();
+        let hours = f64::from(trend.minutes) / 60.0 * if gives_up_room { SHRINKING_FACTOR } else { 1.0 };
+        Some((each * command.pods_moved() as f64 + OVERLAP * command.cost()) / hours)
+    };
+    command.nodes.iter().filter_map(|node| of_pool(snapshot.pool(node.pool()?)?)).fold(0.0, f64::max)
+}
