@@ -65,9 +65,11 @@ impl PodBackoff {
     /// If the pod must wait before its next launch, how many it has had.
     pub fn launches_if_waiting(&self, pod: &Pod, now: Timestamp) -> Option<u32> {
         let Launches { unused, failed, last_at, .. } = *self.launches.get(&pod.uid)?;
-        let wait =
-            |backoff: Backoff, count: u32| Some(backoff.delay(count.checked_sub(LAUNCHES_BEFORE_BACKOFF)?));
-        let wait = wait(self.after_failures, failed).max(wait(self.after_unused_nodes, unused))?;
+        let excess = |count: u32| count.checked_sub(LAUNCHES_BEFORE_BACKOFF);
+        let after_failures = excess(failed).map(|count| self.after_failures.delay(count));
+        // An unused node is paid for, and other pods land on it only to be evicted, so each doubles the wait twice.
+        let after_unused = excess(unused).map(|count| self.after_unused_nodes.delay(count.saturating_mul(2)));
+        let wait = after_failures.max(after_unused)?;
         time::left(last_at, wait, now).map(|_| unused.saturating_add(failed))
     }
 }
@@ -90,8 +92,8 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_waits_only_after_its_fifth_launch_and_then_twice_as_long_each_time() {
-        assert_eq!(waits(&["node"; 14]), [0, 0, 0, 0, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 1280]);
+    fn a_pod_waits_only_after_its_fifth_launch_and_then_four_times_as_long_each_time() {
+        assert_eq!(waits(&["node"; 10]), [0, 0, 0, 0, 5, 20, 80, 320, 1280, 1280]);
     }
 
     #[test]
