@@ -1,8 +1,9 @@
 //! The controllers of Deployments, StatefulSets, Jobs and DaemonSets. ReplicaSets exist only as owners' names.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use serde_json::{Value, json};
+use tenon_runtime::now;
 
 use crate::{
     kube::{Kind, Object, Pod, Taint},
@@ -81,15 +82,7 @@ fn deployment(world: &mut World, workload: &Object, mut pods: Vec<&Object>) {
     if pods.len() == wanted && pods.iter().all(|pod| pod.label(TEMPLATE_HASH) == Some(&hash)) {
         return;
     }
-    // The order in which a ReplicaSet deletes: unbound, unready, newest.
-    pods.sort_by_key(|pod| {
-        (
-            pod.pod().node().is_some(),
-            pod.is_ready,
-            std::cmp::Reverse(pod.uid().len()),
-            std::cmp::Reverse(pod.uid()),
-        )
-    });
+    sort_for_deletion(&mut pods);
     let (new, old): (Vec<&Object>, Vec<&Object>) =
         pods.iter().partition(|pod| pod.label(TEMPLATE_HASH) == Some(&hash));
 
@@ -107,6 +100,18 @@ fn deployment(world: &mut World, workload: &Object, mut pods: Vec<&Object>) {
         world.trace.reach("a Deployment rolled");
         delete(world, pod);
     }
+}
+
+/// The order in which a ReplicaSet deletes: unbound, unready, on the node with the most of these pods, and newest. Ages
+/// count only by their power of two, and chance decides between equals.
+fn sort_for_deletion(pods: &mut [&Object]) {
+    let mut on_node = BTreeMap::<_, usize>::new();
+    pods.iter().for_each(|pod| *on_node.entry(pod.pod().node()).or_default() += 1);
+    pods.sort_by_cached_key(|pod| {
+        let age = now().duration_since(pod.created_at()).as_nanos().max(1).ilog2();
+        let node = pod.pod().node();
+        (node.is_some(), pod.is_ready, Reverse(on_node[&node]), age, fastrand::u32(..))
+    });
 }
 
 /// With `podManagementPolicy: Parallel`. A pod's successor has its name, so it comes only once the pod is gone.
