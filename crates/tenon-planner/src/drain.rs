@@ -5,10 +5,13 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tenon_api::time;
 
-use crate::Pod;
+use crate::{Pod, bulk};
 
 /// As in Karpenter, a pod that outlives its grace period by a minute is stuck, and is waited for no longer.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
+
+/// Pods under an eighth of the largest share the last wave.
+const WAVES: usize = 4;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
@@ -62,6 +65,20 @@ pub fn actions(
         }
     };
     pods.into_iter().map(|pod| (action(&pod), pod)).map(|(action, pod)| (pod, action)).collect()
+}
+
+/// Splits the actions into waves, each of pods about half as large as those before. kube-scheduler spreads small pods
+/// over all nodes, so a large pod that came after them would often find no room, and have a node bought for it.
+pub fn largest_first(actions: Vec<(Arc<Pod>, Action)>) -> Vec<Vec<(Arc<Pod>, Action)>> {
+    let size =
+        |(pod, action): &(Arc<Pod>, Action)| (*action == Action::Evict).then(|| bulk(&pod.shape.requests));
+    let largest = actions.iter().filter_map(size).fold(0.0, f64::max);
+    let mut waves: [Vec<_>; WAVES] = Default::default();
+    for entry in actions {
+        let halvings = size(&entry).map_or(0, |size| (largest / size).log2() as usize);
+        waves[halvings.min(WAVES - 1)].push(entry);
+    }
+    waves.into_iter().filter(|wave| !wave.is_empty()).collect()
 }
 
 #[cfg(test)]
@@ -121,5 +138,21 @@ mod tests {
         Arc::make_mut(&mut successor.shape).owner =
             Some(Owner { kind: "DaemonSet".into(), name: "d".into() });
         assert_eq!(decide(&[&successor], None, 5), []);
+    }
+
+    #[test]
+    fn larger_pods_are_evicted_in_earlier_waves() {
+        let entry = |cpu: i64| {
+            let shape = PodShape { requests: tenon_api::Resources::new(cpu, 0, 1), ..PodShape::default() };
+            (Arc::new(Pod { shape: Arc::new(shape), ..Pod::default() }), Action::Evict)
+        };
+        let waves = |cpus: &[i64]| {
+            let waves = largest_first(cpus.iter().copied().map(entry).collect());
+            Vec::from_iter(
+                waves.iter().map(|wave| Vec::from_iter(wave.iter().map(|it| it.0.shape.requests.cpu))),
+            )
+        };
+        assert_eq!(waves(&[100, 4000, 0, 1500, 3000]), [vec![4000, 3000], vec![1500], vec![100, 0]]);
+        assert_eq!(waves(&[0, 0]), [[0, 0]]);
     }
 }

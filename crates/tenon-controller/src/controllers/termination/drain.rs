@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tenon_api::{Backoff, text};
 use tenon_planner::{
     Pod,
-    drain::{Action, actions, arrived_during_drain},
+    drain::{Action, actions, arrived_during_drain, largest_first},
     eviction,
     pod::Protection,
 };
@@ -31,6 +31,8 @@ use crate::{
 const RECHECK: Duration = Duration::from_millis(500);
 /// While only the API server knows of the pods, each look is a request.
 const READ_AGAIN: Duration = Duration::from_secs(2);
+/// The head start that the successors of larger pods get in the scheduler's queue.
+const WAVE_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(20);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(500), LONGEST_RETRY);
 /// A request that has not been repeated for this long starts its back-off anew.
@@ -103,7 +105,15 @@ impl Drainer<'_> {
         if actions.is_empty() {
             return Ok(Drain::Over);
         }
-        let outcomes = join_all(actions.iter().map(|(pod, action)| self.act(pod, action))).await;
+        let (mut outcomes, mut has_evicted) = (Vec::new(), false);
+        for wave in largest_first(actions) {
+            if has_evicted {
+                tokio::time::sleep(WAVE_INTERVAL).await;
+            }
+            let done = join_all(wave.iter().map(|(pod, action)| self.act(pod, action))).await;
+            has_evicted = wave.iter().zip(&done).any(|it| matches!(it, ((_, Action::Evict), Ok(None))));
+            outcomes.extend(done);
+        }
         let obstacles: Vec<String> =
             outcomes.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
         Ok(match obstacles.as_slice() {
