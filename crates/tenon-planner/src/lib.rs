@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Where do pending pods go, and what is bought for them? | [`plan()`], in `schedule` and `pack` |
 //! | Is that plan safe to buy? | [`checked_plan`], in `check` |
+//! | How much larger is a new node while demand grows? | [`growth`] |
 //! | What may still be bought? | [`ledger`] |
 //! | What do nodes cost, given the commitments? | [`bill`] |
 //! | What is a claim made of, and which offerings can launch it? | [`launch`] |
@@ -23,6 +24,7 @@ pub mod drain;
 pub mod drift;
 pub mod eviction;
 mod features;
+pub mod growth;
 pub mod launch;
 pub mod ledger;
 pub mod mismatch;

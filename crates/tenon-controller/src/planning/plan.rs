@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use tenon_planner::{CheckedPlan, Options, Pod, Snapshot, Unplaced};
+use tenon_planner::{CheckedPlan, Options, Pod, Snapshot, Unplaced, growth::with_room_to_grow};
 use tenon_runtime::Panic;
 
 /// Plans for the pending pods. `on_fault` hears of each plan that the checker rejects, and of each panic.
@@ -16,8 +16,12 @@ pub fn plan(snapshot: &mut Snapshot, options: &Options, on_fault: impl Fn(&str))
         let rejected = |violation| {
             format!("Tenon's plan for this pod failed its own check, which is a bug: {violation}")
         };
-        catching_panics(|| tenon_planner::checked_plan(snapshot, options).map_err(rejected))
-            .inspect_err(|fault| on_fault(fault))
+        catching_panics(|| {
+            tenon_planner::checked_plan(snapshot, options)
+                .map_err(rejected)
+                .map(|plan| with_room_to_grow(snapshot, options, plan))
+        })
+        .inspect_err(|fault| on_fault(fault))
     })
 }
 

@@ -83,11 +83,10 @@ impl<'a> Search<'a> {
         }
 
         let all: Vec<_> = ranked.iter().map(|entry| entry.candidate).collect();
-        let bound = LowerBound::new(&self.projection.snapshot.pools);
         let rooms = self.rooms();
         ranked.retain(|entry| {
             self.admits(entry.candidate, Underutilized) && {
-                let verdict = self.could_save(entry.candidate, &bound, &rooms);
+                let verdict = self.could_save(entry.candidate, &rooms);
                 verdict.map_err(|kept| self.keep(entry.candidate, kept)).is_ok()
             }
         });
@@ -221,12 +220,7 @@ impl<'a> Search<'a> {
     }
 
     /// Rules out, without planning, a node whose pods cannot run for less.
-    fn could_save(
-        &self,
-        candidate: &Candidate,
-        bound: &LowerBound,
-        rooms: &[(usize, Resources)],
-    ) -> Result<(), KeepReason> {
+    fn could_save(&self, candidate: &Candidate, rooms: &[(usize, Resources)]) -> Result<(), KeepReason> {
         // The bound is on list prices, and an idle commitment can make a replacement free.
         if !self.projection.snapshot.commitments.in_force.is_empty() {
             return Ok(());
@@ -235,7 +229,8 @@ impl<'a> Search<'a> {
         let requests = candidate.node.movable_pods().map(|pod| &pod.shape.requests);
         let need_new_nodes: Resources =
             requests.filter(|asked| !others().any(|(_, free)| asked.fits_in(free))).sum();
-        let (price, least) = (candidate.node.price.unwrap_or(0.0), bound.of(&need_new_nodes));
+        let (price, least) =
+            (candidate.node.price.unwrap_or(0.0), self.projection.lower_bound().of(&need_new_nodes));
         let least_saving =
             price::least_saving(&self.projection.snapshot, std::slice::from_ref(candidate.node));
         if least > 0.0 && price - least + price::PRICE_EPSILON < least_saving {

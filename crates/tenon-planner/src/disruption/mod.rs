@@ -28,7 +28,7 @@ mod replace;
 pub mod rollout;
 mod settling;
 mod spare;
-mod trend;
+pub(crate) mod trend;
 
 mod projection;
 #[cfg(test)]
@@ -42,7 +42,7 @@ pub use forecast::{Preview, Savings, preview, savings};
 pub use keep_reason::{CapReason, KeepReason};
 pub use progress::{AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, progress};
 pub use rollout::DisruptionTimeouts;
-pub use trend::{DemandHistory, Trend};
+pub use trend::{DemandHistory, Direction, Trend};
 
 use crate::Options;
 

@@ -62,11 +62,8 @@ pub(super) fn judge(projection: &Projection, command: &mut Command) -> Result<f6
     if saving + PRICE_EPSILON < least {
         return Err(KeepReason::SmallSaving { replacement: replacement(), saving, least });
     }
-    let to_pay_off = if projection.options.ignore_delays {
-        0.0
-    } else {
-        trend::saving_to_pay_off(&projection.snapshot, command)
-    };
+    let to_pay_off =
+        if projection.options.ignore_delays { 0.0 } else { trend::saving_to_pay_off(projection, command) };
     if saving < to_pay_off {
         return Err(KeepReason::DemandChanging);
     }

@@ -13,6 +13,7 @@ use super::{
     caps::policies,
     command::BillChange,
     hazards::may_split_neighbours,
+    lower_bound::LowerBound,
     rollout,
     settling::{has_long_been_idle, settling_until},
 };
@@ -36,6 +37,7 @@ pub(super) struct Projection<'a> {
     /// A cache of each node with no allocatable. Such a node takes no pods, and still counts for topology and
     /// limits.
     closed: Vec<OnceCell<Arc<Node>>>,
+    lower_bound: OnceCell<LowerBound>,
 }
 
 /// A plan for the pods of some nodes, not yet checked.
@@ -65,6 +67,7 @@ impl<'a> Projection<'a> {
             unplaced: Vec::new(),
             pools_in_setback,
             closed,
+            lower_bound: OnceCell::new(),
         };
         if !snapshot.pending.is_empty() {
             let plan = plan_or_unplaced(snapshot, &projection.planner);
@@ -75,6 +78,11 @@ impl<'a> Projection<'a> {
             projection.set_spare_pods(projection.plan_spare_pods(None));
         }
         projection
+    }
+
+    /// For the nodes of any pool.
+    pub fn lower_bound(&self) -> &LowerBound {
+        self.lower_bound.get_or_init(|| LowerBound::new(&self.snapshot.pools))
     }
 
     pub fn edit(&mut self, index: usize) -> &mut Node {

@@ -6,15 +6,17 @@ use std::collections::{BTreeMap, VecDeque};
 use jiff::{SignedDuration, Timestamp};
 use rustc_hash::FxHashSet;
 
-use super::{Command, caps::policies};
+use tenon_api::Resources;
+
+use super::{Command, caps::policies, projection::Projection};
 use crate::{Pool, Snapshot, bulk};
 
-/// The default of a DisruptionPolicy's `evictionCost`, in USD. A higher one takes a simulated day's bill more than 5%
-/// above fresh plans.
+/// The default of a DisruptionPolicy's `evictionCost`, in USD. At this, a simulated day evicts each pod about one and
+/// a half times.
 const EVICTION_COST: f64 = 0.003;
 /// How long old and new nodes are both paid for, in hours.
 const OVERLAP: f64 = 2.0 / 60.0;
-const SAMPLE_INTERVAL: SignedDuration = SignedDuration::from_secs(30);
+const SAMPLE_INTERVAL: SignedDuration = SignedDuration::from_secs(10);
 /// Demand has changed once it has moved by this share of the pool's capacity.
 const SMALLEST_CHANGE: f64 = 0.02;
 /// A layout is out of date once demand has moved by this share.
@@ -25,8 +27,6 @@ const WINDOWS: [i64; 3] = [5, 30, 360];
 const JUMPS: usize = 2;
 /// A layout lasts at least this many times as long as demand has stood still.
 const QUIET_FACTOR: f64 = 3.0;
-/// While demand shrinks, room that is given up is not soon needed again, so that saving lasts this many times as long.
-const SHRINKING_FACTOR: f64 = 16.0;
 /// Demand that changes more slowly than this, in minutes for a layout, is steady.
 const STEADY: f64 = 24.0 * 60.0;
 
@@ -34,7 +34,32 @@ const STEADY: f64 = 24.0 * 60.0;
 pub struct Trend {
     /// How long a new layout is likely to last. It is a power of two, so that it seldom changes.
     pub minutes: u32,
-    pub is_shrinking: bool,
+    pub direction: Direction,
+    /// The least that a new node should hold, in CPUs as [`bulk`] counts them. Zero unless demand is growing.
+    pub least_load: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    Growing,
+    Shrinking,
+    /// It grew, and the next step up is overdue.
+    Wavering,
+}
+
+impl Trend {
+    /// For how many layouts the two parts of a saving last: that from giving up room, and that from cheaper sizes.
+    /// These were tuned on swinging loads in the simulator.
+    fn lifetimes(self, buys: bool) -> (f64, f64) {
+        match self.direction {
+            // The room is not needed again until demand turns.
+            Direction::Shrinking if !buys => (16.0, 16.0),
+            // The room would be bought back at once.
+            Direction::Growing => (0.0, 1.0),
+            // The next step down would undo a replacement, and the next step up would need the room.
+            Direction::Shrinking | Direction::Wavering => (0.1, 0.5),
+        }
+    }
 }
 
 /// What each pool's pods have requested lately. It is only a hint, and starts empty after a restart.
@@ -48,6 +73,8 @@ pub struct DemandHistory {
 struct PoolHistory {
     /// The demand at the last change.
     level: f64,
+    /// When it was first observed.
+    since: Timestamp,
     /// Each as a signed share of the pool's capacity. The newest is last.
     changes: VecDeque<(Timestamp, f64)>,
 }
@@ -67,8 +94,11 @@ impl DemandHistory {
             let demand: f64 =
                 pods.filter(|pod| seen.insert(&pod.uid)).map(|pod| bulk(&pod.shape.requests)).sum();
             let capacity: f64 = nodes.iter().map(|node| bulk(&node.allocatable)).sum();
-            let mut history =
-                earlier.remove(pool).unwrap_or(PoolHistory { level: demand, changes: VecDeque::new() });
+            let mut history = earlier.remove(pool).unwrap_or(PoolHistory {
+                level: demand,
+                since: now,
+                changes: VecDeque::new(),
+            });
             let change = (demand - history.level) / capacity.max(history.level).max(1.0);
             if change.abs() >= SMALLEST_CHANGE {
                 history.level = demand;
@@ -83,33 +113,64 @@ impl DemandHistory {
 
     /// `None` if the pool's demand is steady.
     pub fn trend(&self, pool: &str, now: Timestamp) -> Option<Trend> {
-        let changes = &self.pools.get(pool)?.changes;
+        let PoolHistory { level, since, changes } = self.pools.get(pool)?;
         let age = |time: &Timestamp| now.duration_since(*time).as_secs_f64() / 60.0;
         let rate = |window: i64| {
             let recent = changes.iter().filter(|(time, _)| age(time) < window as f64);
             let mut sizes: Vec<_> = recent.map(|(_, change)| change.abs()).collect();
             sizes.sort_by(|a, b| b.total_cmp(a));
-            sizes.into_iter().skip(JUMPS).fold(0.0, |sum, size| sum + size) / window as f64
+            sizes.into_iter().skip(JUMPS).fold(0.0, |sum, size| sum + size)
+                / age(since).clamp(1.0, window as f64)
         };
         let (changed_at, last) = changes.back()?;
         let by_rate = OUTDATING_CHANGE / WINDOWS.map(rate).into_iter().fold(0.0, f64::max);
         let minutes = by_rate.max(QUIET_FACTOR * age(changed_at));
+        let direction = match () {
+            () if *last < 0.0 => Direction::Shrinking,
+            () if age(changed_at) < by_rate => Direction::Growing,
+            () => Direction::Wavering,
+        };
         (minutes < STEADY).then(|| Trend {
             minutes: 1 << minutes.max(1.0).log2().round() as u32,
-            is_shrinking: *last < 0.0,
+            direction,
+            // Smaller steps need more nodes and larger ones leave more unused. The sum is least near the square root.
+            least_load: if direction == Direction::Growing { level.sqrt() as u32 } else { 0 },
         })
     }
 }
 
+/// The pool's trend and its `evictionCost`, unless a cost of zero tells Tenon to ignore the trend.
+pub(crate) fn heeded(snapshot: &Snapshot, pool: &Pool) -> Option<(Trend, f64)> {
+    let trend = pool.trend?;
+    let set = policies(snapshot, &pool.object).filter_map(|policy| policy.spec.eviction_cost);
+    Some((trend, set.reduce(f64::max).unwrap_or(EVICTION_COST))).filter(|(_, cost)| *cost > 0.0)
+}
+
 /// The USD an hour that a command must save to pay for its evictions and its overlap while its layout lasts.
-pub(super) fn saving_to_pay_off(snapshot: &Snapshot, command: &Command) -> f64 {
-    let of_pool = |pool: &Pool| {
-        let set = policies(snapshot, &pool.object).filter_map(|policy| policy.spec.eviction_cost);
-        let each = set.reduce(f64::max).unwrap_or(EVICTION_COST);
-        let trend = pool.trend.filter(|_| each > 0.0)?;
-        let gives_up_room = trend.is_shrinking && command.replacements.is_empty();
-        let hours = f64::from(trend.minutes) / 60.0 * if gives_up_room { SHRINKING_FACTOR } else { 1.0 };
-        Some((each * command.pods_moved() as f64 + OVERLAP * command.cost()) / hours)
+pub(super) fn saving_to_pay_off(projection: &Projection, command: &Command) -> f64 {
+    let snapshot = &projection.snapshot;
+    let room = std::cell::LazyCell::new(|| price_of_room_given_up(projection, command));
+    let of_pool = |(trend, each): (Trend, f64)| {
+        let (of_room, of_rest) = trend.lifetimes(!command.replacements.is_empty());
+        let cost = each * command.pods_moved() as f64 + OVERLAP * command.cost();
+        let cost_an_hour = cost * 60.0 / f64::from(trend.minutes);
+        // The saving at which `room * of_room + (saving - room) * of_rest` equals that.
+        *room + (cost_an_hour - *room * of_room) / of_rest
     };
-    command.nodes.iter().filter_map(|node| of_pool(snapshot.pool(node.pool()?)?)).fold(0.0, f64::max)
+    let trends = command.nodes.iter().filter_map(|node| heeded(snapshot, snapshot.pool(node.pool()?)?));
+    trends.map(of_pool).fold(0.0, f64::max)
+}
+
+/// In USD an hour, at the cheapest sizes.
+fn price_of_room_given_up(projection: &Projection, command: &Command) -> f64 {
+    let (mut old, mut new) = (Resources::default(), Resources::default());
+    for node in &command.nodes {
+        old += node.room().resources();
+        old += &node.load();
+    }
+    for node in &command.replacements {
+        new += &node.instance_type.allocatable;
+        new -= &node.daemon_overhead;
+    }
+    (projection.lower_bound().of(&old) - projection.lower_bound().of(&new)).max(0.0)
 }

@@ -3,7 +3,12 @@
 use super::*;
 use crate::{
     bill::tests::{commitments, reserved},
-    disruption::{DemandHistory, Trend},
+    disruption::{
+        DemandHistory,
+        Direction::{self, *},
+        Trend,
+    },
+    growth::with_room_to_grow,
 };
 
 fn commit(cluster: &mut Cluster, specs: &[Value]) {
@@ -56,12 +61,12 @@ fn a_move_must_pay_for_itself_before_demand_changes_again() {
     let moves = |minutes, policy: Value| {
         let mut cluster = Cluster::new();
         cluster.add("a", "d4", [pod("web", 1), pod("web", 1)]);
-        cluster.snapshot.pools[0].trend = Some(Trend { minutes, is_shrinking: false });
+        cluster.snapshot.pools[0].trend = Some(Trend { minutes, direction: Wavering, least_load: 0 });
         cluster.policy(policy);
         !cluster.commands().is_empty()
     };
-    assert_eq!([moves(4, json!({})), moves(64, json!({}))], [false, true]);
-    assert_eq!([moves(4, json!({"evictionCost": 0})), moves(64, json!({"evictionCost": 1}))], [true, false]);
+    assert_eq!([moves(4, json!({})), moves(512, json!({}))], [false, true]);
+    assert_eq!([moves(4, json!({"evictionCost": 0})), moves(512, json!({"evictionCost": 1}))], [true, false]);
 }
 
 #[test]
@@ -77,7 +82,43 @@ fn one_jump_is_no_trend_and_a_trend_fades() {
     };
     assert_eq!(trend_after(&[16, 16, 4, 4], 0), None);
     let falling = [16, 15, 14, 13, 12, 11, 10];
-    assert!(matches!(trend_after(&falling, 0), Some(Trend { minutes: ..=8, is_shrinking: true })));
+    assert!(matches!(
+        trend_after(&falling, 0),
+        Some(Trend { minutes: ..=8, direction: Shrinking, least_load: 0 })
+    ));
     assert!(matches!(trend_after(&falling, 60), Some(Trend { minutes: 128.., .. })));
     assert_eq!(trend_after(&falling, 360), None);
+    let rising = [10, 11, 12, 13, 14, 15, 16];
+    assert!(matches!(trend_after(&rising, 0), Some(Trend { direction: Growing, least_load: 4.., .. })));
+    assert!(matches!(trend_after(&rising, 60), Some(Trend { direction: Wavering, least_load: 0, .. })));
+}
+
+#[test]
+fn room_is_given_up_while_demand_shrinks_and_kept_while_it_grows() {
+    let is_removed = |direction: Direction| {
+        let mut cluster = Cluster::new();
+        cluster.add("a", "d4", [pod("web", 1)]);
+        cluster.add("b", "d4", [pod("web", 1), pod("web", 1)]);
+        cluster.snapshot.pools[0].trend = Some(Trend { minutes: 2, direction, least_load: 0 });
+        !cluster.commands().is_empty()
+    };
+    assert_eq!([Shrinking, Wavering, Growing].map(is_removed), [true, false, false]);
+}
+
+#[test]
+fn a_growing_pool_buys_room_for_the_next_pods_unless_a_limit_or_a_policy_forbids_it() {
+    let size = |least_load, policy: Value, limit: &str| {
+        let mut cluster = Cluster::new();
+        cluster.add("a", "d16", [pod("web", 16)]);
+        cluster.policy(policy);
+        cluster.pool().spec.limits.insert("cpu".into(), limit.parse().unwrap());
+        cluster.snapshot.pools[0].trend = Some(Trend { minutes: 2, direction: Growing, least_load });
+        cluster.snapshot.pending.push(pod("web", 1).into());
+        let (snapshot, options) = (&cluster.snapshot, &crate::Options::default());
+        let plan = with_room_to_grow(snapshot, options, crate::checked_plan(snapshot, options).unwrap());
+        assert_eq!((plan.new_nodes.len(), plan.new_nodes[0].pods.len()), (1, 1));
+        plan.new_nodes[0].instance_type.name.clone()
+    };
+    assert_eq!([size(0, json!({}), "99"), size(7, json!({}), "99")], ["d2", "d8"]);
+    assert_eq!([size(7, json!({"evictionCost": 0}), "99"), size(7, json!({}), "20")], ["d2", "d2"]);
 }
