@@ -11,8 +11,7 @@ use tenon_api::Resources;
 use super::{Command, caps::policies, projection::Projection};
 use crate::{Pool, Snapshot, bulk};
 
-/// The default of a DisruptionPolicy's `evictionCost`, in USD. At this, a simulated day evicts each pod about one and
-/// a half times.
+/// The default of a DisruptionPolicy's `evictionCost`, in USD. At this, a simulated day evicts each pod about once.
 const EVICTION_COST: f64 = 0.003;
 /// How long old and new nodes are both paid for, in hours.
 const OVERLAP: f64 = 2.0 / 60.0;
@@ -23,8 +22,10 @@ const SMALLEST_CHANGE: f64 = 0.02;
 const OUTDATING_CHANGE: f64 = 0.1;
 /// The rate of change is the highest over these periods, in minutes.
 const WINDOWS: [i64; 3] = [5, 30, 360];
-/// So many of a period's largest changes are left out. A single jump is no trend, and can fall into two samples.
+/// So many jumps in a period are no trend, and so many of its largest changes are left out of the rate.
 const JUMPS: usize = 2;
+/// One scale-up or scale-down shows in every sample for about this long, while its pods are created or deleted.
+const JUMP_DURATION: SignedDuration = SignedDuration::from_secs(30);
 /// A layout lasts at least this many times as long as demand has stood still.
 const QUIET_FACTOR: f64 = 3.0;
 /// Demand that changes more slowly than this, in minutes for a layout, is steady.
@@ -53,7 +54,7 @@ impl Trend {
     fn lifetimes(self, buys: bool) -> (f64, f64) {
         match self.direction {
             // The room is not needed again until demand turns.
-            Direction::Shrinking if !buys => (16.0, 16.0),
+            Direction::Shrinking if !buys => (8.0, 8.0),
             // The room would be bought back at once.
             Direction::Growing => (0.0, 1.0),
             // The next step down would undo a replacement, and the next step up would need the room.
@@ -102,7 +103,10 @@ impl DemandHistory {
             let change = (demand - history.level) / capacity.max(history.level).max(1.0);
             if change.abs() >= SMALLEST_CHANGE {
                 history.level = demand;
-                history.changes.push_back((now, change));
+                // A pool's first nodes come one by one, for pods that were all there before.
+                if now.duration_since(history.since) > JUMP_DURATION {
+                    history.changes.push_back((now, change));
+                }
             }
             history
                 .changes
@@ -117,6 +121,11 @@ impl DemandHistory {
         let age = |time: &Timestamp| now.duration_since(*time).as_secs_f64() / 60.0;
         let rate = |window: i64| {
             let recent = changes.iter().filter(|(time, _)| age(time) < window as f64);
+            let mut jumps: Vec<_> = recent.clone().map(|(time, _)| *time).collect();
+            jumps.dedup_by(|later, first| later.duration_since(*first) <= JUMP_DURATION);
+            if jumps.len() <= JUMPS {
+                return 0.0;
+            }
             let mut sizes: Vec<_> = recent.map(|(_, change)| change.abs()).collect();
             sizes.sort_by(|a, b| b.total_cmp(a));
             sizes.into_iter().skip(JUMPS).fold(0.0, |sum, size| sum + size)

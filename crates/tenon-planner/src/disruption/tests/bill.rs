@@ -94,6 +94,18 @@ fn one_jump_is_no_trend_and_a_trend_fades() {
 }
 
 #[test]
+fn a_jump_that_spans_several_samples_is_no_trend() {
+    let mut history = DemandHistory::default();
+    let samples = [(0, 4), (10, 10), (20, 16), (200, 13), (210, 10), (220, 7), (230, 5), (240, 4)];
+    for (second, cpu) in samples {
+        let mut cluster = Cluster::new();
+        cluster.add("a", "d16", [pod("web", cpu)]);
+        history.observe(&cluster.snapshot, at(second));
+    }
+    assert_eq!(history.trend("default", at(250)), None);
+}
+
+#[test]
 fn room_is_given_up_while_demand_shrinks_and_kept_while_it_grows() {
     let is_removed = |direction: Direction| {
         let mut cluster = Cluster::new();
