@@ -11,6 +11,8 @@ use super::{Kind, Object, Objects};
 
 /// How many changes of a kind a watch can fall behind before it expires.
 const WATCH_CACHE: usize = 2000;
+/// Without this, the log of a kind that seldom changes would grow for days.
+const OLDEST_CHANGE: Duration = Duration::from_hours(1);
 
 #[derive(Clone)]
 pub(crate) struct Change {
@@ -63,7 +65,9 @@ impl Store {
         self.objects.set(kind, &object.name, (verb != "DELETED").then(|| object.clone()));
         let change = Change { version: self.version, at: now(), object: object.clone(), verb };
         let log = &mut self.logs[kind as usize];
-        if log.changes.len() == WATCH_CACHE {
+        while log.changes.len() == WATCH_CACHE
+            || log.changes.front().is_some_and(|it| it.at + OLDEST_CHANGE < now())
+        {
             log.oldest = log.changes.pop_front().map_or(0, |dropped| dropped.version).max(log.oldest);
         }
         log.changes.push_back(change.clone());
