@@ -228,6 +228,39 @@ spec:
                 - null
                 nullable: true
                 type: string
+              imagePolicy:
+                description: >-
+                  How a newer version of an image reaches the nodes. It does not apply to a
+                  pinned image.
+                nullable: true
+                properties:
+                  minAge:
+                    description: How old a version must be before it is tried, such as `72h`. Unset is at once.
+                    nullable: true
+                    pattern: ^([0-9]+(s|m|h))+$
+                    type: string
+                  promote:
+                    description: >-
+                      A version that counts as good without a canary, whatever its age. It does not
+                      hold back newer ones.
+                    nullable: true
+                    pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
+                    type: string
+                  reject:
+                    description: >-
+                      Versions that are never used. To reject the one in use rolls back to the last
+                      good one.
+                    items:
+                      pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
+                      type: string
+                    maxItems: 100
+                    type: array
+                  soak:
+                    description: How long its canary must run pods. Unset is `1m`.
+                    nullable: true
+                    pattern: ^([0-9]+(s|m|h))+$
+                    type: string
+                type: object
               imageVersion:
                 description: >-
                   Pins every image whose ID names no version. Unset, nodes follow the newest
@@ -896,7 +929,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready, and what it depends on.
+                description: Ready, what it depends on, and ImageSetAside.
                 items:
                   properties:
                     lastTransitionTime:
@@ -934,6 +967,29 @@ spec:
                   - reason
                   - status
                   - type
+                  type: object
+                type: array
+              imageVersions:
+                description: The state of each version that is in use, was last, or may be next.
+                items:
+                  properties:
+                    id:
+                      description: The ID of the image version.
+                      type: string
+                    message:
+                      description: Why it has failed.
+                      type: string
+                    publishedAt:
+                      description: When it was published or, where the cloud does not say, first seen.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    state:
+                      description: "In use: `Good`, `Unproven` or `Pinned`. Not in use: `Candidate`, `TooNew`, `Failed`, `Rejected` or `Previous`."
+                      type: string
+                  required:
+                  - id
+                  - state
                   type: object
                 type: array
               images:

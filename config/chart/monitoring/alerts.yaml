@@ -1,4 +1,4 @@
-# Prometheus rules for one cluster. docs/observability.md says what to do about each alert.
+# Prometheus rules for one cluster. Each `runbook` is a section of the documentation.
 groups:
   - name: tenon
     rules:
@@ -7,6 +7,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
+          runbook: docs/troubleshooting.md#no-replica-leads
           summary: No replica of Tenon leads, so no node is bought or removed.
 
       - alert: TenonPaused
@@ -14,6 +15,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#tenon-is-paused
           summary: The emergency stop holds back {{ $labels.scope }}. `tenon resume` lifts it.
 
       - alert: TenonWatchFailing
@@ -21,6 +23,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
+          runbook: docs/troubleshooting.md#a-watch-fails
           summary: Tenon cannot watch the kind {{ $labels.kind }}, and holds back what depends on it.
 
       - alert: TenonPodsWaiting
@@ -28,6 +31,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-pod-stays-pending
           summary: "{{ $value }} pods have no node on its way. `tenon explain pod` says why."
 
       - alert: TenonNodePoolNotReady
@@ -35,6 +39,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-pool-is-not-ready
           summary: NodePool {{ $labels.nodepool }} is not valid, or its class is not ready.
 
       - alert: TenonLaunchesFailing
@@ -44,6 +49,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#nodes-do-not-come-up
           summary: The new nodes of NodePool {{ $labels.name }} fail to launch or to join.
 
       - alert: TenonRolloutHalted
@@ -51,6 +57,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-rollout-has-halted
           summary: The drift rollout of NodePool {{ $labels.nodepool }} has halted.
 
       - alert: TenonNodeStuckTerminating
@@ -58,6 +65,7 @@ groups:
           max by (name) (operator_nodeclaim_termination_current_time_seconds and on (instance) tenon_leader) > 3600
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-node-is-stuck-in-deletion
           summary: NodeClaim {{ $labels.name }} has been in deletion for {{ $value | humanizeDuration }}.
 
       - alert: TenonNodePoolNearLimit
@@ -67,6 +75,7 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
+          runbook: docs/troubleshooting.md#a-limit-or-the-spend-cap-is-near
           summary: >-
             NodePool {{ $labels.nodepool }} is at {{ $value | humanizePercentage }} of its
             {{ $labels.resource_type }} limit.
@@ -76,7 +85,23 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-limit-or-the-spend-cap-is-near
           summary: Tenon's nodes cost {{ $value | humanizePercentage }} of --max-hourly-spend.
+
+      - alert: TenonQuotaNearLimit
+        expr: max by (quota) (tenon_quota_used_vcpus / (tenon_quota_limit_vcpus > 0)) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          runbook: docs/troubleshooting.md#quota-runs-out
+          summary: The subscription uses {{ $value | humanizePercentage }} of its vCPU quota {{ $labels.quota }}.
+
+      - alert: TenonImageSetAside
+        expr: max by (nodeclass, image) (tenon_image_state{state="Failed"})
+        labels: {severity: warning}
+        annotations:
+          runbook: docs/troubleshooting.md#an-image-is-set-aside
+          summary: The image {{ $labels.image }} of class {{ $labels.nodeclass }} has failed on its canary.
 
       - alert: TenonCatalogStale
         expr: >-
@@ -85,6 +110,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#azure-refuses-or-fails
           summary: Azure has given no complete list of VM sizes for over 30 minutes.
 
       - alert: TenonAzureErrors
@@ -94,6 +120,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#azure-refuses-or-fails
           summary: Azure refuses, throttles or fails {{ $value | humanizePercentage }} of Tenon's requests.
 
       - alert: TenonReconcileErrors
@@ -101,4 +128,5 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations:
+          runbook: docs/troubleshooting.md#a-controller-keeps-failing
           summary: Tenon's {{ $labels.controller }} controller keeps failing. Its log names the cause.

@@ -114,11 +114,30 @@ impl FromStr for Schedule {
     }
 }
 
+/// What a clock in `zone` shows, as a time in UTC.
+fn wall_clock(now: Timestamp, zone: &TimeZone) -> Option<chrono::DateTime<chrono::Utc>> {
+    chrono::DateTime::from_timestamp(now.as_second() + i64::from(zone.to_offset(now).seconds()), 0)
+}
+
 impl Schedule {
+    /// The first hit after `now` on the wall clock of `zone`.
+    pub fn next(&self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
+        let hit = self.0.find_next_occurrence(&wall_clock(now, zone)?, false).ok()?;
+        let civil = TimeZone::UTC.to_datetime(Timestamp::from_second(hit.timestamp()).ok()?);
+        let readings = zone.to_ambiguous_timestamp(civil);
+        let (earlier, later) = (readings.earlier().ok()?, readings.later().ok()?);
+        // A time that the clocks skip has passed as soon as they have jumped. One that they repeat may be past once.
+        let jump = zone
+            .following(earlier)
+            .next()
+            .map(|it| it.timestamp())
+            .filter(|_| zone.to_datetime(earlier) != civil);
+        jump.or([earlier, later].into_iter().find(|time| *time > now))
+    }
+
     /// Whether, on the wall clock of `zone`, `now` is less than `duration` after a hit.
     pub fn covers(&self, now: Timestamp, duration: Duration, zone: &TimeZone) -> bool {
-        let wall_seconds = now.as_second() + i64::from(zone.to_offset(now).seconds());
-        let elapsed = chrono::DateTime::from_timestamp(wall_seconds, 0).and_then(|wall| {
+        let elapsed = wall_clock(now, zone).and_then(|wall| {
             let last_hit = self.0.find_previous_occurrence(&wall, true).ok()?;
             (wall - last_hit).to_std().ok()
         });

@@ -7,11 +7,14 @@ mod backoff;
 mod budget;
 mod buffer;
 mod claim;
+mod cloud_status;
 mod commitment;
 mod condition;
+mod controller_status;
 #[cfg(test)]
 mod fuzz;
 mod hash;
+mod image;
 pub mod names;
 mod overlay;
 mod phase;
@@ -32,9 +35,14 @@ pub use backoff::Backoff;
 pub use budget::{Budget, BudgetError, DisruptionReason};
 pub use buffer::{ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, CapacityBufferStatus};
 pub use claim::{NodeClaim, NodeClaimSpec, NodeClaimStatus, NodeClassRef, NodeSpec, ResourceRequests};
+pub use cloud_status::{Avoided, CloudStatus, Offerings, QuotaStatus};
 pub use commitment::{Commitment, CommitmentSpec, CommitmentStatus, ReservedInstances, SavingsPlan, Term};
 pub use condition::{Condition, Conditions, Status};
+pub use controller_status::{
+    ControllerStatus, ControllerStatusSpec, FailedImage, Held, PoolBackOff, Published, WaitReason,
+};
 pub use hash::HASH_VERSION;
+pub use image::{ImageState, ImageVersion};
 pub use overlay::{NodeOverlay, NodeOverlaySpec, NodeOverlayStatus, PriceChange};
 pub use phase::{ClaimPhase, NodeStatus};
 pub use policy::{Canary, DisruptionPolicy, DisruptionPolicySpec, MinSavings, PoolSelector, Window};
@@ -44,7 +52,7 @@ pub use pool::{
 pub use quantity::{Quantity, QuantityError, ResourceList};
 pub use record::{
     Choice, ConsolidationBaseline, DaemonOverhead, DisruptionRecord, Halt, HaltReason, LaunchHistory, Move,
-    Pause, PlanRecord, Record, RolloutRecord, Setback, Stored, TotalRequests,
+    Pause, PauseNote, PlanRecord, Record, RolloutRecord, Setback, Stored, TotalRequests,
 };
 pub use requirement::{Operator, Requirement};
 pub use resources::Resources;

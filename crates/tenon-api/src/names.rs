@@ -3,6 +3,9 @@
 pub const FINALIZER: &str = "karpenter.sh/termination";
 /// The field manager of Tenon's writes.
 pub const MANAGER: &str = "tenon";
+/// The reason of the event with which Tenon says why it deletes a claim.
+pub const REMOVING_EVENT: &str = "Removing";
+
 pub const ON_DEMAND: &str = "on-demand";
 pub const SPOT: &str = "spot";
 /// The zone of a VM that is placed by region.
@@ -82,6 +85,10 @@ pub mod annotation {
     pub const PAUSE: &str = "tenon.dev/pause";
     /// On the same Namespace: a token that the leader repeats in an event once it obeys the pause.
     pub const PAUSE_REQUEST: &str = "tenon.dev/pause-request";
+    /// On the same Namespace: a [`crate::PauseNote`] as JSON.
+    pub const PAUSE_NOTE: &str = "tenon.dev/pause-note";
+    /// On a claim: its node boots the class's candidate image. It is removed once that is promoted or set aside.
+    pub const IMAGE_CANARY: &str = "tenon.dev/image-canary";
 }
 
 pub mod taint {

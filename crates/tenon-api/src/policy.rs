@@ -111,14 +111,23 @@ impl Window {
 
     /// The error names the field that cannot be read.
     pub fn is_open(&self, now: Timestamp) -> Result<bool, String> {
+        let (schedule, zone) = self.parse()?;
+        Ok(schedule.covers(now, self.duration.duration(), &zone))
+    }
+
+    pub fn next_opening(&self, now: Timestamp) -> Option<Timestamp> {
+        let (schedule, zone) = self.parse().ok()?;
+        schedule.next(now, &zone)
+    }
+
+    fn parse(&self) -> Result<(Schedule, TimeZone), String> {
         let zone = match &self.time_zone {
             Some(name) => {
                 TimeZone::get(name).map_err(|_| format!("timeZone: {name:?} is not a known time zone"))?
             }
             None => TimeZone::UTC,
         };
-        let schedule = self.schedule.parse::<Schedule>().map_err(|error| error.to_string())?;
-        Ok(schedule.covers(now, self.duration.duration(), &zone))
+        Ok((self.schedule.parse::<Schedule>().map_err(|error| error.to_string())?, zone))
     }
 }
 
@@ -147,5 +156,25 @@ mod tests {
         assert!(open("2026-07-01T20:30:00Z"));
         assert!(!open("2026-12-01T20:30:00Z"));
         assert!(open("2026-12-02T00:30:00Z"));
+    }
+
+    #[test]
+    fn the_next_opening_is_the_first_second_at_which_a_window_is_open() {
+        let window =
+            serde_json::json!({"schedule": "30 2 * * *", "duration": "45m", "timeZone": "Europe/Oslo"});
+        let window: Window = serde_json::from_value(window).unwrap();
+        // In winter, in summer, and on the nights in which the clocks skip 02:30 and repeat it.
+        for (now, expected) in [
+            ("2027-01-10T12:00:00Z", "2027-01-11T01:30:00Z"),
+            ("2027-07-10T12:00:00Z", "2027-07-11T00:30:00Z"),
+            ("2027-03-27T12:00:00Z", "2027-03-28T01:00:00Z"),
+            ("2027-10-30T12:00:00Z", "2027-10-31T00:30:00Z"),
+            ("2027-10-31T01:10:00Z", "2027-10-31T01:30:00Z"),
+        ] {
+            let opens = window.next_opening(now.parse().unwrap()).unwrap();
+            assert_eq!(opens.to_string(), expected);
+            let before = opens - std::time::Duration::from_secs(1);
+            assert_eq!((window.is_open(before), window.is_open(opens)), (Ok(false), Ok(true)), "{now}");
+        }
     }
 }

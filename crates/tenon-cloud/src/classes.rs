@@ -1,9 +1,9 @@
 //! Node classes: whether each may launch, and whether a claim still matches its own.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use tenon_api::{NodeClaim, NodeClassRef, NodePool, validation::Problem};
+use tenon_api::{ImageState, ImageVersion, NodeClaim, NodeClassRef, NodePool, validation::Problem};
 
 /// A class is known by its whole reference: two kinds may each have a class of the same name.
 #[async_trait]
@@ -34,6 +34,45 @@ pub trait Classes: Send + Sync {
 
     /// Whether a launched claim still matches its class. `Unknown` for a kind that Tenon does not manage.
     fn drift(&self, claim: &NodeClaim) -> Drift;
+
+    /// For each class that is Ready. A claim that [is a canary](NodeClaim::is_image_canary) boots the candidate.
+    fn images(&self) -> Vec<ClassImages> {
+        Vec::new()
+    }
+
+    /// The ID of the candidate that would succeed the claim's image.
+    fn candidate_for(&self, _claim: &NodeClaim) -> Option<String> {
+        None
+    }
+
+    /// Makes a candidate `Good` or `Failed`, an unproven image `Good`, or a failed one a `Candidate` again. Any other
+    /// verdict is ignored. It shows in [`Self::images`] and in the class's revision at once.
+    fn judge_image(&self, _class: &NodeClassRef, _verdict: ImageVersion) {}
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClassImages {
+    pub class: NodeClassRef,
+    /// These two are for events.
+    pub api_version: String,
+    pub uid: Option<String>,
+    /// How long a canary must run pods.
+    pub soak: Duration,
+    pub versions: Vec<ImageVersion>,
+}
+
+impl ClassImages {
+    pub fn in_state(&self, state: ImageState) -> impl Iterator<Item = &ImageVersion> {
+        self.versions.iter().filter(move |version| version.state == state)
+    }
+
+    pub fn has_candidate(&self) -> bool {
+        self.in_state(ImageState::Candidate).next().is_some()
+    }
+
+    pub fn state_of(&self, id: &str) -> Option<ImageState> {
+        self.versions.iter().find(|version| version.is(id)).map(|version| version.state)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -387,7 +387,7 @@ impl Suite<'_> {
         for _ in 0..2 {
             assert_eq!(self.cloud.machines.release(MachineRef::named("released")).await, Ok(()));
         }
-        assert_eq!(self.cloud.machines.delete(MachineRef::named("released")).await, Ok(Deletion::Gone));
+        assert_eq!(self.cloud.machines.delete(MachineRef::named("released")).await, Ok(Deletion::Disowned));
         assert!(matches!(self.try_launch("released", self.size).await, Err(CloudError::Invalid(_))));
         let swept = async || {
             self.cloud.machines.sweep(&Claimed::default()).await.is_ok()

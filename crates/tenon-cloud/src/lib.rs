@@ -16,7 +16,7 @@ mod memory;
 use std::sync::Arc;
 
 pub use catalog_cache::{CatalogCache, Listing, is_suspicious_loss};
-pub use classes::{ClassKind, ClassState, Classes, Drift};
+pub use classes::{ClassImages, ClassKind, ClassState, Classes, Drift};
 pub use error::CloudError;
 pub use machines::{Claimed, Deletion, Instance, InstanceState, MachineRef, Machines, RepairPolicy};
 pub use market::{Market, Presence};

@@ -32,7 +32,7 @@ pub trait Machines: Send + Sync {
     /// This cluster's machines. A listing may lag, so confirm an absence with `get`.
     async fn list(&self) -> Result<Vec<Instance>, CloudError>;
 
-    /// Deletes whatever was made for the claim. Repeat it until the answer is `Gone`.
+    /// Deletes whatever was made for the claim. Repeat it while the answer is `InProgress`.
     async fn delete(&self, machine: MachineRef<'_>) -> Result<Deletion, CloudError>;
 
     /// Deletes this cluster's resources that have had no claim for `orphan_grace`. Returns what it deleted.
@@ -136,6 +136,8 @@ pub enum InstanceState {
 pub enum Deletion {
     InProgress,
     Gone,
+    /// The machine is no longer marked as this cluster's, and is left running.
+    Disowned,
 }
 
 /// The names and provider IDs of all claims in the cluster, whoever manages them. A sweep spares their machines.

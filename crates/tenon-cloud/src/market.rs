@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tenon_api::{Choice, NodeClassRef};
+use tenon_api::{Choice, CloudStatus, NodeClassRef};
 use tenon_planner::{Catalog, Quota};
 
 #[async_trait]
@@ -22,6 +22,16 @@ pub trait Market: Send + Sync {
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota;
 
     fn size_presence(&self, instance_type: &str) -> Presence;
+
+    fn status(&self) -> Arc<CloudStatus> {
+        Arc::default()
+    }
+
+    /// Takes over what an earlier leader published: its avoidances, and whatever has not been read yet.
+    fn restore(&self, _earlier: &CloudStatus) {}
+
+    /// Forgets every avoidance, and reads the quota again.
+    fn retry(&self) {}
 }
 
 /// Whether the cloud still lists a size.

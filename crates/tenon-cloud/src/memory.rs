@@ -259,7 +259,11 @@ impl Machines for MemoryProvider {
     async fn delete(&self, machine: MachineRef<'_>) -> Result<Deletion, CloudError> {
         let mut state = self.world.state.lock();
         if state.owned(machine)?.is_none() {
-            return Ok(Deletion::Gone);
+            return Ok(if state.machines.contains_key(machine.claim) {
+                Deletion::Disowned
+            } else {
+                Deletion::Gone
+            });
         }
         self.world.gate.check(Write::Removal)?;
         state.machines.remove(machine.claim);

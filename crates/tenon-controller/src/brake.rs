@@ -22,6 +22,7 @@ use tenon_state::NodeInfo;
 const REMEMBERED_OUTCOMES: usize = 4;
 /// One failed round may be chance.
 const ROUNDS_BEFORE_BACKOFF: u32 = 2;
+const ROUNDS_BEFORE_DOUBTING_IMAGE: u32 = 3;
 const MOST_DOUBLINGS: u32 = 6;
 /// A node that fails early takes minutes to do so, and the wait must outgrow that.
 const MOST_DOUBLINGS_AFTER_LOSSES: u32 = 8;
@@ -34,6 +35,8 @@ const RETRY_WINDOW: Duration = Duration::from_mins(10);
 const LONGEST_MESSAGE: usize = 300;
 /// The reason of a failure that is the API server's refusal of a claim.
 pub const CREATE_REFUSED: &str = "FailedCreate";
+/// The reasons of failures that an image can cause.
+pub const BOOT_FAILURES: [&str; 3] = ["BootstrapFailed", "RegistrationFailed", "InitializationFailed"];
 
 #[derive(Clone, Debug)]
 pub struct Brake {
@@ -119,6 +122,27 @@ impl Brake {
         let LaunchHistory { failed_rounds, early_losses, message, .. } = &self.history;
         let (rounds, wait) = (failed_rounds.max(early_losses), text::duration(wait));
         Some(format!("it is backing off for {wait} after {rounds} failed launches in a row ({message})"))
+    }
+
+    pub fn wait_end(&self) -> Option<Timestamp> {
+        self.wait().map(|(since, wait)| time::after(since, wait))
+    }
+
+    /// The cause of the last failure, if no launch has worked since and it is recent enough to bear on the next.
+    pub fn recent_failure(&self, now: Timestamp) -> Option<&str> {
+        let since =
+            self.history.last_failure.max(self.wait_end()).filter(|_| self.history.failed_rounds > 0)?;
+        time::left(since, RETRY_WINDOW, now).map(|_| self.history.message.as_str())
+    }
+
+    /// Whether the pool's VMs keep failing to become nodes, so that a candidate image can only do better.
+    pub fn doubts_image(&self) -> bool {
+        self.history.failed_rounds >= ROUNDS_BEFORE_DOUBTING_IMAGE
+            && BOOT_FAILURES.contains(&self.history.reason.as_str())
+    }
+
+    pub fn release(&mut self) {
+        (self.history.failed_rounds, self.history.early_losses, self.history.last_loss) = (0, 0, None);
     }
 
     /// When the pool's wait began, and how long it is.

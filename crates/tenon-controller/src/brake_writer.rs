@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 use tenon_api::{
-    NodeClaim, NodePool, Record,
+    ImageState, ImageVersion, NodeClaim, NodePool, Record,
     names::{annotation, condition::INITIALIZED},
 };
 use tenon_runtime::{Error, Requeue, Result, Write, now};
 use tokio::sync::Mutex;
 
 use crate::{
-    brake::{Brake, CREATE_REFUSED, Loss, is_early_loss, requested_at},
+    brake::{BOOT_FAILURES, Brake, CREATE_REFUSED, Loss, is_early_loss, requested_at},
     cluster::Cluster,
     events::Recorder,
     metrics::Metrics,
@@ -69,6 +69,12 @@ impl BrakeWriter {
         self.record(pool, |brake| brake.count_early_loss(requested_at(claim), message, now())).await
     }
 
+    /// Ends the pool's back-off, if it has one.
+    pub async fn release(&self, pool: &NodePool) -> Result<()> {
+        let has_wait = self.cluster.brake(pool, now()).wait_end().is_some();
+        self.record(Some(pool.name()).filter(|_| has_wait), Brake::release).await
+    }
+
     /// Counts a claim that the API server did not store.
     pub async fn record_refusal(
         &self,
@@ -85,7 +91,17 @@ impl BrakeWriter {
     /// This frees its pods and ends all calls to the cloud for it, even while a pause puts off its deletion.
     pub async fn fail_claim(&self, claim: &NodeClaim, reason: &str, message: &str) -> Result<()> {
         self.events.warning(claim, reason, message);
-        self.record_failure(claim, reason, message).await?;
+        if let Some(image) =
+            claim.image_id().filter(|_| claim.is_image_canary() && BOOT_FAILURES.contains(&reason))
+        {
+            let message = format!("NodeClaim {} failed: {message}", claim.name());
+            let verdict = ImageVersion { message, ..ImageVersion::new(image, ImageState::Failed) };
+            self.cluster.classes.judge_image(claim.class(), verdict);
+        }
+        // No other launch is to wait for a canary's failure. Its image is set aside, or else its rollout halts.
+        if !claim.is_image_canary() || claim.plan().replaces.is_empty() {
+            self.record_failure(claim, reason, message).await?;
+        }
         let annotate = |claim: &mut NodeClaim| {
             let annotations = claim.metadata.annotations.get_or_insert_default();
             annotations.insert(annotation::FAILED.to_owned(), reason.to_owned());
@@ -116,7 +132,7 @@ impl BrakeWriter {
             }
             self.store(&pool, |brake| brake.history.last_removal = Some(now())).await?;
         }
-        self.writer.delete_claim(claim).await?;
+        self.writer.delete_claim(claim, reason).await?;
         self.metrics.claim_disrupted(claim, reason);
         Ok(None)
     }

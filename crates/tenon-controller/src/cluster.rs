@@ -5,7 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use jiff::Timestamp;
 use parking_lot::{Mutex, RecursiveRwLockReadGuard};
 use tenon_api::{
-    Choice, Labels, LaunchHistory, NodeClaim, NodeClassRef, NodePool, Record, validation::Problem,
+    Choice, CloudStatus, Labels, LaunchHistory, NodeClaim, NodeClassRef, NodePool, Record,
+    validation::Problem,
 };
 use tenon_cloud::{ClassState, Classes, Cloud, Market};
 use tenon_planner::{
@@ -16,13 +17,14 @@ use tenon_planner::{
 use tenon_state::{Index, SnapshotInputs};
 use tokio::sync::watch;
 
-use crate::{brake::Brake, ownership::Ownership, settings::Settings, store::Store};
+use crate::{brake::Brake, findings::Findings, ownership::Ownership, settings::Settings, store::Store};
 
 pub struct Cluster {
     pub store: Arc<Store>,
     pub ownership: Ownership,
     pub classes: Arc<dyn Classes>,
     pub market: Arc<dyn Market>,
+    pub findings: Findings,
     cloud_changes: watch::Receiver<()>,
     settings: Arc<Settings>,
     /// By pool: the launch histories that the API server has refused to store.
@@ -37,6 +39,7 @@ impl Cluster {
             ownership,
             classes: cloud.classes.clone(),
             market: cloud.market.clone(),
+            findings: Findings::default(),
             cloud_changes: cloud.changes.clone(),
             settings,
             unstored_histories: Mutex::default(),
@@ -150,6 +153,10 @@ impl SnapshotInputs for Cluster {
 
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {
         self.market.quota(unlaunched)
+    }
+
+    fn cloud_status(&self) -> Arc<CloudStatus> {
+        self.market.status()
     }
 
     fn trend(&self, pool: &str, now: Timestamp) -> Option<Trend> {

@@ -12,6 +12,7 @@ mod breaker;
 mod cluster;
 mod controllers;
 mod events;
+mod findings;
 #[cfg(test)]
 mod fixtures;
 mod machines;

@@ -6,6 +6,7 @@ use tokio::{sync::Notify, time::Instant};
 
 /// A pass comes this often even without a change in the cluster, since back-offs end and quotas grow without one.
 const RECHECK: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_secs(2);
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// The rest after a pass is this many times the length of the pass, which bounds the controller's share of the CPU.
 const REST_FACTOR: u32 = 10;
@@ -26,4 +27,9 @@ impl Passes {
         let _ = tokio::time::timeout(RECHECK, self.changed.notified()).await;
         self.started = Instant::now();
     }
+}
+
+/// Waits for the next pass of a controller that no change wakes. `started` is when the last one began.
+pub async fn poll(started: Instant) {
+    tokio::time::sleep((started.elapsed() * REST_FACTOR).clamp(POLL, 2 * RECHECK)).await;
 }

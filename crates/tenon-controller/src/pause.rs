@@ -8,7 +8,7 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::json;
-use tenon_api::{Pause, names::annotation};
+use tenon_api::{Pause, PauseNote, Record, names::annotation};
 
 /// The Namespace that has the annotation. No chart or GitOps tool manages it, so none reverts a pause.
 pub const NAMESPACE: &str = "kube-system";
@@ -23,9 +23,13 @@ pub struct Request {
     id: String,
 }
 
-pub async fn request(client: &Client, pause: Pause) -> kube::Result<Request> {
+/// Without a `note`, that of an earlier pause stays.
+pub async fn request(client: &Client, pause: Pause, note: Option<&PauseNote>) -> kube::Result<Request> {
     let id = format!("{:016x}", fastrand::u64(..));
-    let annotations = json!({annotation::PAUSE: pause.annotation(), annotation::PAUSE_REQUEST: pause.annotation().map(|_| &id)});
+    let mut annotations = json!({annotation::PAUSE: pause.annotation(), annotation::PAUSE_REQUEST: pause.annotation().map(|_| &id)});
+    if note.is_some() || pause == Pause::Off {
+        annotations[annotation::PAUSE_NOTE] = json!(note.map(Record::to_json));
+    }
     let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
     Api::<Namespace>::all(client.clone()).patch(NAMESPACE, &PatchParams::default(), &patch).await?;
     Ok(Request { client: client.clone(), id })

@@ -204,7 +204,7 @@ impl Uninstaller {
         }
         for claim in objects.working.iter().chain(&objects.unfinished) {
             if claim.deleted_at().is_none() {
-                handles.writer.delete_claim(claim).await?;
+                handles.writer.delete_claim(claim, "`tenon uninstall` was run").await?;
             }
             if let Some(deadline) = deadline {
                 handles.writer.end_drain_by(claim.name(), deadline).await?;

@@ -14,8 +14,8 @@ use crate::{
     brake_writer::BrakeWriter,
     cluster::Cluster,
     controllers::{
-        buffer, commitment, disruption, drift, garbage, launch, lifecycle, overlay, pause, pool,
-        provisioning, repair, reservation, silent_node, static_pool, termination,
+        buffer, commitment, disruption, drift, garbage, image, launch, lifecycle, overlay, pause, pool,
+        provisioning, repair, reservation, silent_node, static_pool, status, termination,
     },
     events::Recorder,
     machines::MeteredMachines,
@@ -116,6 +116,17 @@ impl Handles {
     /// Starts what only the leader runs.
     pub fn spawn_controllers(&self, tasks: &mut JoinSet<()>) {
         let (settings, options) = (&self.settings, self.planner.options.clone());
+        // Before the first plan, which would otherwise buy what the last leader had learned to avoid.
+        if let Some(earlier) = self.cluster.index().published().and_then(|it| it.cloud.as_ref()) {
+            self.cluster.market.restore(earlier);
+        }
+        tasks.spawn(
+            hand!(self, status::Controller { cluster, client, writer, brakes, errors, settings }).run(),
+        );
+        let image = hand!(self, image::Controller {
+            cluster, writer, brakes, events, errors; options: settings.disruption_options(options.clone())
+        });
+        tasks.spawn(image.run());
         self.spawn_termination(tasks);
         tasks.spawn(hand!(self, pool::Controller { cluster, writer, errors }).run());
         tasks.spawn(

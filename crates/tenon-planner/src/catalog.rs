@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tenon_api::{Choice, Labels, Requirement, Resources, Term, names::label};
+use tenon_api::{Choice, CloudStatus, Labels, QuotaStatus, Requirement, Resources, Term, names::label};
 
 /// The most volumes that a node can attach, by CSI driver. A driver that is not listed has no limit.
 pub type VolumeSlots = BTreeMap<String, u32>;
@@ -85,6 +85,11 @@ pub struct Offering {
 /// The units left of each quota. One that is not listed is unlimited.
 pub type Quota = BTreeMap<String, i64>;
 
+/// Offerings name their quotas in lower case.
+pub fn quota_left(quotas: &[QuotaStatus]) -> Quota {
+    quotas.iter().map(|quota| (quota.name.to_lowercase(), quota.left)).collect()
+}
+
 impl Catalog {
     pub fn new(instance_types: impl IntoIterator<Item = impl Into<Arc<InstanceType>>>) -> Self {
         let mut instance_types: Vec<Arc<InstanceType>> = instance_types.into_iter().map(Into::into).collect();
@@ -132,6 +137,21 @@ impl Catalog {
     #[must_use]
     pub fn map(&self, change: impl FnMut(&Arc<InstanceType>) -> Arc<InstanceType>) -> Self {
         Self { instance_types: self.instance_types.iter().map(change).collect(), ..self.clone() }
+    }
+
+    /// A copy in which the avoided offerings are not available. It shares the sizes that have none.
+    #[must_use]
+    pub fn without_avoided(&self, cloud: &CloudStatus) -> Self {
+        self.map(|size| {
+            let mut current = size.clone();
+            for (at, offering) in size.offerings.iter().enumerate().filter(|(_, offering)| offering.available)
+            {
+                if cloud.avoidance(&size.name, offering.zone(), offering.capacity_type()).is_some() {
+                    Arc::make_mut(&mut current).offerings[at].available = false;
+                }
+            }
+            current
+        })
     }
 }
 

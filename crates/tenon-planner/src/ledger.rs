@@ -67,7 +67,10 @@ pub(crate) enum Shortage<'a> {
     /// The pool's limit on this resource.
     Limit(&'a str),
     Spend,
-    Quota(&'a str),
+    Quota {
+        name: &'a str,
+        left: i64,
+    },
 }
 
 /// The USD an hour that `nodes` leave under a cap on spending. Negative if they exceed it.
@@ -213,8 +216,10 @@ impl Ledger {
         if self.spend_left.is_some_and(|left| offering.price.is_none_or(|price| price > left.max(0.0))) {
             return Some(Shortage::Spend);
         }
-        let is_short = |name: &&String| quotas.get(*name).is_some_and(|at| size.quota_units > self.left[*at]);
-        offering.quotas.iter().find(is_short).map(|name| Shortage::Quota(name))
+        offering.quotas.iter().find_map(|name| {
+            let left = self.left[*quotas.get(name)?];
+            (size.quota_units > left).then_some(Shortage::Quota { name, left })
+        })
     }
 
     /// Charges so many `nodes`, or refunds them if the number is negative.
@@ -266,7 +271,7 @@ mod tests {
         for (limits, quota, cap, admitted, shortage) in [
             (json!({"cpu": "13"}), 99, 99.0, 2, Shortage::Limit("cpu")),
             (json!({"nodes": "2"}), 99, 99.0, 1, Shortage::Limit("nodes")),
-            (json!({"nvidia.com/gpu": "0"}), 12, 99.0, 3, Shortage::Quota("d")),
+            (json!({"nvidia.com/gpu": "0"}), 12, 99.0, 3, Shortage::Quota { name: "d", left: 0 }),
             (json!({}), 99, 3.5, 2, Shortage::Spend),
             (json!({}), 0, 0.5, 0, Shortage::Spend),
         ] {

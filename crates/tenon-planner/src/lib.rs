@@ -39,7 +39,7 @@ mod snapshot;
 mod storage;
 
 pub use catalog::{
-    Billing, Catalog, DiskType, Flexibility, InstanceType, Offering, Quota, VolumeSlots, bulk,
+    Billing, Catalog, DiskType, Flexibility, InstanceType, Offering, Quota, VolumeSlots, bulk, quota_left,
 };
 pub use check::{CheckedPlan, Purchase, Violation, check, checked_plan};
 pub use features::NodeFeatures;

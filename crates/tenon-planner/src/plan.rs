@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use tenon_api::{Choice, Labels, Requirement, Resources};
+use tenon_api::{Choice, Labels, Requirement, Resources, WaitReason};
 
 use crate::{InstanceType, Offering, Pod, Snapshot};
 
@@ -81,6 +81,7 @@ pub struct Placement {
 #[derive(Clone, Debug)]
 pub struct Unplaced {
     pub pods: Vec<Arc<Pod>>,
+    pub cause: WaitReason,
     pub reason: String,
 }
 
@@ -110,6 +111,9 @@ impl<N: Borrow<NewNode>> Plan<N> {
 pub(crate) fn plan_or_unplaced(snapshot: &Snapshot, options: &Options) -> Plan {
     catch_unwind(AssertUnwindSafe(|| crate::plan(snapshot, options))).unwrap_or_else(|_| {
         let reason = "the planner panicked, which is a bug".to_owned();
-        Plan { unplaced: vec![Unplaced { pods: snapshot.pending.clone(), reason }], ..Plan::default() }
+        Plan {
+            unplaced: vec![Unplaced { pods: snapshot.pending.clone(), cause: WaitReason::Bug, reason }],
+            ..Plan::default()
+        }
     })
 }

@@ -8,8 +8,8 @@ use std::{
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
 use tenon_api::{
-    Choice, ClaimPhase, DisruptionPolicy, DisruptionRecord, Labels, NodeClaim, NodePool, PlanRecord,
-    Resources, Taint,
+    Choice, ClaimPhase, CloudStatus, DisruptionPolicy, DisruptionRecord, Labels, NodeClaim, NodePool,
+    PlanRecord, Resources, Taint,
     names::{label, resource},
 };
 
@@ -41,6 +41,8 @@ pub struct Snapshot {
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     /// What is left once every claim in `nodes` has launched.
     pub quota: Quota,
+    /// The limits of those quotas, and why offerings are avoided. It only words reasons, and decides nothing.
+    pub cloud: Arc<CloudStatus>,
     /// The USD an hour that new nodes may add to the bill, if there is a cap. Negative if it is exceeded already.
     pub spend_left: Option<f64>,
     pub commitments: Arc<Commitments>,

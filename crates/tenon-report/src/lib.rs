@@ -19,6 +19,7 @@ pub mod html;
 pub mod input;
 pub mod output;
 pub mod plan;
+mod problems;
 pub mod savings;
 pub mod simulate;
 pub mod status;

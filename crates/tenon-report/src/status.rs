@@ -4,7 +4,7 @@ use clap::builder::styling::Style;
 use jiff::Timestamp;
 use serde::Serialize;
 use tenon_api::{
-    ClaimPhase, ResourceList, Resources,
+    ClaimPhase, PauseNote, ResourceList, Resources,
     names::{condition, label},
     text,
 };
@@ -15,6 +15,7 @@ use crate::{
     OfflineCloud,
     cluster::{CatalogSource, Cluster},
     output::{self, BAD, BOLD, DIM, PLAIN, Page, Report, WARNING},
+    problems::{self, Problem},
 };
 
 #[derive(Serialize)]
@@ -22,6 +23,9 @@ use crate::{
 pub struct StatusReport {
     /// `disruption` or `all`.
     pause: Option<&'static str>,
+    pause_note: Option<PauseNote>,
+    /// Worst first.
+    problems: Vec<Problem>,
     node_pools: Vec<PoolStatus>,
     nodes: Vec<NodeStatus>,
     pending_pods: usize,
@@ -121,7 +125,9 @@ impl StatusReport {
             "Bars show requests. A price is the one that Tenon bought at, else the list price in {}.",
             source.name()
         );
-        Ok(Self::new(&cluster.index, &snapshot, namespace, now, vec![note]))
+        let notes = [note].into_iter().chain(cluster.status_note(now)).collect();
+        let problems = problems::all(&cluster.index, cluster.leader, namespace, now);
+        Ok(Self { problems, ..Self::new(&cluster.index, &snapshot, namespace, now, notes) })
     }
 
     pub fn new(
@@ -143,6 +149,8 @@ impl StatusReport {
         let hourly_cost = output::rounded(nodes.iter().filter_map(|node| node.price).sum());
         Self {
             pause: index.pause().annotation(),
+            pause_note: index.pause_note(),
+            problems: Vec::new(),
             node_pools,
             nodes,
             pending_pods: pending
@@ -271,9 +279,7 @@ impl PoolStatus {
 
 impl Report for StatusReport {
     fn write(&self, page: &mut Page) {
-        if let Some(pause) = self.pause {
-            page.line(BAD.bold(), pause_notice(pause));
-        }
+        problems::write(page, &self.problems);
         let headings = ["NODEPOOL", "CLASS", ">NODES", "CPU", "MEMORY", ">HOURLY", "STATUS"];
         page.table(headings, self.node_pools.iter().map(PoolStatus::row));
         if self.node_pools.is_empty() {

@@ -79,7 +79,9 @@ impl User {
             Action::Pause(pause) => {
                 let (world, client) = (self.world.clone(), server::client(&self.world, None));
                 tokio::spawn(async move {
-                    let Ok(request) = tenon_controller::pause::request(&client, pause).await else { return };
+                    let Ok(request) = tenon_controller::pause::request(&client, pause, None).await else {
+                        return;
+                    };
                     if pause != Pause::Off {
                         let is_acknowledged =
                             request.is_acknowledged(Duration::from_secs(20)).await.unwrap_or(false);
@@ -183,6 +185,8 @@ impl User {
             Fault::Catalog(mode) => AzureFault::Catalog { mode: if on { *mode } else { CatalogMode::Ok } },
             Fault::PricesDown => AzureFault::Prices { state: if on { Switch::Off } else { Switch::On } },
             Fault::ScriptsFail => AzureFault::FailCse { count: if on { u32::MAX } else { 0 } },
+            Fault::BrokenImage(version) if on => AzureFault::BreakImage { version: version.clone() },
+            Fault::BrokenImage(version) => AzureFault::RepairImage { version: version.clone() },
             Fault::HungOperations => {
                 AzureFault::OperationTime { time: if on { HUNG_OPERATION } else { self.operation_time } }
             }

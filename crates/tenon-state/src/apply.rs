@@ -377,6 +377,16 @@ impl Indexed for tenon_api::Commitment {
     }
 }
 
+/// No decision rests on it, so it causes no [`Change`].
+impl Indexed for tenon_api::ControllerStatus {
+    fn store(index: &mut Index, key: &str, status: Option<Self>) -> Applied {
+        if key == Self::NAME && !is_older(status.as_ref(), index.controller_status.as_ref()) {
+            index.controller_status = status.map(Arc::new);
+        }
+        Ok(())
+    }
+}
+
 impl Indexed for NodeOverlay {
     fn store(index: &mut Index, key: &str, overlay: Option<Self>) -> Applied {
         index.overlays.set(key, overlay);

@@ -14,8 +14,8 @@ use k8s_openapi::{
 use kube::Resource;
 use serde::de::DeserializeOwned;
 use tenon_api::{
-    ClaimPhase, DisruptionPolicy, Labels, NodeClaim, NodeOverlay, NodePool, NodeStatus, Pause, PlanRecord,
-    PoolSelector, QuantityError, names::annotation,
+    ClaimPhase, ControllerStatus, DisruptionPolicy, Labels, NodeClaim, NodeOverlay, NodePool, NodeStatus,
+    Pause, PauseNote, PlanRecord, PoolSelector, Published, QuantityError, Record, names::annotation,
 };
 use tenon_planner::{
     DaemonSet, Pod, PodBudget, Room, Storage,
@@ -74,6 +74,7 @@ pub struct Index {
     /// For each policy that cannot be read, the pools that it selects.
     pub(crate) unreadable_policies: BTreeMap<String, PoolSelector>,
     pub(crate) commitments: BTreeMap<String, Arc<tenon_api::Commitment>>,
+    pub(crate) controller_status: Option<Arc<ControllerStatus>>,
     pub(crate) overlays: Overlays,
     pub(crate) buffers: BTreeMap<String, Buffer>,
     pub(crate) storage: Arc<Storage>,
@@ -302,6 +303,19 @@ impl Index {
 
     pub fn pause(&self) -> Pause {
         Pause::from_annotation(self.pause_annotation(annotation::PAUSE))
+    }
+
+    pub fn pause_note(&self) -> Option<PauseNote> {
+        PauseNote::read(&self.kube_system).valid().filter(|_| self.pause() != Pause::Off)
+    }
+
+    pub fn controller_status(&self) -> Option<&Arc<ControllerStatus>> {
+        self.controller_status.as_ref()
+    }
+
+    /// What a leader has last published.
+    pub fn published(&self) -> Option<&Published> {
+        self.controller_status.as_ref()?.status.as_ref()
     }
 
     pub fn pause_request(&self) -> Option<&str> {

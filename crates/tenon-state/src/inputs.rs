@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use tenon_api::{Choice, Labels, NodeClassRef, NodePool, Status, names::condition};
+use tenon_api::{Choice, CloudStatus, Labels, NodeClassRef, NodePool, Status, names::condition};
 use tenon_planner::{Catalog, Pod, Quota, disruption::Trend};
 
 /// The defaults are those of a command, which has no controller's settings or memory to ask.
@@ -33,6 +33,10 @@ pub trait SnapshotInputs {
     /// What is left once each of these claims has its VM.
     fn quota(&self, _unlaunched: &[(&str, &Choice)]) -> Quota {
         Quota::new()
+    }
+
+    fn cloud_status(&self) -> Arc<CloudStatus> {
+        Arc::default()
     }
 
     /// How the pool's demand has changed lately.

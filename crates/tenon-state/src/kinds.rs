@@ -3,7 +3,9 @@
 use k8s_openapi::api::{
     apps::v1 as apps, core::v1 as core, node::v1 as node, policy::v1 as policy, storage::v1 as storage,
 };
-use tenon_api::{CapacityBuffer, Commitment, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+use tenon_api::{
+    CapacityBuffer, Commitment, ControllerStatus, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool,
+};
 
 use crate::index::Indexed;
 
@@ -30,6 +32,7 @@ pub fn for_each_kind(visitor: &mut impl KindVisitor) {
     visitor.visit::<NodeClaim>(Always);
     visitor.visit::<DisruptionPolicy>(IfInstalled);
     visitor.visit::<Commitment>(IfPermitted);
+    visitor.visit::<ControllerStatus>(IfPermitted);
     visitor.visit::<NodeOverlay>(IfFeatureGate);
     visitor.visit::<CapacityBuffer>(IfFeatureGate);
     visitor.visit::<core::Namespace>(Always);

@@ -90,6 +90,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         daemon_sets: sized_daemon_sets(index),
         storage: index.storage.clone(),
         disk_types,
+        cloud: inputs.cloud_status(),
         namespaces: index.namespaces.clone(),
         pod_budgets: surge::budgets_after_surges(index),
         policies: index.policies.values().cloned().collect(),

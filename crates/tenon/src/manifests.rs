@@ -8,6 +8,7 @@ pub const CRDS: &[&str] = &[
     include_str!("../../../crds/autoscaling.x-k8s.io_capacitybuffers.yaml"),
     include_str!("../../../crds/tenon.dev_disruptionpolicies.yaml"),
     include_str!("../../../crds/tenon.dev_commitments.yaml"),
+    include_str!("../../../crds/tenon.dev_controllerstatuses.yaml"),
     include_str!("../../../crds/tenon.dev_azurenodeclasses.yaml"),
 ];
 

@@ -20,7 +20,7 @@ pub use self::{
     disruption::DisruptionRecord,
     history::LaunchHistory,
     launch::DaemonOverhead,
-    pause::Pause,
+    pause::{Pause, PauseNote},
     plan::{Choice, PlanRecord},
     rollout::{ConsolidationBaseline, Halt, HaltReason, Move, RolloutRecord, Setback, TotalRequests},
 };

@@ -1,6 +1,36 @@
-//! The annotation `tenon.dev/pause` of the `kube-system` Namespace. It is one word, not JSON.
+//! The emergency stop, in annotations of the `kube-system` Namespace.
 
-/// The emergency stop.
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Record;
+use crate::names::annotation;
+
+/// The annotation `tenon.dev/pause-note`: who paused, when and why.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PauseNote {
+    /// The user, as the API server knows them.
+    pub by: Option<String>,
+    pub at: Option<Timestamp>,
+    pub reason: Option<String>,
+}
+
+impl Record for PauseNote {
+    const ANNOTATION: &str = annotation::PAUSE_NOTE;
+}
+
+impl fmt::Display for PauseNote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Paused by {}", self.by.as_deref().unwrap_or("an unknown user"))?;
+        self.at.iter().try_for_each(|at| write!(f, " at {at:.0}"))?;
+        write!(f, ": {}", self.reason.as_deref().unwrap_or("no reason was given"))
+    }
+}
+
+/// The annotation `tenon.dev/pause`. It is one word, not JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pause {
     #[default]

@@ -21,6 +21,10 @@ pub struct RolloutRecord {
     /// How many drifted nodes are gone, with their pods Ready again.
     #[serde(skip_serializing_if = "is_default")]
     pub replaced: usize,
+    /// How many of those left no pod on a new node. They prove nothing of the revision, and are no canaries.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deleted: usize,
+    /// When the last of the others was gone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_replaced_at: Option<Timestamp>,
     /// The halts since the last success.
@@ -94,6 +98,11 @@ pub struct Setback {
 }
 
 impl RolloutRecord {
+    /// How many drifted nodes were replaced by one that ran their pods.
+    pub fn proven(&self) -> usize {
+        self.replaced.saturating_sub(self.deleted)
+    }
+
     /// The halt that is in force.
     pub fn halt(&self, now: Timestamp) -> Option<&Halt> {
         self.halt.as_ref().filter(|halt| now < halt.until)

@@ -116,7 +116,13 @@ impl Files {
         StatusReport::new(&cluster.index, &snapshot, None, now, Vec::new()).write(page);
         SavingsReport::new(&snapshot, &disruption::savings(&snapshot, &options, now), Vec::new(), Vec::new())
             .write(page);
-        let explainer = Explainer { index: &cluster.index, snapshot: &snapshot, options: &options, now };
+        let explainer = Explainer {
+            index: &cluster.index,
+            snapshot: &snapshot,
+            options: &options,
+            lacks_leader: false,
+            now,
+        };
         let explanations =
             [explainer.pod("default/running"), explainer.node("Node", "a"), explainer.pool("main")];
         explanations.iter().flatten().for_each(|explanation| explanation.write(page));

@@ -3,15 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tenon_api::{Backoff, Choice, names::SPOT};
+use tenon_api::{Backoff, Choice, CloudStatus, Offerings, names::SPOT, time};
 use tenon_cloud::{CatalogCache, Listing, Presence};
-use tenon_planner::{Catalog, InstanceType, Quota};
+use tenon_planner::{Catalog, Quota};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::{
-    Builder, CatalogInputs, Prices, Sku, UnavailableOfferings,
+    Builder, CatalogInputs, Prices, Sku, UnavailableOfferings, avoidance,
     quota::{self, Demand, QuotaUsage},
     zones::ZoneFailures,
 };
@@ -29,7 +29,7 @@ pub(crate) struct LiveCatalog {
     /// Wakes `follow_quota` early.
     quota_stale: Notify,
     /// Wakes `expire_unavailable`, since the next expiry may now be sooner.
-    unavailable_added: Notify,
+    avoided_changed: Notify,
     state: Mutex<State>,
     quota: Mutex<QuotaUsage>,
 }
@@ -42,17 +42,16 @@ struct State {
     prices_are_guessed: bool,
     zones: ZoneFailures,
     quota_tried: bool,
-    /// Each with the time at which it expires.
-    unavailable: Vec<(UnavailableOfferings, Instant)>,
+    status: Arc<CloudStatus>,
     built: Vec<Built>,
 }
 
 /// The catalog of the classes that have these inputs.
 struct Built {
     inputs: CatalogInputs,
-    /// Before `State::unavailable` is applied.
+    /// Before the avoided offerings are taken out.
     listed: Catalog,
-    /// After it is applied. `None` when that must be done again.
+    /// After they are. `None` when that must be done again.
     current: Option<Arc<Catalog>>,
     used: Instant,
 }
@@ -71,17 +70,17 @@ impl LiveCatalog {
             prices_are_guessed: false,
             zones: ZoneFailures::default(),
             quota_tried: false,
-            unavailable: Vec::new(),
+            status: Arc::default(),
             built: Vec::new(),
         };
-        let (quota_stale, unavailable_added) = Default::default();
+        let (quota_stale, avoided_changed) = Default::default();
         Self {
             arm,
             options,
             metrics,
             changed,
             quota_stale,
-            unavailable_added,
+            avoided_changed,
             state: state.into(),
             quota: Mutex::default(),
         }
@@ -89,7 +88,7 @@ impl LiveCatalog {
 
     /// `None` until sizes are listed, and prices and quota have each been tried once.
     pub fn for_class(&self, inputs: &CatalogInputs) -> Option<Arc<Catalog>> {
-        let State { sizes, prices, prices_are_guessed, quota_tried, unavailable, built, .. } =
+        let State { sizes, prices, prices_are_guessed, quota_tried, status, built, .. } =
             &mut *self.state.lock();
         let prices = prices.as_ref().filter(|_| *quota_tried && !sizes.is_empty())?;
         let now = Instant::now();
@@ -108,13 +107,7 @@ impl LiveCatalog {
         });
         let Built { listed, current, used, .. } = &mut built[index];
         *used = now;
-        Some(
-            current
-                .get_or_insert_with(|| {
-                    listed.map(|size| with_availability(unavailable, sizes.get(&size.name), size)).into()
-                })
-                .clone(),
-        )
+        Some(current.get_or_insert_with(|| listed.without_avoided(status).into()).clone())
     }
 
     pub fn sku(&self, name: &str) -> Option<Sku> {
@@ -125,35 +118,74 @@ impl LiveCatalog {
         self.state.lock().sizes.presence(name)
     }
 
-    pub fn avoid(&self, offerings: UnavailableOfferings, lifetime: Duration) {
+    pub fn status(&self) -> Arc<CloudStatus> {
+        self.state.lock().status.clone()
+    }
+
+    /// `cause` is a reason and a message.
+    pub fn avoid(&self, offerings: UnavailableOfferings, lifetime: Duration, cause: (&str, &str)) {
         let mut state = self.state.lock();
-        let now = Instant::now();
-        let dead_zone = state.zones.failed(&offerings, lifetime, now);
+        let dead_zone = state.zones.failed(&offerings, lifetime, Instant::now());
         if let Some((offerings, lifetime)) = &dead_zone {
             warn!(?offerings, ?lifetime, "avoiding a zone in which several families have no capacity");
         }
-        for (offerings, lifetime) in dead_zone.into_iter().chain([(offerings, lifetime)]) {
-            state.unavailable.retain(|(old, _)| *old != offerings);
-            state.unavailable.push((offerings, now + lifetime));
+        let dead_zone = dead_zone.map(|it| (it, ("ZoneOutage", "several families have no capacity there")));
+        for ((offerings, lifetime), cause) in dead_zone.into_iter().chain([((offerings, lifetime), cause)]) {
+            if let Some(offerings) = offerings.among(state.sizes.iter().map(|(sku, _)| sku)) {
+                let until = time::after(tenon_runtime::now(), lifetime);
+                avoidance::add(Arc::make_mut(&mut state.status), offerings, cause, until);
+            }
         }
         self.unavailable_changed(&mut state);
-        self.unavailable_added.notify_one();
     }
 
     /// Azure has allocated a VM in the zone, so the zone as a whole is no longer avoided.
     pub fn zone_has_capacity(&self, zone: &str) {
         let mut state = self.state.lock();
         state.zones.allocated(zone);
-        let whole = UnavailableOfferings::whole_zone(zone);
-        if state.unavailable.extract_if(.., |(offerings, _)| *offerings == whole).count() > 0 {
+        let whole = Offerings { zone: Some(zone.to_owned()), ..Offerings::default() };
+        if state.status.avoided.iter().any(|it| it.offerings == whole) {
+            Arc::make_mut(&mut state.status).avoided.retain(|it| it.offerings != whole);
             self.unavailable_changed(&mut state);
         }
     }
 
+    pub fn restore(&self, earlier: &CloudStatus) {
+        let mut state = self.state.lock();
+        let status = Arc::make_mut(&mut state.status);
+        status.avoided.extend(earlier.avoided.iter().filter(|it| it.until > tenon_runtime::now()).cloned());
+        if status.quotas.is_empty() {
+            status.quotas.clone_from(&earlier.quotas);
+        }
+        if status.price_source.is_none() {
+            (status.price_source, status.prices_read_at) =
+                (earlier.price_source.clone(), earlier.prices_read_at);
+        }
+        self.unavailable_changed(&mut state);
+    }
+
+    pub fn retry(&self) {
+        let mut state = self.state.lock();
+        Arc::make_mut(&mut state.status).avoided.clear();
+        state.zones = ZoneFailures::default();
+        self.unavailable_changed(&mut state);
+        self.quota_stale.notify_one();
+    }
+
     fn unavailable_changed(&self, state: &mut State) {
         state.built.iter_mut().for_each(|built| built.current = None);
-        self.metrics.unavailable.set(state.unavailable.len() as i64);
+        self.metrics.unavailable.set(state.status.avoided.len() as i64);
         self.changed.send_replace(());
+        self.avoided_changed.notify_one();
+    }
+
+    fn refreshed(&self, source: &str, result: &str) {
+        self.metrics.refreshed(source, result);
+        let mut state = self.state.lock();
+        let failing = &mut Arc::make_mut(&mut state.status).failing_reads;
+        failing.retain(|other| other != source);
+        failing.extend((result != "ok").then(|| source.to_owned()));
+        failing.sort();
     }
 
     pub fn quota(&self, planned: &[(&str, &Choice)]) -> Quota {
@@ -171,10 +203,14 @@ impl LiveCatalog {
         })
     }
 
-    /// Sets quota aside for a launch, or names the quota that has no room for it.
+    /// Sets quota aside for a launch, or says which quota has no room for it.
     pub fn hold_quota<'a>(&'a self, claim: &'a str, choice: &Choice) -> Result<QuotaHold<'a>, String> {
         if let Some(demand) = self.demand(choice) {
-            self.quota.lock().hold(claim, demand)?;
+            let units = demand.units;
+            let held = self.quota.lock().hold(claim, demand);
+            held.map_err(|(name, left)| {
+                format!("{}, and {choice} needs {units}", self.status().describe_quota(&name, left))
+            })?;
         }
         Ok(QuotaHold { catalog: self, claim })
     }
@@ -205,7 +241,7 @@ impl LiveCatalog {
                     "failed"
                 }
             };
-            self.metrics.refreshed("sizes", listing);
+            self.refreshed("sizes", listing);
             let mut wait = self.options.catalog_refresh;
             if self.state.lock().sizes.is_empty() {
                 wait = wait.min(backoff.jittered(retries, fastrand::f64()));
@@ -246,7 +282,7 @@ impl LiveCatalog {
                     |error| warn!(%error, "cannot read prices; keeping the last or the built-in ones"),
                 )
                 .ok();
-            self.metrics.refreshed("prices", if fetched.is_some() { "ok" } else { "failed" });
+            self.refreshed("prices", if fetched.is_some() { "ok" } else { "failed" });
             let Options { price_refresh, catalog_refresh, .. } = *self.options;
             let wait = if fetched.is_some() { price_refresh } else { price_refresh.min(catalog_refresh) };
             self.record_prices(fetched);
@@ -257,6 +293,18 @@ impl LiveCatalog {
     fn record_prices(&self, fetched: Option<Prices>) {
         let mut state = self.state.lock();
         let is_guess = fetched.is_none() && self.options.prices().is_some();
+        if fetched.is_some() || state.prices.is_none() {
+            // To the hour, so that a short --price-refresh does not make an idle cluster write.
+            let hour = tenon_runtime::now().as_second() / 3600 * 3600;
+            let source = if fetched.is_some() {
+                "Azure's retail price list"
+            } else {
+                "the built-in table for East US"
+            };
+            let status = Arc::make_mut(&mut state.status);
+            status.price_source = Some(source.to_owned());
+            status.prices_read_at = jiff::Timestamp::from_second(hour).ok().filter(|_| fetched.is_some());
+        }
         let prices = fetched.or_else(|| state.prices.is_none().then(Prices::builtin));
         if prices.is_some() && (prices != state.prices || is_guess != state.prices_are_guessed) {
             (state.prices, state.prices_are_guessed) = (prices, is_guess);
@@ -272,8 +320,12 @@ impl LiveCatalog {
             let fetched = fetched
                 .inspect_err(|error| warn!(%error, "cannot read vCPU quota; keeping the last figures"))
                 .ok();
-            self.metrics.refreshed("quota", if fetched.is_some() { "ok" } else { "failed" });
-            let moved = fetched.is_some_and(|left| self.quota.lock().report(left, asked));
+            self.refreshed("quota", if fetched.is_some() { "ok" } else { "failed" });
+            let moved = fetched.is_some_and(|quotas| {
+                let left = tenon_planner::quota_left(&quotas);
+                Arc::make_mut(&mut self.state.lock().status).quotas = quotas;
+                self.quota.lock().report(left, asked)
+            });
             if !std::mem::replace(&mut self.state.lock().quota_tried, true) || moved {
                 self.changed.send_replace(());
             }
@@ -286,33 +338,17 @@ impl LiveCatalog {
 
     async fn expire_unavailable(&self) {
         loop {
-            let next = self.state.lock().unavailable.iter().map(|(_, until)| *until).min();
-            match next {
-                None => self.unavailable_added.notified().await,
-                Some(at) if tokio::time::timeout_at(at, self.unavailable_added.notified()).await.is_err() => {
-                    let mut state = self.state.lock();
-                    state.unavailable.retain(|(_, until)| *until > at);
-                    self.unavailable_changed(&mut state);
-                }
-                Some(_) => {}
+            let Some(wait) = avoidance::until_first_expiry(&self.status(), tenon_runtime::now()) else {
+                self.avoided_changed.notified().await;
+                continue;
+            };
+            if tokio::time::timeout(wait, self.avoided_changed.notified()).await.is_err() {
+                let mut state = self.state.lock();
+                Arc::make_mut(&mut state.status).avoided.retain(|it| it.until > tenon_runtime::now());
+                self.unavailable_changed(&mut state);
             }
         }
     }
-}
-
-/// The size with its unavailable offerings switched off. It is copied only if it has one.
-fn with_availability(
-    unavailable: &[(UnavailableOfferings, Instant)],
-    sku: Option<&Sku>,
-    size: &Arc<InstanceType>,
-) -> Arc<InstanceType> {
-    let mut current = size.clone();
-    for (index, offering) in size.offerings.iter().enumerate().filter(|(_, offering)| offering.available) {
-        if sku.is_some_and(|sku| unavailable.iter().any(|(offerings, _)| offerings.covers(sku, offering))) {
-            Arc::make_mut(&mut current).offerings[index].available = false;
-        }
-    }
-    current
 }
 
 pub(crate) async fn list_sizes(arm: &Arm) -> Result<Vec<Sku>, ArmError> {

@@ -1,5 +1,6 @@
 //! What Azure sells, at what price, and how much of it the subscription may have.
 
+mod avoidance;
 mod build;
 mod disks;
 mod flexibility;
@@ -19,7 +20,7 @@ pub(crate) use self::{
     build::{Builder, capacity_type, zone_label},
     live::{LiveCatalog, QuotaHold, list_sizes},
     sku::{Placement, Sku},
-    unavailable::{Reaction, UnavailableOfferings, reaction_to},
+    unavailable::{Reaction, UnavailableOfferings, cause_of, reaction_to},
 };
 pub use self::{
     disks::add_disk_types,

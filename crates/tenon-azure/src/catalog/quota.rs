@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use serde::Deserialize;
+use tenon_api::QuotaStatus;
 use tenon_planner::Quota;
 use tokio::time::Instant;
 
@@ -19,7 +20,7 @@ pub(super) fn names(sku: &Sku, spot: bool) -> Vec<String> {
     if spot { vec![SPOT.into()] } else { vec![sku.family.clone(), REGIONAL.into()] }
 }
 
-pub(crate) async fn fetch(arm: &Arm) -> Result<Quota, ArmError> {
+pub(crate) async fn fetch(arm: &Arm) -> Result<Vec<QuotaStatus>, ArmError> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Usage {
@@ -31,17 +32,20 @@ pub(crate) async fn fetch(arm: &Arm) -> Result<Quota, ArmError> {
     struct Name {
         value: String,
     }
-    let mut left = Quota::new();
+    let mut quotas = Vec::new();
     let path = arm.scope.compute(&format!("locations/{}/usages", arm.scope.location));
     arm.each(&path, &mut |item| {
         // A quota that cannot be read counts as unlimited, and Azure still enforces it.
         if let Some(usage) = serde_json::from_str::<Usage>(item).ok().filter(|usage| usage.limit >= 0) {
-            left.insert(usage.name.value.to_lowercase(), usage.limit.saturating_sub(usage.current_value));
+            let Usage { name, limit, current_value: used } = usage;
+            quotas.push(QuotaStatus { name: name.value, limit, used, left: limit.saturating_sub(used) });
         }
         Ok(())
     })
     .await?;
-    Ok(left)
+    // The same listing has counts of VMs, disks and the like.
+    quotas.retain(|quota| ["cores", "family"].iter().any(|word| quota.name.to_lowercase().contains(word)));
+    Ok(quotas)
 }
 
 #[derive(Clone, Debug)]
@@ -90,14 +94,14 @@ impl QuotaUsage {
         left
     }
 
-    /// Counts a launch, or names the quota that it would exceed.
-    pub fn hold(&mut self, claim: &str, demand: Demand) -> Result<(), String> {
+    /// Counts a launch, or names the quota that it would exceed and what is left of that.
+    pub fn hold(&mut self, claim: &str, demand: Demand) -> Result<(), (String, i64)> {
         self.launches.remove(claim);
         let left = self.left(std::iter::empty());
         if let Some(name) =
             demand.quotas.iter().find(|name| left.get(*name).is_some_and(|left| *left < demand.units))
         {
-            return Err(name.clone());
+            return Err((name.clone(), left[name]));
         }
         self.launches
             .insert(claim.into(), Launch { demand, accepted: None, finished: None, reported: false });
@@ -160,7 +164,7 @@ mod tests {
         let mut usage = QuotaUsage::default();
         usage.report(report(7), Instant::now());
         usage.hold("a", four()).unwrap();
-        assert_eq!(usage.hold("b", four()), Err("family".into()));
+        assert_eq!(usage.hold("b", four()), Err(("family".into(), 3)));
         usage.finished("a", Instant::now());
         assert_eq!(usage.hold("b", four()), Ok(()), "a refused launch took nothing");
     }

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tenon_api::{
-    Choice,
+    Avoided, Choice, Offerings,
     names::{NO_ZONE, SPOT},
 };
-use tenon_planner::Offering;
 
 use super::sku::Sku;
 use crate::{arm::Refusal, options::Options};
@@ -82,20 +81,31 @@ impl UnavailableOfferings {
         Self { sizes: Sizes::AtLeast { family: family.into(), vcpus: 2 }, ..Self::whole_zone(zone) }
     }
 
-    pub fn covers(&self, sku: &Sku, offering: &Offering) -> bool {
-        let size = match &self.sizes {
-            Sizes::All => true,
-            Sizes::Named(name) => sku.name == *name,
-            Sizes::Except(allowed) => !allowed.iter().any(|name| name.eq_ignore_ascii_case(&sku.name)),
-            Sizes::AtLeast { family, vcpus } => sku.family == *family && sku.vcpus >= *vcpus,
-        };
-        size && self.capacity_type.as_ref().is_none_or(|only| offering.capacity_type() == only)
-            && match &self.zones {
-                Zones::All => true,
-                Zones::Zonal => offering.zone() != NO_ZONE,
-                Zones::Only(zone) => offering.zone() == zone,
+    /// The same set, with a family's sizes taken from `skus`.
+    pub fn among<'a>(&self, skus: impl Iterator<Item = &'a Sku>) -> Option<Offerings> {
+        let (sizes, except_sizes) = match &self.sizes {
+            Sizes::All => Default::default(),
+            Sizes::Named(name) => (vec![name.clone()], Vec::new()),
+            Sizes::Except(allowed) => (Vec::new(), allowed.clone()),
+            Sizes::AtLeast { family, vcpus } => {
+                let mut larger: Vec<_> =
+                    skus.filter(|sku| sku.family == *family && sku.vcpus >= *vcpus).collect();
+                larger.sort_by_key(|sku| (sku.vcpus, &sku.name));
+                // An empty list would stand for every size.
+                larger.first()?;
+                (larger.into_iter().map(|sku| sku.name.clone()).collect(), Vec::new())
             }
+        };
+        let zone = if let Zones::Only(zone) = &self.zones { Some(zone.clone()) } else { None };
+        let (zonal, capacity_type) = (self.zones == Zones::Zonal, self.capacity_type.clone());
+        Some(Offerings { sizes, except_sizes, zone, zonal, capacity_type })
     }
+}
+
+/// The reason and message under which a refusal's offerings are avoided.
+pub(crate) fn cause_of(refusal: &Refusal) -> (&str, &str) {
+    let quota = refusal.causes().find(|cause| cause.message.contains("Cores quota"));
+    quota.map_or((&refusal.code, &refusal.message), |cause| (Avoided::QUOTA, &cause.message))
 }
 
 /// The same rules apply whether the refusal came at once or at the end of an operation. docs/azure.md has them as a
@@ -214,7 +224,7 @@ mod tests {
             for (zone, kind) in
                 ["0", "1", "2"].into_iter().flat_map(|zone| [(zone, "on-demand"), (zone, "spot")])
             {
-                if offerings.covers(&size, &Offering::new(zone, kind, None)) {
+                if offerings.among([&size].into_iter()).is_some_and(|it| it.contain(&size.name, zone, kind)) {
                     covered
                         .iter_mut()
                         .zip([&*size.name, zone, kind])

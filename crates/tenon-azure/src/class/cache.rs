@@ -2,18 +2,20 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use kube::{ResourceExt, core::DeserializeGuard};
+use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
-use tenon_api::NodeClassRef;
-use tenon_cloud::ClassState;
+use tenon_api::{ImageVersion, NodeClassRef};
+use tenon_cloud::{ClassImages, ClassState};
 use tenon_runtime::watch::Event;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
-use super::{AzureNodeClass, CLASS_KIND, Checks, Resolved};
+use super::{AzureNodeClass, CLASS_KIND, Checks, ImageHistory, ImagePolicy, Resolved, images};
 
 pub(crate) struct ClassCache {
     classes: Mutex<Entries>,
     changed: watch::Sender<()>,
+    /// Notified of each verdict on an image.
+    pub(super) judged: Notify,
 }
 
 #[derive(Default)]
@@ -31,11 +33,13 @@ struct Entry {
     state: ClassState,
     /// From the last check that the class passed. It outlives a failed check, since running nodes still need it.
     resolved: Option<Arc<Resolved>>,
+    /// The verdicts on images that the status does not show yet.
+    verdicts: Vec<ImageVersion>,
 }
 
 impl ClassCache {
     pub fn new(changed: watch::Sender<()>) -> Self {
-        Self { classes: Mutex::default(), changed }
+        Self { classes: Mutex::default(), changed, judged: Notify::new() }
     }
 
     /// The class's state, and the result of the last check that it passed.
@@ -49,6 +53,75 @@ impl ClassCache {
             None if classes.is_listed => (ClassState::NotFound, None),
             None => (ClassState::Unknown, None),
         }
+    }
+
+    pub fn images(&self) -> Vec<ClassImages> {
+        let of_class = |(name, entry): (&String, &Entry)| {
+            let resolved =
+                entry.resolved.as_ref().filter(|_| matches!(entry.state, ClassState::Ready { .. }))?;
+            Some(ClassImages {
+                class: CLASS_KIND.named(name),
+                api_version: AzureNodeClass::api_version(&()).into_owned(),
+                uid: entry.class.as_ref()?.uid(),
+                soak: ImagePolicy::soak(resolved.spec.image_policy.as_ref()),
+                versions: resolved.judged_versions(&entry.verdicts),
+            })
+        };
+        self.classes.lock().by_name.iter().filter_map(of_class).collect()
+    }
+
+    pub fn judge_image(&self, name: &str, verdict: ImageVersion) {
+        let mut classes = self.classes.lock();
+        let Some(Entry { resolved: Some(resolved), verdicts, state, .. }) = classes.by_name.get_mut(name)
+        else {
+            return;
+        };
+        if !resolved
+            .judged_versions(verdicts)
+            .iter()
+            .any(|it| it.is(&verdict.id) && images::takes(it.state, verdict.state))
+        {
+            return;
+        }
+        verdicts.retain(|earlier| !earlier.is(&verdict.id));
+        verdicts.push(verdict);
+        if let ClassState::Ready { revision, .. } = state {
+            *revision = resolved.revision(verdicts);
+        }
+        self.changed.send_replace(());
+        self.judged.notify_one();
+    }
+
+    /// What the status says, with the verdicts since. The last check stands in for a status that is not stored, or
+    /// that the CRD of an earlier release has pruned.
+    pub(super) fn image_history(&self, name: &str) -> ImageHistory {
+        let mut classes = self.classes.lock();
+        let Some(entry) = classes.by_name.get_mut(name) else { return ImageHistory::default() };
+        let status = entry.class.as_ref().and_then(|class| class.status.clone()).unwrap_or_default();
+        let checked = entry.resolved.as_deref().map(Resolved::image_history).unwrap_or_default();
+        let in_use = if status.images.is_empty() {
+            checked.in_use
+        } else {
+            status.images.into_iter().map(|it| it.id).collect()
+        };
+        let mut versions =
+            if status.image_versions.is_empty() { checked.versions.clone() } else { status.image_versions };
+        let is_open = |versions: &[ImageVersion], verdict: &ImageVersion| {
+            versions.iter().all(|it| !it.is(&verdict.id) || images::takes(it.state, verdict.state))
+        };
+        entry.verdicts.retain(|it| is_open(&versions, it) || is_open(&checked.versions, it));
+        images::judge(&mut versions, &entry.verdicts);
+        let unlisted: Vec<_> = entry
+            .verdicts
+            .iter()
+            .filter(|it| !versions.iter().any(|known| known.is(&it.id)))
+            .cloned()
+            .collect();
+        ImageHistory { in_use, versions: [versions, unlisted].concat(), of_claims: None }
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.classes.lock().by_name.keys().cloned().collect()
     }
 
     pub(super) fn object(&self, name: &str) -> Option<Arc<AzureNodeClass>> {
@@ -96,8 +169,11 @@ impl ClassCache {
         else {
             return;
         };
-        let state =
-            state(class, Some(checks).filter(|_| class.metadata.generation == checked.metadata.generation));
+        let state = state(
+            class,
+            Some(checks).filter(|_| class.metadata.generation == checked.metadata.generation),
+            &entry.verdicts,
+        );
         let resolved = checks.resolved.clone().or_else(|| entry.resolved.clone());
         if entry.state != state || entry.resolved != resolved {
             (entry.state, entry.resolved) = (state, resolved);
@@ -112,14 +188,21 @@ impl Entry {
             Ok(class) => class,
             Err(invalid) => {
                 let state = ClassState::NotReady { reason: "Unreadable".into(), message: invalid.error };
-                return Self { class: None, is_seen: true, state, resolved: None };
+                return Self { class: None, is_seen: true, state, resolved: None, verdicts: Vec::new() };
             }
         };
-        let mut entry = Self { class: None, is_seen: true, state: state(&class, None), resolved: None };
+        let mut entry = Self {
+            class: None,
+            is_seen: true,
+            state: state(&class, None, &[]),
+            resolved: None,
+            verdicts: Vec::new(),
+        };
         if let Some(old @ Self { class: Some(before), .. }) = old
             && before.metadata.uid == class.metadata.uid
         {
             entry.resolved.clone_from(&old.resolved);
+            entry.verdicts.clone_from(&old.verdicts);
             if before.metadata.generation == class.metadata.generation
                 && entry.state != ClassState::Terminating
             {
@@ -131,12 +214,12 @@ impl Entry {
 }
 
 /// `checks` are those of the class's present generation, if it has had any.
-fn state(class: &AzureNodeClass, checks: Option<&Checks>) -> ClassState {
+fn state(class: &AzureNodeClass, checks: Option<&Checks>, verdicts: &[ImageVersion]) -> ClassState {
     match (checks.and_then(|checks| checks.resolved.as_ref()), checks.and_then(Checks::definite_failure)) {
         _ if class.metadata.deletion_timestamp.is_some() => ClassState::Terminating,
         (Some(resolved), _) => ClassState::Ready {
             generation: class.metadata.generation.unwrap_or(0),
-            revision: resolved.revision(),
+            revision: resolved.revision(verdicts),
         },
         (None, Some(failure)) => ClassState::NotReady {
             reason: failure.reason.clone().unwrap_or_default(),

@@ -1,6 +1,6 @@
 //! Whether a launched claim is still what its class would launch.
 
-use tenon_api::{Labels, NodeClaim, names::label, text};
+use tenon_api::{ImageState, Labels, NodeClaim, names::label, text};
 use tenon_cloud::Drift;
 
 use super::{Fingerprint, HASH_VERSION, Resolved, Version, annotation, images::split_version};
@@ -58,7 +58,8 @@ fn version(claim: &NodeClaim, class: &Resolved) -> Option<String> {
 fn image(claim: &NodeClaim, class: &Resolved) -> Option<String> {
     let was = claim.status.as_ref()?.image_id.as_deref().filter(|id| !id.is_empty())?;
     let images = &class.catalog_inputs.images;
-    if images.iter().any(|image| image.id.eq_ignore_ascii_case(was)) {
+    let is_candidate = class.image_versions.iter().any(|it| it.is(was) && it.state == ImageState::Candidate);
+    if is_candidate || images.iter().any(|image| image.id.eq_ignore_ascii_case(was)) {
         return None;
     }
     let (definition, version) = split_version(was);

@@ -39,12 +39,19 @@ fn image(
     let was = format!("{} {}", name(definition), version.unwrap_or_default());
     let twin = old.trusted_launch_twin(&booted, kubernetes).map(|id| id.to_lowercase());
     let definition = twin.as_deref().unwrap_or(definition);
+    let policy = new.image_policy.clone().unwrap_or_default();
+    let is_rejected = policy.reject.iter().any(|name| version == Some(name));
+    let promoted = policy.promote.filter(|name| Version::parse(name) > version.and_then(Version::parse));
     let (old, new) = (wanted(old, kubernetes), wanted(new, kubernetes));
     let pin =
         |images: &[Wanted]| images.iter().find(|(own, _)| own == definition).map(|(_, pin)| pin.clone());
     let is = match (pin(&old), pin(&new)) {
         (_, Some(Some(pin))) if version != Some(&pin) => format!("{} {pin}", name(definition)),
-        (Some(Some(_)), Some(None)) => "the newest version, if there is a newer one".to_owned(),
+        (_, Some(None)) if promoted.is_some() => format!("{} {}", name(definition), promoted?),
+        (_, Some(None)) if is_rejected => "the last good version".to_owned(),
+        (Some(Some(_)), Some(None)) => {
+            "the newest version, if there is a newer one and its canary works".to_owned()
+        }
         (_, None) if old != new => text::list(new.iter().map(|(definition, _)| name(definition)), 3),
         _ => return None,
     };

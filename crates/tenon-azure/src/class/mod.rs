@@ -9,6 +9,7 @@ mod cache;
 mod drift;
 mod drift_prediction;
 mod hash;
+mod image_policy;
 mod images;
 mod kubelet;
 mod linux;
@@ -23,14 +24,14 @@ mod version;
 mod writes;
 
 pub use self::{
-    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, kubelet::Kubelet, linux::*,
-    local_dns::*, readiness_prediction::predicted_problem, spec::*, status::*,
+    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, image_policy::ImagePolicy,
+    kubelet::Kubelet, linux::*, local_dns::*, readiness_prediction::predicted_problem, spec::*, status::*,
 };
 pub(crate) use self::{
     cache::ClassCache,
     drift::{annotations, drift},
     hash::Fingerprint,
-    images::{System, Urn},
+    images::{ImageHistory, System, Urn},
     reconcile::ClassController,
     resolve::{CheckFailure, Checks, Resolved, Resolver},
     version::Version,

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kube::{ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
+use tenon_api::ImageState;
 use tenon_cloud::CloudError;
 use tenon_runtime::{
     Error, Queue, ReconcileErrors, Requeue, Result,
@@ -39,7 +40,14 @@ impl ClassController {
         let queue = Queue::default();
         let classes = self.resolver.client.all::<DeserializeGuard<AzureNodeClass>>();
         let enqueue = |event| self.cache.apply(event).iter().for_each(|name| queue.add(name));
+        let follow_verdicts = async {
+            loop {
+                self.cache.judged.notified().await;
+                self.cache.names().iter().for_each(|name| queue.add(name));
+            }
+        };
         tokio::join!(
+            follow_verdicts,
             follow(classes, CLASS_KIND.kind, Need::Required, enqueue),
             queue.run(errors, "nodeclass", CLASSES_AT_ONCE, |name| self.reconcile(name)),
         );
@@ -49,6 +57,7 @@ impl ClassController {
         let earlier = self.progress.lock().remove(&name);
         let Some(class) = self.cache.object(&name) else { return Ok(None) };
         let mut progress = Progress::resume(earlier, &class, Instant::now());
+        progress.learn(&self.cache.image_history(&name), Instant::now());
         let outcome = self.take_step(&class, &mut progress).await;
         if let Some(checks) = &progress.checks {
             self.cache.publish(&class, checks);
@@ -69,14 +78,27 @@ impl ClassController {
             }
             Step::Retag { keys } => return self.retag(class, progress, &keys).await.map(|()| Duration::ZERO),
             Step::WriteMetadata { hash } => writes::set_finalizer_and_hash(client, class, hash).await?,
-            Step::WriteStatus(status) => writes::set_status(client, class, &status).await?,
+            Step::WriteStatus(status) => {
+                let stored = writes::set_status(client, class, &status).await?.and_then(|class| class.status);
+                if stored.is_some_and(|stored| stored.image_versions.is_empty())
+                    && !status.image_versions.is_empty()
+                {
+                    let wait = step::requeue_after(&view, Instant::now());
+                    progress.pruned_versions = Some(status.image_versions);
+                    return Ok(wait);
+                }
+            }
             Step::RemoveFinalizerIfUnused => writes::remove_finalizer_if_unused(client, class).await?,
         }
         Ok(step::requeue_after(&view, Instant::now()))
     }
 
     async fn check(&self, class: &AzureNodeClass, progress: &mut Progress, with_secret: bool) {
-        let checks = self.resolver.check(class, &progress.images, with_secret).await;
+        let mut history = self.cache.image_history(&class.name_any());
+        if !history.versions.iter().any(|it| matches!(it.state, ImageState::Good | ImageState::Pinned)) {
+            history.of_claims = writes::images_of_claims(&self.resolver.client, &class.name_any()).await.ok();
+        }
+        let checks = self.resolver.check(class, &history, with_secret).await;
         if progress.ignores(&checks) {
             let cause = checks.outcomes.iter().find_map(|(_, failure)| Some(&failure.as_ref()?.message));
             warn!(class = class.name_any(), cause, "cannot check the class; keeping its last result");

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use tenon_api::{Condition, Status, names::condition::VALIDATION_SUCCEEDED};
+use tenon_api::{Condition, ImageState, ImageVersion, Status, names::condition::VALIDATION_SUCCEEDED};
 use tenon_planner::NodeFeatures;
 use tenon_runtime::Client;
 
-use super::{AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ResolvedImage, Version, images};
+use super::{AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ImageHistory, Version, images};
 use crate::{
     arm::{Arm, ArmError, segment},
     bootstrap::{self, AksCluster, ApiServer},
@@ -55,11 +55,37 @@ pub(crate) struct Resolved {
     pub api_server: ApiServer,
     pub aks: Option<AksCluster>,
     pub catalog_inputs: CatalogInputs,
+    pub image_versions: Vec<ImageVersion>,
 }
 
 impl Resolved {
-    pub fn revision(&self) -> String {
-        let images: Vec<_> = self.catalog_inputs.images.iter().map(|image| image.id.as_str()).collect();
+    /// The image versions, with the verdicts that have come since the check.
+    pub fn judged_versions(&self, verdicts: &[ImageVersion]) -> Vec<ImageVersion> {
+        let mut versions = self.image_versions.clone();
+        images::judge(&mut versions, verdicts);
+        versions
+    }
+
+    pub fn image_history(&self) -> ImageHistory {
+        let in_use = self.catalog_inputs.images.iter().map(|image| image.id.clone()).collect();
+        ImageHistory { in_use, versions: self.image_versions.clone(), of_claims: None }
+    }
+
+    /// The ID of the candidate among the other versions of an image.
+    pub fn candidate_for(&self, id: &str) -> Option<&str> {
+        let image = |id| images::split_version(id).0;
+        let mut candidates =
+            self.image_versions.iter().filter(|it| it.state == ImageState::Candidate && !it.is(id));
+        candidates.find(|it| image(&it.id).eq_ignore_ascii_case(image(id))).map(|it| it.id.as_str())
+    }
+
+    /// Candidates count, so that a halt or a back-off neither keeps a new one from being tried nor outlives a failed one.
+    pub fn revision(&self, verdicts: &[ImageVersion]) -> String {
+        let versions = self.judged_versions(verdicts);
+        let candidates =
+            versions.iter().filter(|it| it.state == ImageState::Candidate).map(|it| it.id.as_str());
+        let images: Vec<_> =
+            self.catalog_inputs.images.iter().map(|image| image.id.as_str()).chain(candidates).collect();
         crate::sha256_hex(format!("{} {} {}", self.hash, self.version, images.join(" ")).as_bytes())[..16]
             .into()
     }
@@ -119,6 +145,7 @@ impl Checks {
             api_server: ApiServer { endpoint: String::new(), ca_pem: String::new(), ca_pins: Vec::new() },
             aks: None,
             catalog_inputs: CatalogInputs::default(),
+            image_versions: Vec::new(),
         };
         Self { outcomes: Self::KINDS.map(|kind| (kind, None)), resolved: Some(resolved.into()) }
     }
@@ -136,14 +163,8 @@ pub(crate) struct Resolver {
 }
 
 impl Resolver {
-    /// `previous` holds the images that the class last resolved to. Only a process that launches
-    /// needs the template's Secret, and so asks for `with_secret`.
-    pub async fn check(
-        &self,
-        class: &AzureNodeClass,
-        previous: &[ResolvedImage],
-        with_secret: bool,
-    ) -> Checks {
+    /// Only a process that launches needs the template's Secret, and so asks for `with_secret`.
+    pub async fn check(&self, class: &AzureNodeClass, previous: &ImageHistory, with_secret: bool) -> Checks {
         let mut spec = class.spec.clone();
         spec.vnet_subnet_id = spec.vnet_subnet_id.or_else(|| self.options.subnet_id.clone());
 
@@ -180,8 +201,13 @@ impl Resolver {
             ("SubnetsReady", network.as_ref().err().cloned()),
             ("BootstrapReady", api_server.as_ref().err().cloned()),
         ];
-        let (Ok(catalog_inputs), Ok(version), Ok(images), Ok((subnet_id, aks)), Ok(api_server)) =
-            (valid, version, images, network, api_server)
+        let (
+            Ok(catalog_inputs),
+            Ok(version),
+            Ok((images, image_versions)),
+            Ok((subnet_id, aks)),
+            Ok(api_server),
+        ) = (valid, version, images, network, api_server)
         else {
             return Checks { outcomes, resolved: None };
         };
@@ -195,6 +221,7 @@ impl Resolver {
                 ..catalog_inputs
             },
             hash: fingerprint.hash(),
+            image_versions,
             fingerprint,
             spec,
             version,

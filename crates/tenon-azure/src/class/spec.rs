@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ArtifactStreaming, AzureNodeClassStatus, Bootstrap, BootstrapMode, Kubelet, LinuxOsConfig, LocalDns,
-    LocalDnsMode, NetworkPlugin,
+    ArtifactStreaming, AzureNodeClassStatus, Bootstrap, BootstrapMode, ImagePolicy, Kubelet, LinuxOsConfig,
+    LocalDns, LocalDnsMode, NetworkPlugin,
 };
 
 /// How Tenon builds Azure VMs and joins them to the cluster.
@@ -63,6 +63,10 @@ pub struct AzureNodeClassSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^[0-9]+\.[0-9]+\.[0-9]+$"))]
     pub image_version: Option<String>,
+
+    /// How a newer version of an image reaches the nodes. It does not apply to a pinned image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_policy: Option<ImagePolicy>,
 
     /// The version of new nodes, such as 1.34.1. Unset, it follows the control plane's.
     #[serde(default, skip_serializing_if = "Option::is_none")]

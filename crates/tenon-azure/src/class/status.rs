@@ -1,6 +1,6 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tenon_api::Conditions;
+use tenon_api::{Conditions, ImageVersion};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -8,13 +8,16 @@ pub struct AzureNodeClassStatus {
     /// The image versions that new nodes boot, in order of preference.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<ResolvedImage>,
+    /// The state of each version that is in use, was last, or may be next.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub image_versions: Vec<ImageVersion>,
     /// The Kubernetes version of new nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes_version: Option<String>,
     /// The keys of the tags that Tenon has given this class's VMs, so that it can remove them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tag_keys: Vec<String>,
-    /// Ready, and what it depends on.
+    /// Ready, what it depends on, and ImageSetAside.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
 }

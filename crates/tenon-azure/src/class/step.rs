@@ -4,16 +4,19 @@ use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use tenon_api::Backoff;
+use tenon_api::{Backoff, Condition, ImageState, ImageVersion, Status};
 use tokio::time::Instant;
 
-use super::{AzureNodeClass, AzureNodeClassStatus, Checks, FINALIZER, ResolvedImage, annotation};
+use super::{
+    AzureNodeClass, AzureNodeClassStatus, Checks, FINALIZER, ImageHistory, ResolvedImage, annotation,
+};
 use crate::{
     bootstrap::secret_name,
     instance::{RetagOutcome, Retagger},
     options::Options,
 };
 
+const IMAGE_SET_ASIDE: &str = "ImageSetAside";
 /// How soon a standby notices that it leads. Looking costs no request.
 const LEADERSHIP_POLL: Duration = Duration::from_secs(1);
 /// Poll intervals between two passes that write tags. At the default interval that is three passes a minute, and
@@ -56,8 +59,10 @@ pub(super) struct Progress {
     /// Checks in a row that did not pass.
     failed_checks: u32,
     next_check: Instant,
-    /// The images that the class last resolved to.
-    pub images: Vec<ResolvedImage>,
+    /// What the last check knew of the images.
+    image_history: ImageHistory,
+    /// The `imageVersions` that the API server dropped, as it does under the CRD of an earlier release.
+    pub pruned_versions: Option<Vec<ImageVersion>>,
     pub retagger: Retagger,
     next_retag: Instant,
     /// The last pass found every resource with the tags of this generation.
@@ -67,23 +72,33 @@ pub(super) struct Progress {
 impl Progress {
     /// Keeps as much of `earlier` as still applies to the class.
     pub fn resume(earlier: Option<Self>, class: &AzureNodeClass, now: Instant) -> Self {
-        let new = |images, failed_checks| Self {
+        let new = |failed_checks| Self {
             uid: class.uid(),
             generation: class.metadata.generation,
             checks: None,
             has_checked_secret: false,
             failed_checks,
             next_check: now,
-            images,
+            image_history: ImageHistory::default(),
+            pruned_versions: None,
             retagger: Retagger::default(),
             next_retag: now,
             is_retagged: false,
         };
         match earlier.filter(|earlier| earlier.uid == class.metadata.uid) {
             Some(earlier) if earlier.generation == class.metadata.generation => earlier,
-            Some(earlier) => new(earlier.images, earlier.failed_checks),
-            None => new(class.status.clone().unwrap_or_default().images, 0),
+            Some(earlier) => new(earlier.failed_checks),
+            None => new(0),
         }
+    }
+
+    /// Makes a check due if more is known of the images than the last one knew or found.
+    pub fn learn(&mut self, history: &ImageHistory, now: Instant) {
+        let found = self.checks.as_ref().and_then(|checks| checks.resolved.as_ref());
+        if *history != self.image_history && found.is_none_or(|found| found.image_history() != *history) {
+            self.next_check = now;
+        }
+        self.image_history.clone_from(history);
     }
 
     /// Whether the class keeps its last result in place of `checks`: an outage must not make a ready class unready.
@@ -102,8 +117,7 @@ impl Progress {
         random: f64,
     ) {
         self.has_checked_secret = with_secret;
-        if let Some(resolved) = &checks.resolved {
-            self.images.clone_from(&resolved.catalog_inputs.images);
+        if checks.resolved.is_some() {
             (self.next_check, self.failed_checks) = (now + options.node_class_refresh, 0);
         } else {
             let backoff = Backoff::new(options.poll_interval, options.node_class_refresh);
@@ -187,6 +201,17 @@ fn wanted_status(
     if let Some(resolved) = &checks.resolved {
         status.images = resolved.catalog_inputs.images.iter().map(ResolvedImage::as_stored).collect();
         status.kubernetes_version = Some(resolved.version.to_string());
+        if view.progress.pruned_versions.as_ref() != Some(&resolved.image_versions) {
+            status.image_versions.clone_from(&resolved.image_versions);
+        }
+        match resolved.image_versions.iter().rfind(|version| version.state == ImageState::Failed) {
+            Some(ImageVersion { id, message, .. }) => {
+                let set_aside =
+                    Condition::new(IMAGE_SET_ASIDE, Status::True, "CanaryFailed", format!("{id}: {message}"));
+                status.conditions.set(set_aside, generation, now);
+            }
+            None => status.conditions.remove(IMAGE_SET_ASIDE),
+        }
     }
     // The status must list a key for as long as a resource may have it, or the tag could never be removed.
     let earlier = status.tag_keys.iter().filter(|_| !view.progress.is_retagged);

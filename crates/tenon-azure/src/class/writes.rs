@@ -21,14 +21,16 @@ pub(super) async fn set_finalizer_and_hash(
 ) -> Result<()> {
     let finalizers: Vec<_> = other_finalizers(class).chain([FINALIZER]).collect();
     let annotations = json!({annotation::HASH: hash, annotation::HASH_VERSION: HASH_VERSION});
-    patch(client, class, json!({"metadata": {"finalizers": finalizers, "annotations": annotations}})).await
+    patch(client, class, json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}))
+        .await
+        .map(drop)
 }
 
 pub(super) async fn set_status(
     client: &Client,
     class: &AzureNodeClass,
     status: &AzureNodeClassStatus,
-) -> Result<()> {
+) -> Result<Option<AzureNodeClass>> {
     let mut change = json!({"status": status});
     // An empty list is not serialized, and a merge patch removes a field only if it is null.
     change["status"]["tagKeys"] = json!(Some(&status.tag_keys).filter(|keys| !keys.is_empty()));
@@ -40,14 +42,14 @@ pub(super) async fn remove_finalizer_if_unused(client: &Client, class: &AzureNod
         return Ok(());
     }
     let finalizers: Vec<_> = other_finalizers(class).collect();
-    patch(client, class, json!({"metadata": {"finalizers": finalizers}})).await
+    patch(client, class, json!({"metadata": {"finalizers": finalizers}})).await.map(drop)
 }
 
 fn other_finalizers(class: &AzureNodeClass) -> impl Iterator<Item = &str> {
     class.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER)
 }
 
-async fn patch(client: &Client, class: &AzureNodeClass, mut change: Value) -> Result<()> {
+async fn patch(client: &Client, class: &AzureNodeClass, mut change: Value) -> Result<Option<AzureNodeClass>> {
     let (api, name, version) =
         (client.all::<AzureNodeClass>(), class.name_any(), &class.metadata.resource_version);
     change["metadata"]["resourceVersion"] = json!(version);
@@ -61,9 +63,19 @@ async fn patch(client: &Client, class: &AzureNodeClass, mut change: Value) -> Re
     };
     match outcome {
         // The watch is about to deliver the newer class, or its deletion.
-        Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(()),
-        other => other.map(drop),
+        Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(None),
+        other => other.map(Some),
     }
+}
+
+/// One for each claim of the class. That of a claim without a VM is empty.
+pub(super) async fn images_of_claims(client: &Client, name: &str) -> Result<Vec<String>> {
+    let (mut images, class) = (Vec::new(), CLASS_KIND.named(name));
+    let collect = |claim: DeserializeGuard<NodeClaim>| {
+        let own = claim.0.ok().filter(|claim| *claim.class() == class && !claim.is_image_canary());
+        images.extend(own.map(|claim| claim.image_id().unwrap_or_default().to_owned()));
+    };
+    client.all().for_each(collect).await.map(|()| images)
 }
 
 async fn has_claims(client: &Client, name: &str) -> Result<bool> {

@@ -16,7 +16,7 @@ use crate::{
     AzureNodeClass, AzureNodeClassSpec, Options,
     arm::{Arm, ArmError},
     catalog::{Sku, list_sizes, quota},
-    class::{BootstrapMode, CheckFailure, Resolver},
+    class::{BootstrapMode, CheckFailure, ImageHistory, Resolver},
     metrics::Metrics,
 };
 
@@ -59,7 +59,7 @@ pub(crate) async fn check(resolver: &Resolver, classes: &[AzureNodeClass]) -> Ve
     };
     findings.push(access::deny_assignments(arm).await);
     findings.push(match tokio::try_join!(list_sizes(arm), quota::fetch(arm)) {
-        Ok((sizes, left)) => room(&arm.scope.location, &sizes, &left),
+        Ok((sizes, quotas)) => room(&arm.scope.location, &sizes, &tenon_planner::quota_left(&quotas)),
         Err(error) if error.is_definite() => Finding::failed(
             "quota",
             error,
@@ -71,7 +71,7 @@ pub(crate) async fn check(resolver: &Resolver, classes: &[AzureNodeClass]) -> Ve
     for class in classes {
         let check = format!("class {}", class.name_any());
         // Doctor's namespace and rights need not be the controller's, so it cannot judge the Secret.
-        let checks = resolver.check(class, &[], false).await;
+        let checks = resolver.check(class, &ImageHistory::default(), false).await;
         let failures = checks.outcomes.iter().filter_map(|(_, failure)| failure.as_ref());
         findings
             .extend(failures.map(|failure| Finding::failed(&check, &failure.message, fix(failure, class))));

@@ -1,7 +1,6 @@
 //! Roles, deny assignments and policies.
 
 use tenon_api::Choice;
-use tenon_planner::Offering;
 use tenon_sandbox::{Action, Switch};
 
 use super::*;
@@ -24,7 +23,7 @@ async fn only_the_overlay_needs_to_read_the_vnet() {
     let azure = Azure::new();
     azure.inject(Fault::Withhold { actions: vec![Action::ReadVnet] });
     for (plugin, expected) in [("NodeSubnet", None), ("None", None), ("Overlay", Some("SubnetUnreadable"))] {
-        let checks = azure.resolver().check(&aks_class(&azure, plugin), &[], false).await;
+        let checks = azure.resolver().check(&aks_class(&azure, plugin), &Default::default(), false).await;
         let (_, failure) = checks.outcomes.iter().find(|(kind, _)| *kind == "SubnetsReady").unwrap();
         assert_eq!(failure.as_ref().map(|failure| failure.reason.as_deref().unwrap()), expected, "{plugin}");
     }
@@ -44,7 +43,8 @@ async fn a_policy_on_sizes_rules_out_all_that_it_does_not_allow() {
     let sku = sizes.iter().find(|sku| sku.name == REFUSED).unwrap();
     let reaction = reaction_to(error.refusal().unwrap(), sku, &choice, &azure.options);
     let Reaction::Avoid(avoided, _) = reaction else { panic!("{reaction:?}") };
-    let left = sizes.iter().filter(|sku| !avoided.covers(sku, &Offering::new("eastus-2", "on-demand", None)));
+    let avoided = avoided.among(sizes.iter()).unwrap();
+    let left = sizes.iter().filter(|sku| !avoided.contain(&sku.name, "eastus-2", "on-demand"));
     assert_eq!(left.map(|sku| &sku.name).collect::<Vec<_>>(), ["Standard_D4s_v5", "Standard_E2s_v5"]);
 }
 

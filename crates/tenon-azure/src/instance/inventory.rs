@@ -114,7 +114,7 @@ impl Inventory {
                     vm = vm.name,
                     "the VM lacks this cluster's tags for the claim, so it is left running and billing"
                 );
-                return Ok(Deletion::Gone);
+                return Ok(Deletion::Disowned);
             }
             if !vm.is("Deleting") {
                 self.start_deleting(Kind::Vm, address, Write::Removal).await?;

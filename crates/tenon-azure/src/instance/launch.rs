@@ -19,8 +19,8 @@ use super::{
 use crate::{
     arm::{Arm, ArmError, Kind, PollBackoff, Refusal},
     bootstrap::{Route, Tokens},
-    catalog::{LiveCatalog, QuotaHold, Reaction, reaction_to},
-    class::{self, Resolved},
+    catalog::{LiveCatalog, QuotaHold, Reaction, cause_of, reaction_to},
+    class::{self, Resolved, ResolvedImage},
     options::Options,
 };
 
@@ -73,10 +73,12 @@ impl Launcher {
         catalog.find(choice).filter(|(_, offering)| offering.available).ok_or_else(not_offered)?;
         let sku = self.catalog.sku(&choice.instance_type).ok_or_else(not_offered)?;
         let image = class.catalog_inputs.image_for(&sku).ok_or_else(not_offered)?;
-        let quota = (self.catalog.hold_quota(claim.name(), choice)).map_err(|quota| {
-            unavailable("QuotaExhausted", format!("the vCPU quota {quota} has no room for {choice}"))
-        })?;
-
+        let candidate = class.candidate_for(&image.id).filter(|_| claim.is_image_canary());
+        let image = &ResolvedImage { id: candidate.unwrap_or(&image.id).to_owned(), ..image.clone() };
+        let quota = self
+            .catalog
+            .hold_quota(claim.name(), choice)
+            .map_err(|why| unavailable("QuotaExhausted", why))?;
         let instance = Instance {
             claim: claim.name().into(),
             provider_id: address.provider_id(),
@@ -119,7 +121,7 @@ impl Launcher {
     ) -> Result<(), CloudError> {
         let choice = machine.choice;
         let attempt = Attempt::new(choice, Instant::now(), |offerings, lifetime| {
-            self.catalog.avoid(offerings, lifetime)
+            self.catalog.avoid(offerings, lifetime, ("LaunchHung", "Azure did not finish creating a VM"))
         });
         let outcome = self.put_nic_and_vm(&mut machine, quota).await;
         attempt.end();
@@ -217,7 +219,7 @@ impl Launcher {
         match sku.map_or(Reaction::Other, |sku| reaction_to(refusal, &sku, choice, &self.options)) {
             Reaction::Avoid(offerings, lifetime) => {
                 info!(%choice, code, ?offerings, ?lifetime, "avoiding offerings after a refused launch");
-                self.catalog.avoid(offerings, lifetime);
+                self.catalog.avoid(offerings, lifetime, cause_of(refusal));
                 CloudError::Unavailable { code, message }
             }
             Reaction::Exhausted => CloudError::Exhausted { code, message },

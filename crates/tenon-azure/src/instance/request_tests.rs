@@ -81,7 +81,7 @@ impl Rig {
 
     async fn check(&self, spec: Value) -> Result<Arc<Resolved>, CheckFailure> {
         let class = AzureNodeClass::new("default", serde_json::from_value(spec).unwrap());
-        let checks = self.resolver.check(&class, &[], false).await;
+        let checks = self.resolver.check(&class, &Default::default(), false).await;
         checks.resolved.clone().ok_or_else(|| checks.definite_failure().expect("a definite failure").clone())
     }
 

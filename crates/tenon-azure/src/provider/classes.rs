@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tenon_api::{NodeClaim, NodeClassRef, NodePool, validation::Problem};
-use tenon_cloud::{ClassKind, ClassState, Classes, Drift};
+use tenon_api::{ImageVersion, NodeClaim, NodeClassRef, NodePool, validation::Problem};
+use tenon_cloud::{ClassImages, ClassKind, ClassState, Classes, Drift};
 use tenon_runtime::ReconcileErrors;
 
 use crate::{
@@ -47,6 +47,20 @@ impl Classes for AzureClasses {
 
     fn pool_warnings(&self, pool: &NodePool) -> Vec<Problem> {
         labels::pool_warnings(pool)
+    }
+
+    fn images(&self) -> Vec<ClassImages> {
+        self.cache.images()
+    }
+
+    fn candidate_for(&self, claim: &NodeClaim) -> Option<String> {
+        self.cache.get(claim.class()).1?.candidate_for(claim.image_id()?).map(str::to_owned)
+    }
+
+    fn judge_image(&self, class: &NodeClassRef, verdict: ImageVersion) {
+        if CLASS_KIND.matches(class) {
+            self.cache.judge_image(&class.name, verdict);
+        }
     }
 
     fn drift(&self, claim: &NodeClaim) -> Drift {

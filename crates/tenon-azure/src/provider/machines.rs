@@ -66,7 +66,7 @@ impl Machines for AzureMachines {
 
     async fn delete(&self, machine: MachineRef<'_>) -> Result<Deletion, CloudError> {
         let deletion = self.launcher.inventory.delete(&self.address(machine)?).await?;
-        if deletion == Deletion::Gone {
+        if deletion != Deletion::InProgress {
             self.launcher.catalog.free_quota(machine.claim);
             self.launcher.tokens.revoke(machine.claim).await?;
         }

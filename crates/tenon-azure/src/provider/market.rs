@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tenon_api::{Choice, NodeClassRef};
+use tenon_api::{Choice, CloudStatus, NodeClassRef};
 use tenon_cloud::{Market, Presence};
 use tenon_planner::{Catalog, Quota};
 
@@ -41,6 +41,18 @@ impl Market for AzureMarket {
 
     fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {
         self.catalog.quota(unlaunched)
+    }
+
+    fn status(&self) -> Arc<CloudStatus> {
+        self.catalog.status()
+    }
+
+    fn restore(&self, earlier: &CloudStatus) {
+        self.catalog.restore(earlier);
+    }
+
+    fn retry(&self) {
+        self.catalog.retry();
     }
 
     fn size_presence(&self, instance_type: &str) -> Presence {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use tenon_api::{DisruptionReason, NodeClaim, NodePool, PlanRecord};
+use tenon_api::{DisruptionReason, NodeClaim, NodePool, PlanRecord, names::annotation};
 use tenon_planner::{Purchase, Snapshot, launch};
 use tenon_runtime::{Client, Error, Result, Write, now};
 use tokio::sync::{Mutex, MutexGuard};
@@ -40,6 +40,8 @@ pub struct Purpose<'a> {
     pub why: &'a str,
     /// For a replacement: the reason of the disruption, and the claims that it removes.
     pub disruption: Option<(DisruptionReason, &'a [String])>,
+    /// Whether it is to boot the class's candidate image.
+    pub is_image_canary: bool,
 }
 
 impl Buyer {
@@ -55,10 +57,17 @@ impl PlanningGuard<'_> {
         node: &Purchase,
         purpose: Purpose<'_>,
     ) -> Result<NodeClaim> {
-        let Buyer { brakes, events, metrics, .. } = self.buyer;
+        let Buyer { brakes, cluster, events, metrics, .. } = self.buyer;
+        let has_candidate =
+            || cluster.classes.images().iter().any(|it| it.class == *pool.class() && it.has_candidate());
+        let is_image_canary =
+            purpose.is_image_canary || (cluster.brake(pool, now()).doubts_image() && has_candidate());
         let (record, requested_at, mut retries) = (self.plan_record(pool, node, &purpose), now(), 0);
         let claim = loop {
-            match self.post(&launch::claim(&claim_name(pool.name()), pool, node, &record)).await {
+            let mut claim = launch::claim(&claim_name(pool.name()), pool, node, &record);
+            let canary = is_image_canary.then(|| (annotation::IMAGE_CANARY.to_owned(), "true".to_owned()));
+            claim.metadata.annotations.get_or_insert_default().extend(canary);
+            match self.post(&claim).await {
                 Err(error) if error.code() == Some(409) && retries < NAME_RETRIES => retries += 1,
                 Err(error @ (Error::Refused(_) | Error::Timeout)) if error.code() != Some(429) => {
                     let message = format!("Cannot create a NodeClaim: {error}");

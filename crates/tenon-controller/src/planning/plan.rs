@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use tenon_api::WaitReason;
 use tenon_planner::{CheckedPlan, Options, Pod, Snapshot, Unplaced, growth::with_room_to_grow};
 use tenon_runtime::Panic;
 
@@ -48,7 +49,7 @@ fn isolating_faults(
                 let mut workloads = by_workload(std::mem::take(&mut snapshot.pending));
                 let second_half = workloads.split_off(workloads.len() / 2);
                 if workloads.is_empty() {
-                    rejected.push(Unplaced { pods: second_half.concat(), reason });
+                    rejected.push(Unplaced { pods: second_half.concat(), cause: WaitReason::Bug, reason });
                 } else {
                     parts.extend([second_half.concat(), workloads.concat()]);
                 }

@@ -63,7 +63,11 @@ fn cost(page: &mut Page, cluster: &Cluster, snapshot: &Snapshot, spend_cap: Opti
         })
     };
     gauge("tenon_instances", "VMs that Tenon has launched and not yet removed", |bill| bill.nodes)?;
-    gauge("tenon_hourly_cost_dollars", "Their list price", |bill| bill.dollars)?;
+    gauge(
+        "tenon_hourly_cost_dollars",
+        "USD an hour for them and their OS disks, after NodeOverlays and before commitments",
+        |bill| bill.dollars,
+    )?;
     gauge("tenon_spot_hourly_savings_dollars", "How much more they would cost on demand", |bill| {
         bill.spot_savings
     })?;

@@ -1,6 +1,7 @@
 //! The reply to `/metrics`. All that describes the cluster as it is now is worked out from the index for each
 //! scrape, and costs no memory in between.
 
+mod cloud;
 mod conditions;
 mod fleet;
 mod nodes;
@@ -51,6 +52,7 @@ impl Scraper {
         let snapshot = self.cluster.snapshot();
         self.write_eligible_nodes(page, &snapshot)?;
         fleet::write(page, &self.cluster, &snapshot, self.settings.max_hourly_spend)?;
+        cloud::write(page, &self.cluster)?;
         if !self.settings.disable_cluster_state_observability {
             nodes::write(page, &self.cluster, &snapshot)?;
             conditions::write(page, &self.cluster, &snapshot)?;

@@ -149,7 +149,8 @@ impl Writer {
     }
 
     /// Deletes a claim. The termination controller then drains its node and deletes its VM.
-    pub async fn delete_claim(&self, claim: &NodeClaim) -> Result<()> {
+    /// `why` goes into the event that `tenon explain` later finds.
+    pub async fn delete_claim(&self, claim: &NodeClaim, why: &str) -> Result<()> {
         // If someone has removed its finalizer, the claim would vanish and leave its VM to the sweep.
         if claim.deleted_at().is_none() && !has_finalizer(claim) {
             self.gate().check(Write::Removal)?;
@@ -160,7 +161,11 @@ impl Writer {
             })
             .await?;
         }
-        self.delete::<NodeClaim>(claim.name(), claim.uid()).await
+        self.delete::<NodeClaim>(claim.name(), claim.uid()).await?;
+        if claim.deleted_at().is_none() {
+            self.events.normal(claim, names::REMOVING_EVENT, format!("Tenon removes the node: {why}"));
+        }
+        Ok(())
     }
 
     pub async fn delete_node(&self, node: &NodeInfo) -> Result<()> {

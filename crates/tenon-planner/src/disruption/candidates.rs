@@ -120,6 +120,7 @@ impl<'a> Candidates<'a> {
             disk_types,
             namespaces,
             quota,
+            cloud: _,
             spend_left,
             commitments,
             pod_budgets: _,
@@ -241,6 +242,9 @@ fn consolidation(
         None => DisruptionReason::Empty,
         Some(pod) if settings.consolidation_policy == ConsolidationPolicy::WhenEmpty => {
             return Err(KeepReason::NotEmpty { pool: name(), pod: pod.id() });
+        }
+        Some(_) if node.claim.as_ref().is_some_and(|claim| claim.is_image_canary()) => {
+            return Err(KeepReason::ImageCanary);
         }
         Some(_) => DisruptionReason::Underutilized,
     };

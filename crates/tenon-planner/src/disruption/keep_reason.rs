@@ -39,6 +39,8 @@ pub enum KeepReason {
     Settling(Timestamp),
     #[error("NodePool {pool} has consolidationPolicy: WhenEmpty, and the node runs pod {pod}")]
     NotEmpty { pool: String, pod: String },
+    #[error("it is the canary of a new image")]
+    ImageCanary,
     #[error("it holds the spare room of CapacityBuffer {0}")]
     Buffer(String),
     #[error("nothing can replace it: pod {pod} would have no node: {reason}")]
@@ -98,8 +100,8 @@ pub enum CapReason {
     Cluster(usize),
     #[error("DisruptionPolicy {0} is paused")]
     Paused(String),
-    #[error("no window of DisruptionPolicy {0} is open")]
-    Window(String),
+    #[error("no window of DisruptionPolicy {policy} is open{}", opens.map(|at| format!(" until {at}")).unwrap_or_default())]
+    Window { policy: String, opens: Option<Timestamp> },
     #[error("maxNodesPerHour: {most} of DisruptionPolicy {policy} is reached")]
     Hourly { policy: String, most: usize },
     #[error("the canary nodes of DisruptionPolicy {0} are being replaced")]
@@ -138,7 +140,7 @@ impl KeepReason {
             Self::Limited { limit: CapReason::Halted { .. }, .. } => "RolloutHalted",
             Self::Limited { .. } => "Limited",
             Self::Static(_) | Self::NeverConsolidated(_) | Self::NotEmpty { .. } => "ConsolidationDisabled",
-            Self::Settling(_) => "Settling",
+            Self::Settling(_) | Self::ImageCanary => "Settling",
             Self::Buffer(_) => "CapacityBuffer",
             Self::NoPlace { .. } | Self::NoReplacement(_) | Self::MinValues { .. } => "NoReplacement",
             Self::UnattachableDisk { .. } => "UnattachableDisk",
@@ -154,6 +156,26 @@ impl KeepReason {
         }
     }
 
+    /// As [`Self::code`], and it tells one cap from another.
+    pub fn finer_code(&self) -> &'static str {
+        let Self::Limited { limit, .. } = self else { return self.code() };
+        match limit {
+            CapReason::Budget { .. } | CapReason::Cluster(_) => "Budget",
+            CapReason::Unreadable { .. } => "Unreadable",
+            CapReason::Paused(_) => "PolicyPaused",
+            CapReason::Window { .. } => "Window",
+            CapReason::Hourly { .. } => "MaxNodesPerHour",
+            CapReason::Canary(_) | CapReason::Soak { .. } => "Canary",
+            CapReason::SlowStart => "SlowStart",
+            CapReason::BackingOff { .. } => "LaunchesFailing",
+            CapReason::Halted { .. }
+            | CapReason::RollingOut
+            | CapReason::Consolidating
+            | CapReason::Setback(_)
+            | CapReason::GuessedPrices => self.code(),
+        }
+    }
+
     /// Whether the reason goes away by itself, so that it needs no event.
     pub fn is_transient(&self) -> bool {
         match self {
@@ -162,7 +184,12 @@ impl KeepReason {
             }
             _ => matches!(
                 self,
-                Self::NotInitialized | Self::Leaving | Self::Nominated | Self::Settling(_) | Self::NotTried
+                Self::NotInitialized
+                    | Self::Leaving
+                    | Self::Nominated
+                    | Self::ImageCanary
+                    | Self::Settling(_)
+                    | Self::NotTried
             ),
         }
     }

@@ -12,6 +12,7 @@
 //!
 //! A node that stays has a [`KeepReason`]. [`preview`] and [`savings`] answer what-if questions.
 
+pub mod canary;
 mod candidates;
 mod caps;
 mod command;
@@ -41,6 +42,7 @@ pub use decide::Decision;
 pub use forecast::{Preview, Savings, preview, savings};
 pub use keep_reason::{CapReason, KeepReason};
 pub use progress::{AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, progress};
+pub use replace::makes_way_for_canary;
 pub use rollout::DisruptionTimeouts;
 pub use trend::{DemandHistory, Direction, Trend};
 

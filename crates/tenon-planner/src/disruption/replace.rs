@@ -5,18 +5,29 @@ use std::sync::Arc;
 use tenon_api::{
     DisruptionReason::Drifted,
     Requirement, Resources, Toleration,
-    names::{label, resource},
+    names::{condition, label, resource},
 };
 
 use super::{
     KeepReason,
     projection::{Projection, Trial},
 };
-use crate::{Node, Pod, PodShape, Pool};
+use crate::{Node, Pod, PodShape, Pool, drift::reason};
+
+pub fn makes_way_for_canary(node: &Node) -> bool {
+    let drift = node.claim.as_ref().and_then(|claim| claim.conditions().holding(condition::DRIFTED));
+    drift.is_some_and(|drift| drift.reason == reason::IMAGE_CANARY)
+}
 
 pub(super) fn drifted(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     if pool.object.is_static() {
         like_for_like(projection, index, pool)
+    } else if makes_way_for_canary(&projection.snapshot.nodes[index]) {
+        // Only a new node of the same class tries the image, so no other room counts.
+        let pods = projection.snapshot.nodes[index].movable_pods().map(Pod::as_successor).collect();
+        let mut what_if = projection.what_if(&[index], pods, |_| false);
+        what_if.pools.retain(|other| other.object.class() == pool.object.class());
+        projection.plan_what_if(&[index], Drifted, what_if).placing_all()
     } else {
         projection.attempt(&[index], Drifted).placing_all()
     }

@@ -19,8 +19,10 @@ pub mod reason {
     pub const SIZE_GONE: &str = "InstanceTypeNotFound";
     pub const DAEMON_SET: &str = "DaemonSetDoesNotFit";
     pub const EXPIRING: &str = "Expiring";
+    /// The node is to give its pods to a canary of the class's candidate image.
+    pub const IMAGE_CANARY: &str = "ImageCanary";
 
-    pub const ALL: [&str; 5] = [NODE_POOL, REQUIREMENTS, SIZE_GONE, DAEMON_SET, EXPIRING];
+    pub const ALL: [&str; 6] = [NODE_POOL, REQUIREMENTS, SIZE_GONE, DAEMON_SET, EXPIRING, IMAGE_CANARY];
 }
 
 const UNSET: &str = "(unset)";

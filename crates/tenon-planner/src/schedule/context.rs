@@ -53,7 +53,7 @@ impl<'a> Context<'a> {
             market,
             domain_index: DomainIndex::new(snapshot, market, &demand.rules),
             selections: Selections::default(),
-            affordable: market.flags(|at| matches!(budget.shortage(at), None | Some(Shortage::Quota(_)))),
+            affordable: market.flags(|at| matches!(budget.shortage(at), None | Some(Shortage::Quota { .. }))),
             buyable: market.flags(|at| market.available.contains(at) && budget.admits(at)),
             budget,
             hosts: Hosts::new(snapshot),

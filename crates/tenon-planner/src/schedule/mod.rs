@@ -46,6 +46,7 @@ mod reason;
 mod rule;
 mod search;
 mod selection;
+mod shortage;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -232,15 +233,19 @@ fn take_turns<'a>(placer: &mut Placer<'a>, mut queues: Vec<&mut Queue<'a>>) {
 }
 
 fn finish(placer: &Placer, left: &[Queue]) -> Plan {
-    let refused =
-        placer.context.demand.refused.iter().map(|(pod, why)| (std::slice::from_ref(pod), why.clone()));
+    let refused = placer
+        .context
+        .demand
+        .refused
+        .iter()
+        .map(|(pod, why)| (std::slice::from_ref(pod), shortage::Why::from(why.clone())));
     let mut explainer = reason::Explainer::new(placer);
     let left = left.iter().map(|queue| (queue.waiting, explainer.explain(&queue.constraints)));
     let mut unplaced = Vec::<Unplaced>::new();
     let mut known = FxHashMap::default();
     for (pods, reason) in refused.chain(left) {
-        let at = *known.entry(reason).or_insert_with_key(|reason| {
-            unplaced.push(Unplaced { pods: Vec::new(), reason: reason.clone() });
+        let at = *known.entry(reason).or_insert_with_key(|why| {
+            unplaced.push(Unplaced { pods: Vec::new(), cause: why.cause, reason: why.text.clone() });
             unplaced.len() - 1
         });
         unplaced[at].pods.extend(pods.iter().copied().map(Arc::clone));

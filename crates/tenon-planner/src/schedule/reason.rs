@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tenon_api::{
-    Requirement,
+    Requirement, WaitReason,
     names::{label, resource},
     text,
 };
@@ -14,12 +14,15 @@ use super::{
     offer_set::OfferSet,
     placer::Placer,
     rule::{Kind, Rule, Subject},
+    shortage::{self, Why},
     template::{PoolLabels, missing_driver, untolerated},
 };
-use crate::{ledger::Shortage, mismatch, pod::NodeTerm};
+use crate::{disruption::CapReason, mismatch, pod::NodeTerm};
 
-/// Up to this many pools each get their reason. Of more, those that the pod could use are explained first.
+/// Up to this many pools each get their reason. Of more, only those that the pod could use do, if there are any.
 const MOST_POOLS: usize = 6;
+/// The reasons that are shown are the weightiest among this many pools.
+const MOST_POOLS_EXAMINED: usize = 24;
 
 pub(super) struct Explainer<'p, 'a> {
     placer: &'p Placer<'a>,
@@ -32,30 +35,50 @@ impl<'p, 'a> Explainer<'p, 'a> {
         Self { placer, offers: FxHashMap::default() }
     }
 
-    pub fn explain(&mut self, constraints: &ActiveConstraints) -> String {
+    /// Begins with the pool that is nearest to giving the pod a node.
+    pub fn explain(&mut self, constraints: &ActiveConstraints) -> Why {
         let pools = self.placer.context.pools;
         if pools.is_empty() {
-            return "no node has room, and there is no NodePool".to_owned();
+            return "no node has room, and there is no NodePool".to_owned().into();
         }
-        let (mut shown, mut rest): (Vec<_>, _) = ((0..pools.len()).collect(), None);
-        if pools.len() > MOST_POOLS {
-            let (usable, others): (Vec<_>, Vec<_>) =
-                shown.iter().partition(|at| is_meant_for(&pools[**at], constraints.group));
-            shown = if usable.is_empty() { others } else { usable.clone() };
-            shown.truncate(MOST_POOLS);
+        let (usable, others): (Vec<_>, Vec<_>) =
+            (0..pools.len()).partition(|at| is_meant_for(&pools[*at], constraints.group));
+        let others =
+            others.iter().take(if usable.is_empty() || pools.len() <= MOST_POOLS { MOST_POOLS } else { 0 });
+        let examined = usable.iter().take(MOST_POOLS_EXAMINED).map(|at| (*at, true));
+        let examined = examined.chain(others.map(|at| (*at, false)));
+        let mut reasons: Vec<_> =
+            examined.map(|(at, is_meant)| (at, self.of_pool(constraints, at, is_meant))).collect();
+        reasons.sort_by_key(|(_, why)| why.cause);
+        reasons.truncate(MOST_POOLS);
+        let rest = Some(pools.len() - reasons.len()).filter(|count| *count > 0).map(|count| {
             let why = if usable.len() > MOST_POOLS { "not listed" } else { "not meant for this pod" };
-            rest = Some(format!("{}: {why}", text::count(pools.len() - shown.len(), "other NodePool")));
-        }
-        let reasons = shown.into_iter().map(|at| {
-            let reason =
-                why_unusable(&pools[at], constraints.group).or_else(|| self.rule_out(constraints, at).err());
-            let reason = reason.as_deref().unwrap_or("no size meets all of the pod's constraints at once");
-            format!("NodePool {}: {reason}", pools[at].pool.name())
+            format!("{}: {why}", text::count(count, "other NodePool"))
         });
-        reasons.chain(rest).collect::<Vec<_>>().join(". ")
+        let lines =
+            reasons.iter().map(|(at, why)| format!("NodePool {}: {}", pools[*at].pool.name(), why.text));
+        Why { cause: reasons[0].1.cause, text: lines.chain(rest).collect::<Vec<_>>().join(". ") }
     }
 
-    fn rule_out(&mut self, constraints: &ActiveConstraints, pool: usize) -> Result<(), String> {
+    fn of_pool(&mut self, constraints: &ActiveConstraints, at: usize, is_meant: bool) -> Why {
+        let own = &self.placer.context.pools[at];
+        // A pool without sizes seems to lack every label that they would have given it.
+        let blocked =
+            own.pool.blocked.as_ref().filter(|_| is_meant || own.pool.catalog.instance_types().is_empty());
+        if let Some(text) = blocked {
+            let is_back_off =
+                |it: &CapReason| matches!(it, CapReason::BackingOff { cause, .. } if cause == text);
+            let backs_off = own.pool.disruption_blocks.iter().any(is_back_off);
+            let cause = if backs_off { WaitReason::LaunchesFailing } else { WaitReason::PoolNotReady };
+            return Why { cause, text: text.clone() };
+        }
+        let why = why_unusable(own, constraints.group)
+            .map(Why::from)
+            .or_else(|| self.rule_out(constraints, at).err());
+        why.unwrap_or_else(|| "no size meets all of the pod's constraints at once".to_owned().into())
+    }
+
+    fn rule_out(&mut self, constraints: &ActiveConstraints, pool: usize) -> Result<(), Why> {
         let (context, market) = (self.placer.context, self.placer.context.market);
         let offers = self.offers.entry(pool).or_insert_with(|| {
             let templates =
@@ -84,9 +107,7 @@ fn is_meant_for(own: &PoolLabels, group: &Group) -> bool {
 fn why_unusable(own: &PoolLabels, group: &Group) -> Option<String> {
     let (pool, shape) = (own.pool, group.shape);
     let only_term = shape.required_terms.iter().filter(|_| shape.required_terms.len() == 1).flatten();
-    Some(if let Some(cause) = &pool.blocked {
-        cause.clone()
-    } else if pool.object.is_static() {
+    Some(if pool.object.is_static() {
         "it has a fixed number of nodes".to_owned()
     } else if let Some(taint) =
         untolerated(pool.object.spec.template.spec.taints(), &shape.tolerations, false)
@@ -130,7 +151,7 @@ struct Sieve(OfferSet);
 
 impl Sieve {
     /// `why` is given the offers as they were before the last of them went.
-    fn keep(&mut self, kept: OfferSet, why: impl FnOnce(&OfferSet) -> String) -> Result<(), String> {
+    fn keep<E>(&mut self, kept: OfferSet, why: impl FnOnce(&OfferSet) -> E) -> Result<(), E> {
         if kept.is_empty() {
             return Err(why(&self.0));
         }
@@ -138,16 +159,12 @@ impl Sieve {
         Ok(())
     }
 
-    fn retain(
-        &mut self,
-        keep: impl Fn(usize) -> bool,
-        why: impl FnOnce(&OfferSet) -> String,
-    ) -> Result<(), String> {
+    fn retain<E>(&mut self, keep: impl Fn(usize) -> bool, why: impl FnOnce(&OfferSet) -> E) -> Result<(), E> {
         self.keep(self.0.iter().filter(|at| keep(*at)).collect(), why)
     }
 }
 
-fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> Result<(), String> {
+fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> Result<(), Why> {
     let (context, market, group) = (placer.context, placer.context.market, constraints.group);
     sift_labels(placer, constraints, &mut sieve)?;
     for daemon in &constraints.selection.clashes {
@@ -162,25 +179,10 @@ fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> R
             |offers| too_large(placer, axis, *need, most(offers)),
         )?;
     }
-    let sizes = |offers: &OfferSet| {
-        let mut names: Vec<_> = offers.iter().map(|at| market.offers[at].size.name.as_str()).collect();
-        names.sort_unstable();
-        names.dedup();
-        text::list(names, 3)
-    };
-    sieve.retain(
-        |at| market.available.contains(at),
-        |offers| format!("no size that fits is available now ({})", sizes(offers)),
-    )?;
-    let short = |offers: &OfferSet| match offers.iter().find_map(|at| placer.budget.shortage(at)) {
-        Some(Shortage::Limit(name)) => format!("any size that fits would exceed the pool's limit on {name}"),
-        Some(Shortage::Quota(name)) => {
-            format!("no quota is left for any size that fits ({name} for the cheapest)")
-        }
-        Some(Shortage::Spend) | None => "any size that fits would exceed the cap on spending".to_owned(),
-    };
-    sieve.retain(|at| placer.budget.admits(at), short)?;
+    // What the cloud lacks comes last, so that a dead zone is not blamed on the pod's spread.
     sift_topology(placer, constraints, &mut sieve)?;
+    sieve.retain(|at| market.available.contains(at), |offers| shortage::unavailable(placer, offers))?;
+    sieve.retain(|at| placer.budget.admits(at), |offers| shortage::over_budget(placer, offers))?;
     let suitable = placer.in_planned_domains(&sieve.0);
     match sieve
         .0
@@ -191,7 +193,8 @@ fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> R
         Some((Requirement { key, min_values, .. }, found)) => Err(format!(
             "minValues asks for {} values of {key}; the sizes that fit have {found}",
             min_values.unwrap_or(0)
-        )),
+        )
+        .into()),
         None => Ok(()),
     }
 }

@@ -2,8 +2,11 @@
 
 use std::{cell::RefCell, collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use tenon_api::{Labels, NodeClassRef, Operator, names::label, text};
-use tenon_planner::Catalog;
+use jiff::Timestamp;
+use tenon_api::{
+    Choice, CloudStatus, Labels, NodeClassRef, NodePool, Operator, Published, names::label, text,
+};
+use tenon_planner::{Catalog, Quota, quota_left};
 use tenon_state::{Index, SnapshotInputs};
 
 use crate::{
@@ -41,6 +44,9 @@ pub(crate) struct Catalogs<'a, C: OfflineCloud> {
     built: RefCell<Vec<(C::CatalogSettings, Arc<Catalog>)>>,
     /// The classes that were asked for and are not in the input.
     absent_classes: RefCell<Vec<String>>,
+    published: Option<&'a Published>,
+    /// That of `published`, without what has expired.
+    cloud: Arc<CloudStatus>,
 }
 
 /// The region that a pool asks for, by itself or as the start of a zone such as `westeurope-1`.
@@ -110,7 +116,16 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
             nodes,
             built: RefCell::default(),
             absent_classes: RefCell::default(),
+            published: None,
+            cloud: Arc::default(),
         })
+    }
+
+    /// Makes snapshots heed the quota, avoidances, back-offs and spend cap that a controller has published.
+    pub fn heeding(self, published: Option<&'a Published>, now: Timestamp) -> Self {
+        let mut cloud = published.and_then(|it| it.cloud.clone()).unwrap_or_default();
+        cloud.avoided.retain(|avoided| avoided.until > now);
+        Self { published, cloud: Arc::new(cloud), ..self }
     }
 
     pub fn of_class(&self, reference: &NodeClassRef) -> Arc<Catalog> {
@@ -148,6 +163,38 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
 
 impl<C: OfflineCloud> SnapshotInputs for Catalogs<'_, C> {
     fn catalog(&self, class: &NodeClassRef) -> Option<Arc<Catalog>> {
-        Some(self.of_class(class))
+        let catalog = self.of_class(class);
+        Some(if self.cloud.avoided.is_empty() {
+            catalog
+        } else {
+            Arc::new(catalog.without_avoided(&self.cloud))
+        })
+    }
+
+    fn why_backing_off(&self, pool: &NodePool, now: Timestamp) -> Option<String> {
+        let back_off =
+            self.published?.back_offs.iter().find(|it| it.node_pool == pool.name() && it.until > now)?;
+        Some(back_off.message.clone())
+    }
+
+    fn quota(&self, unlaunched: &[(&str, &Choice)]) -> Quota {
+        let (mut left, built) = (quota_left(&self.cloud.quotas), self.built.borrow());
+        let catalogs = || self.file.iter().chain(built.iter().map(|(_, catalog)| catalog));
+        for (size, offering) in
+            unlaunched.iter().filter_map(|(_, choice)| catalogs().find_map(|it| it.find(choice)))
+        {
+            for name in offering.quotas.iter() {
+                left.entry(name.clone()).and_modify(|left| *left = left.saturating_sub(size.quota_units));
+            }
+        }
+        left
+    }
+
+    fn cloud_status(&self) -> Arc<CloudStatus> {
+        self.cloud.clone()
+    }
+
+    fn spend_cap(&self) -> Option<f64> {
+        self.published?.spend_cap
     }
 }

@@ -5,6 +5,7 @@ mod add;
 mod autoscalers;
 mod catalogs;
 mod kinds;
+mod leader;
 mod manifests;
 mod patches;
 mod skipped;
@@ -32,6 +33,7 @@ pub(crate) use autoscalers::Scale;
 pub use catalogs::CatalogSource;
 pub(crate) use catalogs::Catalogs;
 pub use kinds::{Kind, Kinds};
+pub(crate) use leader::Leader;
 pub use manifests::read_files;
 pub use skipped::LeftOut;
 pub use sources::{Reader, Warn, read_cluster};
@@ -42,6 +44,7 @@ pub struct Cluster<C: OfflineCloud> {
     pub(crate) class_objects: BTreeMap<NodeClassRef, ClassObject>,
     /// Only a live cluster tells.
     pub(crate) control_plane_version: Option<String>,
+    pub(crate) leader: Leader,
     /// What was assumed or left out, as sentences.
     pub notes: Vec<String>,
     /// Why the prices of the last snapshot may mislead.
@@ -76,6 +79,7 @@ impl<C: OfflineCloud> Default for Cluster<C> {
             classes,
             class_objects,
             control_plane_version,
+            leader: Leader::Unknown,
             notes,
             warnings: Vec::new(),
             budget_amounts: BTreeMap::new(),
@@ -98,6 +102,7 @@ impl<C: OfflineCloud> Cluster<C> {
         cluster.inferred_claims.clear();
         cluster.index.apply_templates();
         cluster.control_plane_version = client.apiserver_version().await.ok().map(|info| info.git_version);
+        cluster.leader = Leader::of(client, cluster.index.published()).await;
         Ok(cluster)
     }
 
@@ -194,17 +199,26 @@ impl<C: OfflineCloud> Cluster<C> {
     /// Includes every pool and claim, another provisioner's too. Adds notes on where the sizes came from.
     pub fn snapshot(&mut self, source: &CatalogSource, now: Timestamp) -> anyhow::Result<Snapshot> {
         self.note_absent_daemon_sets();
-        let catalogs = Catalogs::<C>::new(source, &self.classes, &self.index)?;
+        let catalogs =
+            Catalogs::<C>::new(source, &self.classes, &self.index)?.heeding(self.index.published(), now);
         let snapshot = tenon_state::snapshot(&self.index, &catalogs, now);
         self.warnings =
             catalogs.provenance.warning.iter().cloned().chain(bill::warnings(&snapshot)).collect();
         catalogs.into_notes().into_iter().for_each(|note| self.note(note));
+        if let Some(note) = self.status_note(now) {
+            self.note(note);
+        }
         let unpriced = snapshot.nodes.iter().filter(|node| node.claim.is_some() && node.price.is_none());
         let names = text::list(unpriced.map(|node| &node.name), 3);
         if !names.is_empty() {
             self.note(format!("No price is known for {names}, so the costs leave them out."));
         }
         Ok(snapshot)
+    }
+
+    /// How old the controller's status is, if there is one.
+    pub(crate) fn status_note(&self, now: Timestamp) -> Option<String> {
+        Some(self.leader.note(self.index.published()?, now))
     }
 
     /// As [`Self::snapshot`], with more pods pending: those that the scheduler has not tried yet, and those that

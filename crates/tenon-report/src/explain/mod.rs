@@ -1,5 +1,6 @@
 //! `tenon explain`: why a pod, node or pool is as it is, from the cluster's state and the planner's own reasons.
 
+mod gone;
 mod node;
 mod pod;
 mod pool;
@@ -16,8 +17,9 @@ use tenon_state::Index;
 
 use crate::{
     OfflineCloud,
-    cluster::{CatalogSource, Cluster},
+    cluster::{CatalogSource, Cluster, Leader},
     output::{self, BOLD, DIM, PLAIN, Page, Report, WARNING},
+    problems,
     status::pause_notice,
 };
 
@@ -38,6 +40,8 @@ pub struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
     pub options: &'a DisruptionOptions,
     pub now: Timestamp,
+    /// Whether no replica leads, as far as is known.
+    pub lacks_leader: bool,
 }
 
 #[derive(Serialize)]
@@ -76,7 +80,9 @@ impl Explainer<'_> {
         let (sections, events, notes) = Default::default();
         let mut explanation =
             Explanation { kind, name: name.to_owned(), summary, sections, events, notes, involved_objects };
-        explanation.add("Pause", self.index.pause().annotation().map(pause_notice));
+        explanation.add("No leader", self.lacks_leader.then(|| problems::NO_LEADER.to_owned()));
+        let note = self.index.pause_note().map(|note| note.to_string());
+        explanation.add("Pause", self.index.pause().annotation().map(pause_notice).into_iter().chain(note));
         explanation
     }
 
@@ -100,7 +106,19 @@ impl Explanation {
         now: Timestamp,
     ) -> anyhow::Result<Self> {
         let snapshot = cluster.snapshot(source, now)?;
-        let explainer = Explainer { index: &cluster.index, snapshot: &snapshot, options, now };
+        let explainer = Explainer {
+            index: &cluster.index,
+            snapshot: &snapshot,
+            options,
+            now,
+            lacks_leader: cluster.leader == Leader::Missing,
+        };
+        if let (Subject::Node(name) | Subject::NodeClaim(name), Some(client)) = (subject, &client)
+            && explainer.find_node(name).is_none()
+        {
+            let kind = if matches!(subject, Subject::Node(_)) { "Node" } else { "NodeClaim" };
+            return explainer.gone_node(client, kind, name).await;
+        }
         // The events of a cluster-scoped object are in the namespace `default`.
         let (mut explanation, namespace) = match subject {
             Subject::Pod { namespace, name } => (explainer.pod(&format!("{namespace}/{name}"))?, namespace),
@@ -108,10 +126,10 @@ impl Explanation {
             Subject::NodeClaim(name) => (explainer.node("NodeClaim", name)?, "default"),
             Subject::NodePool(name) => (explainer.pool(name)?, "default"),
         };
-        explanation.notes.push(format!(
-            "Sizes and list prices are from {}; the controller also knows quota, capacity and today's prices.",
-            source.name()
-        ));
+        let unknown =
+            || "The controller has published no status, so quota and capacity are not known here.".to_owned();
+        explanation.notes.push(format!("Sizes and list prices are from {}.", source.name()));
+        explanation.notes.push(cluster.status_note(now).unwrap_or_else(unknown));
         if let Some(client) = client {
             match explanation.list_events(Api::namespaced(client, namespace)).await {
                 Ok(events) => explanation.set_events(events, now),

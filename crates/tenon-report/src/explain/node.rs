@@ -17,14 +17,14 @@ use crate::{
 const MAX_PODS: usize = 20;
 
 impl Explainer<'_> {
-    /// A node is found by its own name or by its claim's.
+    /// By its own name or by its claim's.
+    pub(super) fn find_node(&self, name: &str) -> Option<&Node> {
+        let mut nodes = self.snapshot.nodes.iter().map(|node| &**node);
+        nodes.find(|node| node.name == name || (node.claim.is_some() && node.claim_name() == name))
+    }
+
     pub fn node(&self, kind: &'static str, name: &str) -> anyhow::Result<Explanation> {
-        let node = self
-            .snapshot
-            .nodes
-            .iter()
-            .find(|node| node.name == name || (node.claim.is_some() && node.claim_name() == name));
-        let node = node.with_context(|| format!("there is no {kind} {name}"))?;
+        let node = self.find_node(name).with_context(|| format!("there is no {kind} {name}"))?;
         let state = State::of(self.index, node);
         let Some(claim) = &node.claim else {
             let summary =
@@ -61,6 +61,16 @@ impl Explainer<'_> {
                     Err(reason) => format!("It stays: {reason}"),
                 };
                 let expiry = claim.expires_at().map(|at| format!("It expires at {at}"));
+                // The controller also knows its own flags and prices.
+                let kept = self
+                    .index
+                    .published()
+                    .into_iter()
+                    .flat_map(|it| &it.kept_nodes)
+                    .find(|it| it.names.contains(&node.name));
+                let kept =
+                    kept.filter(|_| !self.lacks_leader && claim.conditions().is_true(condition::DRIFTED));
+                let verdict = kept.map_or(verdict, |kept| format!("It stays: {}", kept.message));
                 explanation.add("Disruption", [verdict].into_iter().chain(expiry));
             }
         }

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use tenon_api::{Quantity, names::resource, text};
+use tenon_api::{Held, Quantity, WaitReason, names::resource, text};
 use tenon_planner::{
     Node, Pod, checked_plan,
     eviction::{self, Verdict},
+    pod::Surge,
 };
+use tenon_state::surge;
 
 use super::{Explainer, Explanation};
-use crate::{output, plan::FAILED_CHECK, status::State};
+use crate::{output, plan::FAILED_CHECK, problems, status::State};
 
 impl Explainer<'_> {
     /// `id` is `namespace/name`.
@@ -21,6 +23,7 @@ impl Explainer<'_> {
             None => node.pods.iter().any(|other| other.uid == pod.uid),
         };
         let node = self.snapshot.nodes.iter().find(has_pod);
+        let published = self.published_cause(pod, node.is_some());
         let (summary, cause) = match (&pod.node, node) {
             (Some(name), _) => (format!("is bound to node {name}"), None),
             (None, Some(node)) => (
@@ -31,10 +34,16 @@ impl Explainer<'_> {
                 ),
                 None,
             ),
+            (None, None) if published.is_some() => ("is pending".to_owned(), None),
             (None, None) => ("is pending".to_owned(), Some(self.why_pending(pod)?)),
         };
         let mut explanation = self.explanation("Pod", id, summary);
-        explanation.add("Why it is pending", cause);
+        let lead = |held: &Held<WaitReason>| {
+            if held.reason < WaitReason::HasRoom { "It cannot be placed" } else { "It waits" }
+        };
+        explanation
+            .add("Why it is pending", published.map(|it| format!("{}: {}", lead(it), it.message)).or(cause));
+        explanation.add("Next step", published.map(|it| problems::next_step(it.reason).to_owned()));
         let requests = pod.shape.requests.iter().filter(|(name, _)| *name != resource::PODS);
         let requests: Vec<_> =
             requests.map(|(name, amount)| format!("{name} {}", Quantity::of(name, amount))).collect();
@@ -47,6 +56,20 @@ impl Explainer<'_> {
             explanation.add("What would hold up its eviction", self.eviction_obstacle(pod));
         }
         Ok(explanation)
+    }
+
+    /// The status names only a few pods of each workload, so the others take the cause that their workload has.
+    fn published_cause(&self, pod: &Pod, is_assigned: bool) -> Option<&Held<WaitReason>> {
+        let (published, workload) = (self.index.published().filter(|_| !self.lacks_leader)?, pod.workload());
+        let applies = |held: &&Held<WaitReason>| match held.reason {
+            WaitReason::Starting | WaitReason::Planning => false,
+            WaitReason::Paused | WaitReason::WatchFailing | WaitReason::LaunchesFailing => true,
+            _ => !is_assigned,
+        };
+        let own =
+            published.waiting_pods.iter().filter(|held| pod.is_provisionable() && held.owner == workload);
+        let named = own.clone().find(|held| held.names.contains(&pod.name));
+        named.or_else(|| own.filter(applies).find(|held| held.count > held.names.len())).filter(applies)
     }
 
     fn why_pending(&self, pod: &Arc<Pod>) -> anyhow::Result<String> {
@@ -96,6 +119,10 @@ impl Explainer<'_> {
         if pod.is_protected(self.now) {
             let until = pod.protected_until().map_or(String::new(), |end| format!(" until {end}"));
             return Some(format!("it has the annotation karpenter.sh/do-not-disrupt{until}"));
+        }
+        let awaits_successor = matches!(&pod.shape.surge, Surge::Begun(deployment) if pod.ready && surge::lacks_ready_pod(self.index, deployment));
+        if awaits_successor || surge::check(self.index, pod) == Some(Ok(())) {
+            return Some("it stays until its successor is Ready".to_owned());
         }
         match eviction::verdict(pod, self.index.pod_budgets().map(Arc::as_ref)) {
             Verdict::Allowed => None,

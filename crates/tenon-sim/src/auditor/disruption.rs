@@ -255,6 +255,7 @@ impl Auditor {
         if !self.disruption.voluntary.contains(&node.name) {
             return match pool.is_some_and(|pool| pool.spec()["replicas"].is_number()) {
                 true => None,
+                false if was_unhealthy && claim.annotation("tenon.dev/image-canary").is_some() => None,
                 false if was_unhealthy => self.objection_to_removing_silent(node),
                 false => Some((3, "its node is healthy, and no budget had admitted it".to_owned())),
             };

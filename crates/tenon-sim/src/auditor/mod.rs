@@ -1,10 +1,11 @@
-//! Holds Tenon to the seven promises of docs/promises.md, from outside: it sees the cluster's objects, the
+//! Holds Tenon to the eight promises of docs/promises.md, from outside: it sees the cluster's objects, the
 //! controller's writes and the scenario's steps, and uses none of the controller's code.
 
 mod disruption;
 mod losses;
 mod purchases;
 mod quiet;
+mod reasons;
 mod rest;
 mod silence;
 mod waiting;
@@ -82,6 +83,7 @@ pub struct Auditor {
     idle: BTreeMap<String, Timestamp>,
     disruption: disruption::Watch,
     waiting: waiting::Watch,
+    reasons: reasons::Watch,
     activity: quiet::Activity,
     outcome: Outcome,
     /// The promises that are not checked.
@@ -129,6 +131,7 @@ impl Auditor {
             idle: BTreeMap::new(),
             disruption: disruption::Watch::default(),
             waiting: waiting::Watch::default(),
+            reasons: reasons::Watch::default(),
             activity: quiet::Activity::default(),
             outcome: Outcome::default(),
             waived: BTreeSet::new(),
@@ -195,7 +198,9 @@ impl Auditor {
                 .iter()
                 .filter_map(|it| if let Fault::SizeRetired(size) = it { Some(size.clone()) } else { None }),
         );
+        self.follow_grounds();
         self.faults = faults;
+        self.follow_grounds();
         self.follow_faults();
     }
 
@@ -221,6 +226,7 @@ impl Auditor {
             self.check_waiting();
             self.check_launch_deadline();
             self.check_idle_nodes();
+            self.check_reasons();
         }
         self.first_breach.clone().map_or(Ok(()), Err)
     }

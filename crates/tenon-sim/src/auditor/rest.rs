@@ -105,6 +105,19 @@ impl Auditor {
             .and_then(|it| if it.is_null() { Some(Duration::ZERO) } else { duration(it) })
     }
 
+    /// Whether a node for its pods can surely be bought.
+    pub(super) fn is_replaceable(&self, claim: &Object, node: &Object) -> bool {
+        let is_unconstrained = |pod: &Arc<Object>| {
+            ["affinity", "nodeSelector", "topologySpreadConstraints", "volumes"]
+                .iter()
+                .all(|it| pod.spec()[it].is_null())
+        };
+        self.pool_of(claim).is_some_and(|pool| pool.spec()["limits"].is_null())
+            && self.flag("--max-hourly-spend").is_none()
+            && self.workloads_on(&node.name).all(is_unconstrained)
+            && !self.waiting.has_shortage()
+    }
+
     fn unfinished_work(&self, claim: &Object) -> Option<&'static str> {
         let Some(node) = self.node_of(claim) else { return Some("has no Node") };
         if claim.deleted_at.is_some() {
@@ -116,15 +129,6 @@ impl Auditor {
         let is_empty = self.workloads_on(&node.name).next().is_none();
         // A pod that can never be bound is still planned for.
         let is_awaited = || self.objects.all(Kind::Pod).any(|pod| pod.pod().node().is_none());
-        let is_unconstrained = |pod: &Arc<Object>| {
-            ["affinity", "nodeSelector", "topologySpreadConstraints", "volumes"]
-                .iter()
-                .all(|it| pod.spec()[it].is_null())
-        };
-        let is_replaceable = self.pool_of(claim).is_some_and(|pool| pool.spec()["limits"].is_null())
-            && self.flag("--max-hourly-spend").is_none()
-            && self.workloads_on(&node.name).all(is_unconstrained)
-            && !self.waiting.has_shortage();
         let found = [
             (!claim.is_ready || !node.is_ready, "is not Ready"),
             (claim.annotation(DISRUPTION).is_some(), "is still chosen for disruption"),
@@ -138,7 +142,7 @@ impl Auditor {
             ),
             (
                 claim.true_since("Drifted").is_some()
-                    && is_replaceable
+                    && self.is_replaceable(claim, node)
                     && self.may_go(claim, node)
                     && !is_awaited(),
                 "is drifted",

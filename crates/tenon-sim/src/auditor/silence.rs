@@ -27,6 +27,7 @@ fn trouble(node: &Object) -> Option<(&str, Duration)> {
 impl Auditor {
     pub(crate) fn saw_wipe(&mut self, node: String) {
         self.wiped.insert(node);
+        self.reasons.saw_loss();
         self.waiting.excuse_lost_node();
     }
 
@@ -36,6 +37,7 @@ impl Auditor {
         };
         // Repair counts the loss against the pool only when it removes the node.
         if new.is_none_or(|new| new.deleted_at != node.deleted_at) {
+            self.reasons.saw_loss();
             self.waiting.excuse_lost_node();
         }
         if new.is_none() {

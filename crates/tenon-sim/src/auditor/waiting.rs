@@ -66,6 +66,10 @@ struct Wait {
 type Room = (String, usize);
 
 impl Watch {
+    pub fn could_run(&self, pod: &Object) -> bool {
+        self.pods.contains_key(pod.uid())
+    }
+
     pub fn has_shortage(&self) -> bool {
         self.avoided.values().any(|until| now() < *until)
     }
@@ -82,6 +86,7 @@ impl Watch {
 
 impl Auditor {
     pub(crate) fn saw_restart(&mut self) {
+        self.reasons.saw_restart();
         self.waiting.blinded_until = self.waiting.blinded_until.max(now() + RESTART);
     }
 
@@ -96,6 +101,7 @@ impl Auditor {
         | RestorePool(_)
         | Patch(Kind::NodeClaim, ..) = action
         {
+            self.reasons.saw_loss();
             // A vanished VM is noticed at the next garbage collection.
             self.waiting.hindered_until = self.waiting.hindered_until.max(now() + Duration::from_mins(3));
         }
@@ -117,7 +123,16 @@ impl Auditor {
                         self.setup.sizes.iter().find(|it| it.name == *size).map(|it| it.family.clone());
                     watch.avoided.extend(family.map(|family| (family, now() + AVOIDANCE * 24)));
                 }
-                PricesDown
+                // Only an image that a class has nothing to fall back from can hold up a pod.
+                BrokenImage(version) => {
+                    let mut images =
+                        self.objects.all(Kind::AzureNodeClass).flat_map(|it| it.list("/status/images"));
+                    if images.any(|image| image["id"].as_str().is_some_and(|id| id.ends_with(version))) {
+                        watch.hindered_until = watch.hindered_until.max(later);
+                    }
+                }
+                OldCrds
+                | PricesDown
                 | DetachStuck
                 | Admission { kind: Kind::Event | Kind::NodePool | Kind::AzureNodeClass, .. } => {}
                 WatchFails(kind) | WatchLags(kind, _) | WatchSilent(kind)

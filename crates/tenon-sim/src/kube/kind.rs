@@ -51,6 +51,7 @@ kinds! {
     CapacityBuffer "autoscaling.x-k8s.io/v1beta1" "capacitybuffers",
     DisruptionPolicy "tenon.dev/v1alpha1" "disruptionpolicies",
     Commitment "tenon.dev/v1alpha1" "commitments",
+    ControllerStatus "tenon.dev/v1alpha1" "controllerstatuses",
     AzureNodeClass "tenon.dev/v1alpha1" "azurenodeclasses",
 }
 

@@ -94,6 +94,9 @@ impl World {
         let is_listing = call.method == Method::GET && call.name.is_empty();
         self.faults().find_map(|fault| match fault {
             Fault::ApiServerDown => Some((503, "the API server is down".to_owned())),
+            Fault::OldCrds if matches!(call.kind, Kind::ControllerStatus | Kind::Commitment) => {
+                Some((404, "the server could not find the requested resource".to_owned()))
+            }
             Fault::WatchFails(kind) if is_listing && *kind == call.kind => {
                 Some((403, format!("{} is forbidden", kind.plural())))
             }
@@ -157,7 +160,12 @@ impl World {
                 Ok((201, json!({"kind": "Status", "status": "Success", "code": 201}).to_string()))
             }
             _ => {
-                let new = updated(call, &old)?;
+                let mut new = updated(call, &old)?;
+                if *kind == Kind::AzureNodeClass && self.faults().any(|it| matches!(it, Fault::OldCrds)) {
+                    new.get_mut("status")
+                        .and_then(Value::as_object_mut)
+                        .map(|status| status.remove("imageVersions"));
+                }
                 found(self.store.edit(*kind, name, |json| *json = new))
             }
         }

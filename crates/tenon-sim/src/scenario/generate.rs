@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 use super::{
-    Action, Pause, Scenario, Setup, Step, constraints,
+    Action, Fault, Pause, Scenario, Setup, Step, constraints,
     demand::Demand,
     faults::{self, TROUBLES},
     manifests::{commitment, deployment, restarting_together},
@@ -108,6 +108,17 @@ fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first
         spec["expires"] = json!(dice.percent(30).then(|| setup.start + dice.seconds(60, 1800)));
         let action = Action::Apply(commitment(dice.one_of(&["first", "second"]), spec));
         steps.insert(dice.0.usize(..=steps.len()), Step::Do(action));
+    }
+    if dice.percent(15) {
+        let (version, at) = ("3.0.0".to_owned(), dice.0.usize(first_change..=steps.len()));
+        let broken = Step::Break(Fault::BrokenImage(version.clone()), dice.seconds(300, 3600));
+        steps.splice(
+            at..at,
+            [broken, Step::Do(Action::Azure(tenon_sandbox::Fault::PublishImage { version }))],
+        );
+    }
+    if dice.percent(5) {
+        steps.insert(0, Step::Break(Fault::OldCrds, Duration::from_hours(24)));
     }
 }
 

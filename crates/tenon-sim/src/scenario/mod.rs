@@ -128,6 +128,10 @@ pub enum Fault {
     Catalog(CatalogMode),
     PricesDown,
     ScriptsFail,
+    /// No VM with this image version becomes a node.
+    BrokenImage(String),
+    /// The cluster has the CRDs of the first release.
+    OldCrds,
     HungOperations,
     /// The regional vCPU quota.
     Quota(u32),

@@ -163,7 +163,7 @@ fn a_class_moves_to_a_marketplace_image_and_its_own_disk_key_and_then_rests() {
 }
 
 #[test]
-fn a_broken_image_halts_the_rollout_and_a_fixed_one_completes_it() {
+fn a_broken_image_that_was_promoted_by_hand_halts_the_rollout_and_a_fixed_one_completes_it() {
     const FLAGS: &[&str] = &["--node-class-refresh=10s", "--disruption-backoff=1h"];
     script(FLAGS, |sim| {
         sim.apply([
@@ -177,6 +177,7 @@ fn a_broken_image_halts_the_rollout_and_a_fixed_one_completes_it() {
 
         sim.inject(Azure::BreakImage { version: "1.2.0".into() });
         sim.inject(Azure::PublishImage { version: "1.2.0".into() });
+        sim.patch(AzureNodeClass, "default", json!({"spec": {"imagePolicy": {"promote": "1.2.0"}}}));
         let halt = wait_for_halt(sim, "ReplacementFailed");
         assert!(names(message(&halt), "34"), "the script's exit code is not in {halt}");
         sim.start_controller(FLAGS);

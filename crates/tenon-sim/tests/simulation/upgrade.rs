@@ -35,10 +35,13 @@ fn halt(sim: &Simulation) -> Value {
 }
 
 /// Restores the cluster and takes `steps`. Meanwhile nothing may drift, and nothing may be bought.
-fn after_the_upgrade(steps: impl FnOnce(&Simulation) + Send + 'static) {
+fn after_the_upgrade(has_old_crds: bool, steps: impl FnOnce(&Simulation) + Send + 'static) {
     let dump: Dump =
         serde_json::from_slice(&fs::read(Path::new(RELEASE).join("cluster.json")).unwrap()).unwrap();
     tenon_sim::script(Setup { seed: seed(), ..dump.setup() }, move |sim| {
+        if has_old_crds {
+            sim.begin(Fault::OldCrds);
+        }
         dump.restore(sim).unwrap();
         let claims = sim.all(NodeClaim);
         let drifted = with_condition(&claims, "Drifted");
@@ -63,7 +66,16 @@ fn after_the_upgrade(steps: impl FnOnce(&Simulation) + Send + 'static) {
 
 #[test]
 fn the_pause_and_the_halt_of_6d6d258_hold_and_its_work_is_finished_after_a_resume() {
-    after_the_upgrade(|sim| {
+    carry_on(false);
+}
+
+#[test]
+fn the_same_holds_with_the_crds_of_6d6d258() {
+    carry_on(true);
+}
+
+fn carry_on(has_old_crds: bool) {
+    after_the_upgrade(has_old_crds, |sim| {
         let (claims, until) = (sim.all(NodeClaim), halt(sim));
         let pods = ["steady", "halted"].map(|app| sim.pods(app).remove(0));
         // From here on, only the pause holds up the drain.
@@ -97,7 +109,10 @@ fn compare(path: &str, old: &Value, new: &Value, problems: &mut Vec<String>) {
                 let is_harmless = match key.as_str() {
                     // `required` is compared like any keyword, so a new field is optional.
                     _ if is_properties => {
-                        was.is_null() && is.get("default").is_none() && !path.contains(".status.")
+                        let is_modelled = path.ends_with(".status.properties.imageVersions");
+                        was.is_null()
+                            && is.get("default").is_none()
+                            && (is_modelled || !path.contains(".status."))
                     }
                     "description" => true,
                     "pattern" => was
@@ -131,7 +146,7 @@ fn rules_concern_only_new_fields(old: &Value, new: &Value, old_fields: &Value) -
         && new.iter().all(|rule| old.contains(rule) || passes_without_a_new_field(rule))
 }
 
-/// The simulator has no schemas, so the test above speaks for a cluster with the old CRDs only while this holds.
+/// The simulator has no schemas. `Fault::OldCrds` prunes one field, and stands for the old CRDs only while this holds.
 #[test]
 fn todays_crds_only_add_optional_fields_to_those_of_6d6d258() {
     let read = |path: &Path| -> Value { serde_saphyr::from_str(&fs::read_to_string(path).unwrap()).unwrap() };

@@ -5,7 +5,9 @@ use std::{fs, io::Write, path::PathBuf, process::ExitCode};
 use anyhow::Context;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
-use tenon_api::{CapacityBuffer, Commitment, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool};
+use tenon_api::{
+    CapacityBuffer, Commitment, ControllerStatus, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool,
+};
 use tenon_azure::AzureNodeClass;
 
 #[derive(clap::Args)]
@@ -23,6 +25,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         CapacityBuffer::crd(),
         DisruptionPolicy::crd(),
         Commitment::crd(),
+        ControllerStatus::crd(),
         AzureNodeClass::crd(),
     ]
 }

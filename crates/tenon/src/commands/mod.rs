@@ -13,6 +13,8 @@ mod explain;
 mod migrate;
 mod pause;
 mod plan;
+mod resume;
+mod retry;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -73,8 +75,10 @@ pub enum Command {
     Migrate(migrate::Args),
     /// Stop every eviction and deletion at once
     Pause(pause::Args),
-    /// Carry on after a pause
-    Resume(crate::connection::Connection),
+    /// Carry on after a pause, or with a halted rollout
+    Resume(resume::Args),
+    /// Forget avoided offerings and back-offs, as after a quota was raised
+    Retry(retry::Args),
     /// Remove Tenon's objects, and either delete its nodes or leave them running
     Uninstall(Box<uninstall::Args>),
     /// Print a completion script for a shell
@@ -109,7 +113,8 @@ impl Command {
             Self::Doctor(args) => doctor::run(*args),
             Self::Migrate(args) => migrate::run(args),
             Self::Pause(args) => pause::pause(args),
-            Self::Resume(connection) => pause::resume(connection),
+            Self::Resume(args) => resume::run(args),
+            Self::Retry(args) => retry::run(args),
             Self::Uninstall(args) => uninstall::run(*args),
             Self::Completions(args) => completions::run(args),
             Self::Run(args) => {

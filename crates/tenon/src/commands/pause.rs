@@ -1,24 +1,33 @@
-//! `tenon pause` and `tenon resume`: the emergency stop.
+//! `tenon pause`: the emergency stop.
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
+use jiff::Timestamp;
 use k8s_openapi::{
-    api::{coordination::v1::Lease, core::v1::Namespace},
+    api::{authentication::v1::SelfSubjectReview, coordination::v1::Lease, core::v1::Namespace},
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
-use kube::{Api, Client, ResourceExt, api::ListParams};
-use tenon_api::{Pause, names::annotation};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, PostParams},
+};
+use tenon_api::{Pause, PauseNote, names::annotation};
 use tenon_controller::pause::{self, NAMESPACE, Request};
 use tenon_report::output::say;
 
 use crate::connection::{Connection, block_on};
+
+const LONGEST_REASON: usize = 2000;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Stop launches too
     #[arg(long)]
     all: bool,
+    /// Why, for `tenon status` to show beside who paused and when
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    reason: Option<String>,
     /// How long to wait for the leader to acknowledge the pause. With 0, store it and do not wait
     #[arg(long, default_value = "20s", value_parser = tenon_api::parse_duration, value_name = "DURATION")]
     wait: Duration,
@@ -33,9 +42,12 @@ pub fn pause(args: Args) -> anyhow::Result<ExitCode> {
     block_on(async {
         let client = args.connection.client().await?;
         // A plain `tenon pause` must not weaken an earlier `tenon pause --all`.
-        let pause =
-            if args.all || read(&client).await? == Pause::All { Pause::All } else { Pause::Disruption };
-        let request = write(&client, pause).await?;
+        let earlier = read(&client).await;
+        let earlier = if args.all { earlier.unwrap_or_default() } else { earlier? };
+        let pause = if args.all || earlier == Pause::All { Pause::All } else { Pause::Disruption };
+        let is_repeated = earlier == pause && args.reason.is_none();
+        let note = if is_repeated { None } else { Some(note(&client, args.reason).await) };
+        let request = write_with_note(&client, pause, note.as_ref()).await?;
         if args.wait.is_zero() {
             say(format_args!("The pause is stored. No leader has acknowledged it yet."));
             return Ok(ExitCode::SUCCESS);
@@ -71,12 +83,18 @@ async fn renewals(client: &Client, name: &str) -> kube::Result<Vec<Option<MicroT
     Ok(leases.into_iter().map(|lease| lease.spec?.renew_time).collect())
 }
 
-pub fn resume(connection: Connection) -> anyhow::Result<ExitCode> {
-    block_on(async {
-        write(&connection.client().await?, Pause::Off).await?;
-        say(format_args!("{}.", Pause::Off.describe()));
-        Ok(ExitCode::SUCCESS)
-    })
+/// The API server says who the user is, if it lets them ask.
+async fn note(client: &Client, reason: Option<String>) -> PauseNote {
+    let review = Api::<SelfSubjectReview>::all(client.clone())
+        .create(&PostParams::default(), &Default::default())
+        .await;
+    let by = review.ok().and_then(|review| review.status?.user_info?.username);
+    PauseNote { by, at: Some(Timestamp::now()), reason }
+}
+
+fn reason(text: &str) -> Result<String, String> {
+    let fits = text.len() <= LONGEST_REASON;
+    fits.then(|| text.to_owned()).ok_or_else(|| format!("a reason has at most {LONGEST_REASON} bytes"))
 }
 
 pub async fn read(client: &Client) -> anyhow::Result<Pause> {
@@ -86,5 +104,11 @@ pub async fn read(client: &Client) -> anyhow::Result<Pause> {
 }
 
 pub async fn write(client: &Client, pause: Pause) -> anyhow::Result<Request> {
-    pause::request(client, pause).await.with_context(|| format!("cannot annotate Namespace {NAMESPACE}"))
+    write_with_note(client, pause, None).await
+}
+
+async fn write_with_note(client: &Client, pause: Pause, note: Option<&PauseNote>) -> anyhow::Result<Request> {
+    pause::request(client, pause, note)
+        .await
+        .with_context(|| format!("cannot annotate Namespace {NAMESPACE}"))
 }

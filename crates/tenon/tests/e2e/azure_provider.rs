@@ -430,7 +430,9 @@ async fn a_sweep_spares_all_that_is_not_this_clusters(rig: &Rig) {
     add(ResourceKind::Nic, "tenon-nic", ours("nic")).await;
     add(ResourceKind::OsDisk, "tenon-disk", ours("disk")).await;
     for claim in ["elsewhere", "untagged", "data", "namesake"] {
-        assert_eq!(rig.cloud.machines.delete(MachineRef::named(claim)).await, Ok(Deletion::Gone));
+        let has_vm = rig.resources().await.unwrap().vms.iter().any(|vm| vm.name == format!("tenon-{claim}"));
+        let expected = if has_vm { Deletion::Disowned } else { Deletion::Gone };
+        assert_eq!(rig.cloud.machines.delete(MachineRef::named(claim)).await, Ok(expected));
     }
     wait_for("only the orphans to go", async || {
         rig.cloud.machines.sweep(&Claimed::default()).await.unwrap();

@@ -27,7 +27,7 @@ fn tenon(cluster: &Cluster, arguments: &str) -> tokio::process::Command {
     command
 }
 
-async fn ask(cluster: &Cluster, arguments: &str) -> Run {
+pub async fn ask(cluster: &Cluster, arguments: &str) -> Run {
     tenon(cluster, arguments).output().await.unwrap().into()
 }
 
@@ -136,7 +136,7 @@ async fn a_fleet_is_handed_over_within_its_budget_and_then_explained() {
 
     let mut watch = tenon(&cluster, "status --watch").stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
-    assert_has(lines.next_line().await.unwrap().unwrap(), "NODEPOOL");
+    while !lines.next_line().await.unwrap().unwrap().contains("NODEPOOL") {}
     cluster.run("annotate namespace kube-system tenon.dev/pause=all");
     cluster.patch("azurenodeclass/default", &json!({"spec": {"osDiskSizeGB": 256}}));
     let drift = cluster.wait_for_match(normal("Drifted").on(Kind::NodeClaim, claim.name())).await;

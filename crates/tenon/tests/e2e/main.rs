@@ -33,3 +33,4 @@ mod reservation;
 mod safety;
 mod safety_beside;
 mod safety_uninstall;
+mod troubleshooting;

@@ -88,7 +88,8 @@ mod tests {
     use super::*;
 
     fn describe(definition: Value, trusted_launch: bool) -> Result<ResolvedImage, CheckFailure> {
-        let wanted = Wanted { id: "image", pinned: None, current: None, trusted_launch, is_from_aks: false };
+        let (spec, history) = Default::default();
+        let wanted = Wanted { trusted_launch, ..Wanted::new("image", &spec, &history) };
         serde_json::from_value::<Definition>(definition).unwrap().describe(String::new(), &wanted)
     }
 

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use tenon_api::{ImageState, ImageVersion};
 
 use super::{
     Wanted,
@@ -37,6 +38,10 @@ impl Entry<Publication> {
     }
 
     fn may_be_latest(&self, location: &str, current: Option<&str>) -> bool {
+        self.profile().exclude_from_latest != Some(true) && self.boots(location, current)
+    }
+
+    fn boots(&self, location: &str, current: Option<&str>) -> bool {
         let here = |region: &Entry<()>| region.name.replace(' ', "").eq_ignore_ascii_case(location);
         let boots = match self.properties.provisioning_state.as_deref() {
             // A version that is being updated, say with another region, still boots.
@@ -45,9 +50,7 @@ impl Entry<Publication> {
             // So does the one in use after a failed replication. Dropping it would downgrade every node.
             Some(_) => current == Some(&self.name),
         };
-        self.profile().exclude_from_latest != Some(true)
-            && self.profile().target_regions.as_ref().is_none_or(|regions| regions.iter().any(here))
-            && boots
+        self.profile().target_regions.as_ref().is_none_or(|regions| regions.iter().any(here)) && boots
     }
 
     fn recency(&self) -> (Option<Timestamp>, Option<Version>) {
@@ -58,7 +61,10 @@ impl Entry<Publication> {
     }
 }
 
-pub(super) async fn resolve(arm: &Arm, wanted: &Wanted<'_>) -> Result<ResolvedImage, CheckFailure> {
+pub(super) async fn resolve(
+    arm: &Arm,
+    wanted: &Wanted<'_>,
+) -> Result<(ResolvedImage, Vec<ImageVersion>), CheckFailure> {
     let (path, unreadable) = (path(arm, wanted.id), CheckFailure::reading("Image", wanted.id));
     let definition: Entry<Definition> = arm.get(&path).await.map_err(&unreadable)?;
     let mut versions: Vec<Entry<Publication>> =
@@ -69,22 +75,37 @@ pub(super) async fn resolve(arm: &Arm, wanted: &Wanted<'_>) -> Result<ResolvedIm
     {
         versions.extend(arm.find(&format!("{path}/versions/{name}")).await.map_err(&unreadable)?);
     }
-    let version = choose(&versions, wanted, &arm.scope.location).ok_or_else(|| wanted.no_version(arm))?;
-    definition.properties.describe(format!("{}/versions/{}", wanted.id, version.name), wanted)
+    let listed = usable(&versions, wanted, &arm.scope.location).into_iter().map(|version| ImageVersion {
+        published_at: version.recency().0,
+        ..ImageVersion::new(&format!("{}/versions/{}", wanted.id, version.name), ImageState::Unproven)
+    });
+    let (id, states) = wanted.choose(arm, &listed.collect::<Vec<_>>())?;
+    Ok((definition.properties.describe(id, wanted)?, states))
 }
 
-fn choose<'a>(
+/// Oldest first.
+fn usable<'a>(
     versions: &'a [Entry<Publication>],
     wanted: &Wanted<'_>,
     location: &str,
-) -> Option<&'a Entry<Publication>> {
-    if let Some(name) = wanted.pinned {
-        return versions.iter().find(|version| version.name == name);
+) -> Vec<&'a Entry<Publication>> {
+    let mut all: Vec<_> =
+        versions.iter().filter(|it| wanted.pinned.is_none_or(|name| it.name == name)).collect();
+    all.sort_by_cached_key(|version| version.recency());
+    let is_eligible = |version: &Entry<Publication>| version.may_be_latest(location, wanted.current);
+    match all.iter().rposition(|version| is_eligible(version)) {
+        _ if wanted.pinned.is_some() => {}
+        // The version in use may be excluded because a newer one is out, and must stay until that is proved.
+        Some(newest) => {
+            all.truncate(newest + 1);
+            all.retain(|it| {
+                is_eligible(it) || (wanted.current == Some(&it.name) && it.boots(location, wanted.current))
+            });
+        }
+        // Karpenter ignores excludeFromLatest, so nothing keeps AKS from setting it on every version.
+        None => all.retain(|_| wanted.is_from_aks),
     }
-    let eligible = versions.iter().filter(|version| version.may_be_latest(location, wanted.current));
-    // Karpenter ignores excludeFromLatest, so nothing keeps AKS from setting it on every version.
-    let any = versions.iter().filter(|_| wanted.is_from_aks);
-    eligible.max_by_key(|version| version.recency()).or_else(|| any.max_by_key(|version| version.recency()))
+    all
 }
 
 pub(super) fn community_path(id: &str) -> Option<&str> {
@@ -141,8 +162,9 @@ mod tests {
                 |name, excluded| json!({"name": name, "properties": {"excludeFromLatest": excluded}});
             let versions = json!([version("1.0.0", is_older_excluded), version("2.0.0", true)]);
             let versions: Vec<_> = serde_json::from_value(versions).unwrap();
-            let wanted = Wanted { id: "", pinned: None, current: None, trusted_launch: false, is_from_aks };
-            choose(&versions, &wanted, "eastus").map(|version| version.name.clone())
+            let (spec, history) = Default::default();
+            let wanted = Wanted { is_from_aks, ..Wanted::new("", &spec, &history) };
+            usable(&versions, &wanted, "eastus").pop().map(|version| version.name.clone())
         };
         assert_eq!(chosen(true, false).unwrap(), "1.0.0");
         assert_eq!(chosen(true, true).unwrap(), "2.0.0");

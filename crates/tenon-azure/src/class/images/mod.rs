@@ -4,30 +4,40 @@ mod definition;
 mod family;
 mod gallery;
 mod marketplace;
+mod promotion;
 
-pub(crate) use self::{family::System, marketplace::Urn};
-use super::{Architecture, AzureNodeClassSpec, CheckFailure, ResolvedImage, Version};
+pub(crate) use self::{
+    family::System,
+    marketplace::Urn,
+    promotion::{ImageHistory, judge, takes},
+};
+use super::{Architecture, AzureNodeClassSpec, CheckFailure, ImagePolicy, ResolvedImage, Version};
 use crate::arm::Arm;
+use tenon_api::{ImageState, ImageVersion};
 
 pub(super) async fn resolve(
     arm: &Arm,
     spec: &AzureNodeClassSpec,
     kubernetes: Version,
-    previous: &[ResolvedImage],
-) -> Result<Vec<ResolvedImage>, CheckFailure> {
-    let mut images = Vec::new();
+    previous: &ImageHistory,
+) -> Result<(Vec<ResolvedImage>, Vec<ImageVersion>), CheckFailure> {
+    let (mut images, mut versions) = (Vec::new(), Vec::new());
     for image in &spec.images {
         let wanted = Wanted::new(&image.id, spec, previous);
-        images.push(match Urn::parse(&image.id) {
+        let (found, own) = match Urn::parse(&image.id) {
             Some(urn) => marketplace::resolve(arm, &urn, &wanted).await?,
             None => gallery::resolve(arm, &wanted).await?,
-        });
+        };
+        images.push(found);
+        versions.extend(own);
     }
     if spec.images.is_empty() {
         for expected in ResolvedImage::of_family(spec, Some(kubernetes)) {
             let wanted = Wanted { is_from_aks: true, ..Wanted::new(&expected.id, spec, previous) };
             let found = gallery::resolve(arm, &wanted).await;
-            let found = found.map_err(|failure| System::of(spec, Some(kubernetes)).explain(failure, arm))?;
+            let (found, own) =
+                found.map_err(|failure| System::of(spec, Some(kubernetes)).explain(failure, arm))?;
+            versions.extend(own);
             // A definition that leaves something out must not take sizes away from nodes that run on them.
             let is_amd64_gen2 = expected.nvme && expected.architecture == Architecture::Amd64;
             let (architecture, hyper_v_generation) = (expected.architecture, expected.hyper_v_generation);
@@ -45,7 +55,7 @@ pub(super) async fn resolve(
             "security.trustedLaunch is on, and no image supports it",
         ));
     }
-    Ok(images)
+    Ok((images, versions))
 }
 
 /// One image of a class.
@@ -57,12 +67,14 @@ struct Wanted<'a> {
     current: Option<&'a str>,
     trusted_launch: bool,
     is_from_aks: bool,
+    policy: ImagePolicy,
+    history: &'a ImageHistory,
 }
 
 impl<'a> Wanted<'a> {
-    fn new(id: &'a str, spec: &'a AzureNodeClassSpec, previous: &'a [ResolvedImage]) -> Self {
+    fn new(id: &'a str, spec: &'a AzureNodeClassSpec, history: &'a ImageHistory) -> Self {
         let (id, pinned) = split_version(id);
-        let mut earlier = previous.iter().map(|image| split_version(&image.id));
+        let mut earlier = history.in_use.iter().map(|id| split_version(id));
         Self {
             id,
             pinned: pinned.or(spec.image_version.as_deref()),
@@ -71,12 +83,31 @@ impl<'a> Wanted<'a> {
                 .and_then(|(_, version)| version),
             trusted_launch: spec.trusted_launch().is_some(),
             is_from_aks: false,
+            policy: spec.image_policy.clone().unwrap_or_default(),
+            history,
         }
     }
 
-    fn no_version(&self, arm: &Arm) -> CheckFailure {
-        let which = self.pinned.map_or(format!("in {}", arm.scope.location), str::to_owned);
-        CheckFailure::wrong("ImageNotFound", format!("{} has no version {which}", self.id))
+    /// Of the usable versions, oldest first: the ID of the one to use, and the states of all.
+    fn choose(
+        &self,
+        arm: &Arm,
+        listed: &[ImageVersion],
+    ) -> Result<(String, Vec<ImageVersion>), CheckFailure> {
+        let chosen = match self.pinned {
+            Some(_) => {
+                listed.first().map(|it| (it.id.clone(), vec![ImageVersion::new(&it.id, ImageState::Pinned)]))
+            }
+            None => promotion::promote(listed, &self.policy, self.history, tenon_runtime::now()),
+        };
+        chosen.ok_or_else(|| {
+            let unpinned = match listed {
+                [] => format!("in {}", arm.scope.location),
+                _ => "that imagePolicy.reject leaves".to_owned(),
+            };
+            let which = self.pinned.map_or(unpinned, str::to_owned);
+            CheckFailure::wrong("ImageNotFound", format!("{} has no version {which}", self.id))
+        })
     }
 }
 

@@ -70,7 +70,7 @@ impl Controller {
             let is_waiting = |pod: &Arc<Pod>| backoff.launches_if_waiting(pod, now()).is_some();
             if let Some(pool) = snapshot.pool(&node.pool).filter(|_| !node.pods.iter().all(is_waiting)) {
                 let why = &format!("room for {} (CapacityBuffer)", describe_pods(&node.pods));
-                match planning.create_claim(&pool.object, node, Purpose { why, disruption: None }).await {
+                match planning.create_claim(&pool.object, node, Purpose { why, ..Purpose::default() }).await {
                     Ok(claim) => backoff.count_launch(claim.name(), &node.pods, now()),
                     Err(error) => self.errors.report(NAME, Some(pool.name()), &error),
                 }

@@ -74,6 +74,20 @@ impl Announcer {
     }
 }
 
+fn is_drifted(node: &Node) -> bool {
+    node.claim.as_ref().is_some_and(|claim| claim.conditions().is_true(condition::DRIFTED))
+}
+
+/// The code and message of why each stays, by its name.
+pub fn kept_drifted_nodes(
+    snapshot: &Snapshot,
+    decision: &Decision,
+) -> HashMap<String, (&'static str, String)> {
+    let drifted = snapshot.nodes.iter().filter(|node| is_drifted(node));
+    let kept = drifted.filter_map(|node| decision.kept.get_key_value(&node.name));
+    kept.map(|(node, kept)| (node.clone(), (kept.finer_code(), kept.to_string()))).collect()
+}
+
 /// Says why nodes are kept, once for each change of cause, so that a quiet cluster gets no writes.
 #[derive(Default)]
 pub struct KeepReasons {
@@ -88,8 +102,7 @@ impl KeepReasons {
             let Some(kept) = decision.kept.get(&node.name).filter(|kept| !kept.is_transient()) else {
                 continue;
             };
-            let is_drifted =
-                node.claim.as_ref().is_some_and(|claim| claim.conditions().is_true(condition::DRIFTED));
+            let is_drifted = is_drifted(node);
             // A cap holds back a whole pool, so its event goes to the pool and to drifted nodes only.
             if matches!(kept, KeepReason::Limited { .. }) {
                 limits.extend(node.pool().map(|pool| (pool, kept.to_string())));

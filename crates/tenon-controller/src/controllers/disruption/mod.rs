@@ -125,6 +125,7 @@ impl Controller {
         let found = state.searcher.next(&self.cluster, &self.options, &self.metrics, reasons).await?;
         let Some((snapshot, decision)) = found else { return Ok(()) };
         state.keep_reasons.publish(announcer, &snapshot, &decision);
+        *self.cluster.findings.kept.lock() = events::kept_drifted_nodes(&snapshot, &decision);
         let (drifted, commands): (Vec<_>, Vec<_>) =
             decision.commands.into_iter().partition(|c| c.reason == Drifted);
         if !commands.is_empty() {

@@ -235,7 +235,14 @@ impl Runner<'_> {
                     rollout::begin_drain(record, snapshot, pool, node, reason, now)
                 })
                 .await?;
-            self.writer.delete_claim(claim).await?;
+            let drift = claim
+                .conditions()
+                .holding(condition::DRIFTED)
+                .filter(|_| reason == DisruptionReason::Drifted);
+            let why = drift.map_or(reason.to_string(), |drift| {
+                format!("{reason} ({}: {})", drift.reason, drift.message)
+            });
+            self.writer.delete_claim(claim, &why).await?;
             self.metrics.claim_disrupted(claim, &reason.to_string());
             self.announcer.about_node(
                 node,

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tenon_api::{DisruptionReason, DisruptionRecord, NodeClaim, text};
 use tenon_planner::{
     Ledger, Snapshot,
-    disruption::{Candidates, CheckedCommand, Command, DisruptionOptions, rollout},
+    disruption::{Candidates, CheckedCommand, Command, DisruptionOptions, makes_way_for_canary, rollout},
 };
 use tenon_runtime::{ReconcileErrors, Result, Write, compute, now};
 use tokio::sync::Mutex;
@@ -134,10 +134,12 @@ impl Starter<'_> {
             text::list(command.nodes.iter().map(|node| &node.name), 3),
             command.reason
         );
+        let is_image_canary = command.reason == DisruptionReason::Drifted
+            && command.nodes.iter().any(|node| makes_way_for_canary(node));
         let mut replacements = Vec::new();
         for new in command.purchases() {
             let Some(pool) = snapshot.pool(&new.pool) else { return Ok(()) };
-            let purpose = Purpose { why, disruption: Some((command.reason, &claims)) };
+            let purpose = Purpose { why, disruption: Some((command.reason, &claims)), is_image_canary };
             let claim = planning.create_claim(&pool.object, new, purpose).await?;
             self.announcer.events.normal(&claim, "DisruptionLaunching", format!("Launching for {why}"));
             replacements.push(claim.name().to_owned());

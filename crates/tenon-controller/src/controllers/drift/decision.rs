@@ -48,6 +48,8 @@ pub fn next(view: View, now: Timestamp) -> Verdict {
         Presence::Unknown | Presence::Listed => {}
     }
     let is_from_provider = stored.is_some_and(|stored| !reason::ALL.contains(&stored));
+    // The image controller sets that reason, and takes it back.
+    let otherwise = if stored == Some(reason::IMAGE_CANARY) { Verdict::Unknown } else { Verdict::Current };
     match view.class {
         tenon_cloud::Drift::Drifted { reason, message } => {
             Verdict::Drifted(Drift::Provider { reason, message })
@@ -55,7 +57,7 @@ pub fn next(view: View, now: Timestamp) -> Verdict {
         tenon_cloud::Drift::Unknown if is_from_provider => Verdict::Unknown,
         _ => daemon_drift(index, claim)
             .or_else(|| drift::from_age(claim, now))
-            .map_or(Verdict::Current, Verdict::Drifted),
+            .map_or(otherwise, Verdict::Drifted),
     }
 }
 

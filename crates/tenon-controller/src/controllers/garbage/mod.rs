@@ -94,7 +94,7 @@ impl Controller {
         };
         self.events.warning(claim, "InstanceGone", format!("{cause}, so the claim is released"));
         self.brakes.record_loss(claim, Loss::Other, now(), cause).await?;
-        self.writer.delete_claim(claim).await?;
+        self.writer.delete_claim(claim, cause).await?;
         self.metrics.claim_disrupted(claim, "GarbageCollected");
         Ok(())
     }

@@ -88,7 +88,7 @@ impl Controller {
         for step in steps {
             match step {
                 Step::Delete(reason) => {
-                    self.writer.delete_claim(claim).await?;
+                    self.writer.delete_claim(claim, &reason).await?;
                     self.metrics.claim_disrupted(claim, reason.trim_end_matches("Error"));
                 }
                 Step::Expire { was_initialized } => match self.expire(claim, was_initialized).await? {

@@ -3,10 +3,11 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
+use tenon_api::{NodeClaim, Resources, WaitReason};
 use tenon_planner::{CheckedPlan, Pod, Pool, Snapshot, Unplaced, launch};
 use tenon_state::{Assignments, Index};
 
-use crate::ownership::Ownership;
+use crate::{findings::WaitingPods, ownership::Ownership};
 
 /// What a pass has to plan for. It is read from the index, which costs far less than a snapshot.
 #[derive(Debug, PartialEq)]
@@ -49,6 +50,32 @@ pub enum Step<'a> {
     },
     ReportUnplaced(&'a Unplaced),
     ReportNothingOnSale(&'a Pool),
+}
+
+/// No pending pod is to wait for a node whose image may not boot.
+pub fn close_starting_canaries(snapshot: &mut Snapshot) {
+    let is_canary = |claim: &Arc<NodeClaim>| claim.is_image_canary() && !claim.plan().replaces.is_empty();
+    for node in snapshot
+        .nodes
+        .iter_mut()
+        .filter(|it| it.stage.is_starting() && it.claim.as_ref().is_some_and(is_canary))
+    {
+        Arc::make_mut(node).allocatable = Resources::default();
+    }
+}
+
+/// Notes why the plan buys no node for some pods.
+pub fn note_waiting_pods(snapshot: &Snapshot, plan: &CheckedPlan, waiting: &mut WaitingPods) {
+    plan.unplaced.iter().for_each(|group| waiting.add(&group.pods, group.cause, &group.reason));
+    for (node, pods) in plan.existing.iter().filter_map(|it| Some((snapshot.nodes.get(it.node)?, &it.pods))) {
+        if !node.stage.is_starting() {
+            waiting.add(
+                pods,
+                WaitReason::HasRoom,
+                &format!("node {} has room for it, so nothing is bought", node.name),
+            );
+        }
+    }
 }
 
 /// The steps for the pods that a plan buys no node for.

@@ -3,10 +3,14 @@
 mod decision;
 mod stalled;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
-use tenon_api::time;
+use tenon_api::{WaitReason, time};
 use tenon_planner::{CheckedPlan, Pod, Purchase, Snapshot, disruption};
 use tenon_runtime::{Error, ReconcileErrors, Result, Write, now, reconcile_span};
 use tokio::time::Instant;
@@ -16,6 +20,7 @@ use self::decision::{Step, Work};
 use crate::{
     cluster::Cluster,
     events::{Event, Recorder},
+    findings::WaitingPods,
     planning::{Batches, Buyer, Planner, PlanningGuard, PodBackoff, Purpose, assign_pods, describe_pods},
     settings::Settings,
     writer::Writer,
@@ -62,31 +67,52 @@ impl Controller {
 
     async fn provision(&self, backoff: &mut PodBackoff) {
         let planning = self.buyer.lock().await;
-        let mut snapshot = self.cluster.snapshot();
+        let (mut snapshot, mut waiting) = (self.cluster.snapshot(), WaitingPods::default());
         disruption::drop_pods_of_failed_commands(&mut snapshot);
-        self.drop_pods_in_backoff(backoff, &mut snapshot.pending);
-        let Some((snapshot, mut plan)) = self.planner.plan(snapshot).await else { return };
-        let stalled = stalled::take_stalled_pods(&snapshot, &mut plan, now());
-        self.execute(&planning, &snapshot, &plan, backoff).await;
-        if !stalled.is_empty()
-            && let Some((snapshot, plan)) =
-                self.planner.plan(stalled::as_the_scheduler_sees_it(self.cluster.snapshot(), stalled)).await
-        {
-            self.execute(&planning, &snapshot, &plan, backoff).await;
+        decision::close_starting_canaries(&mut snapshot);
+        self.drop_pods_in_backoff(backoff, &mut snapshot.pending, &mut waiting);
+        if let Some((snapshot, mut plan)) = self.planner.plan(snapshot).await {
+            let stalled = stalled::take_stalled_pods(&snapshot, &mut plan, now());
+            self.execute(&planning, &snapshot, &plan, backoff, &mut waiting).await;
+            if !stalled.is_empty()
+                && let Some((snapshot, plan)) = self
+                    .planner
+                    .plan(stalled::as_the_scheduler_sees_it(self.cluster.snapshot(), stalled))
+                    .await
+            {
+                self.execute(&planning, &snapshot, &plan, backoff, &mut waiting).await;
+            }
         }
+        *self.cluster.findings.waiting.lock() = waiting;
     }
 
-    fn drop_pods_in_backoff(&self, backoff: &mut PodBackoff, pending: &mut Vec<Arc<Pod>>) {
+    fn drop_pods_in_backoff(
+        &self,
+        backoff: &mut PodBackoff,
+        pending: &mut Vec<Arc<Pod>>,
+        waiting: &mut WaitingPods,
+    ) {
+        if self.cluster.findings.is_retry_asked.swap(false, Relaxed) {
+            *backoff = PodBackoff::new(self.settings.launch_backoff);
+        }
         {
             let index = self.cluster.index();
             backoff.update(&index, index.unbound_pods().chain(pending.iter()).map(|pod| pod.uid.as_str()));
         }
         let now = now();
+        let last_failure = std::cell::LazyCell::new(|| {
+            let brakes: Vec<_> =
+                self.cluster.index().pools().map(|pool| self.cluster.brake(pool, now)).collect();
+            let failure = brakes.iter().find_map(|brake| brake.recent_failure(now));
+            failure.map_or(String::new(), |failure| format!(". A recent launch failed: {failure}"))
+        });
         pending.retain(|pod| {
             let Some(launches) = backoff.launches_if_waiting(pod, now) else { return true };
             let message = format!(
-                "{launches} nodes were launched for this pod and it ran on none; waiting before the next"
+                "{launches} nodes were launched for this pod and it ran on none; waiting before the next{}",
+                *last_failure
             );
+            waiting.add(std::slice::from_ref(pod), WaitReason::LaunchesFailing, &message);
             self.events.warning(pod, "FailedScheduling", message);
             false
         });
@@ -98,6 +124,7 @@ impl Controller {
         snapshot: &Snapshot,
         plan: &CheckedPlan,
         backoff: &mut PodBackoff,
+        waiting: &mut WaitingPods,
     ) {
         let purchases = stream::iter(planning.within_brakes(snapshot, &plan.new_nodes));
         let purchases = purchases.map(|node| self.buy(planning, snapshot, node));
@@ -106,6 +133,23 @@ impl Controller {
             backoff.count_launch(claim, pods, now());
         }
 
+        let served: HashSet<_> =
+            bought.iter().flatten().flatten().filter_map(|(_, pods)| Some(&pods.first()?.uid)).collect();
+        for node in plan
+            .new_nodes
+            .iter()
+            .filter(|node| node.pods.first().is_some_and(|pod| !served.contains(&pod.uid)))
+        {
+            let history = self.cluster.pool(&node.pool).map(|pool| self.cluster.brake(&pool, now()).history);
+            if let Some(failure) = history.map(|it| it.message).filter(|it| !it.is_empty()) {
+                let message = format!(
+                    "NodePool {} buys few nodes at a time, since its launches fail: {failure}",
+                    node.pool
+                );
+                waiting.add(&node.pods, WaitReason::LaunchesFailing, &message);
+            }
+        }
+        decision::note_waiting_pods(snapshot, plan, waiting);
         let steps = stream::iter(decision::next(snapshot, plan)).map(|step| self.take(step));
         let taken: Vec<_> = steps.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
         let mut errors =
@@ -123,7 +167,7 @@ impl Controller {
         node: &'a Purchase,
     ) -> Result<Option<(String, &'a [Arc<Pod>])>> {
         let Some(pool) = snapshot.pool(&node.pool) else { return Ok(None) };
-        let purpose = Purpose { why: &describe_pods(&node.pods), disruption: None };
+        let purpose = Purpose { why: &describe_pods(&node.pods), ..Purpose::default() };
         let claim = planning.create_claim(&pool.object, node, purpose).await?;
         self.announce(&node.pods, &format!("nodeclaim/{}", claim.name()));
         Ok(Some((claim.name().to_owned(), &node.pods)))

@@ -1,6 +1,6 @@
 //! Whether a node is unhealthy enough to be removed, and whether too many others are too.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use tenon_api::{NodeClaim, time};
@@ -56,19 +56,20 @@ fn first_due(policies: &[RepairPolicy], node: &NodeInfo) -> Option<(RepairPolicy
     policies.iter().filter_map(broken).min_by_key(|(policy, since)| time::after(*since, policy.toleration))
 }
 
-/// The message of a repair's event.
-pub fn describe(policy: &RepairPolicy) -> String {
-    let RepairPolicy { condition, status, toleration } = policy;
-    let lasting = if *toleration == Duration::ZERO {
-        String::new()
-    } else {
-        format!(" for {}", tenon_api::text::duration(*toleration))
-    };
-    format!("Removing the node, which has had {condition}={status}{lasting}")
+/// The message of a repair's event. A claim that was deleted before only has its drain cut short.
+pub fn describe(claim: &NodeClaim, policy: &RepairPolicy, since: Timestamp) -> String {
+    let action =
+        if claim.deleted_at().is_some() { "Ending the drain of the node" } else { "Removing the node" };
+    let RepairPolicy { condition, status, .. } = policy;
+    format!(
+        "{action}, which has had {condition}={status} since {since:.0}. Its pods are deleted, whatever protects them"
+    )
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use tenon_api::names::annotation::TERMINATION_TIMESTAMP;
 
     use super::*;

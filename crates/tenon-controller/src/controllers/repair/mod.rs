@@ -82,7 +82,7 @@ impl Controller {
             }
         }
         self.writer.end_drain_by(claim.name(), now()).await?;
-        self.warn(claim, node, "NodeRepairing", &decision::describe(&policy));
+        self.warn(claim, node, "NodeRepairing", &decision::describe(claim, &policy, failed_at));
         Ok(None)
     }
 

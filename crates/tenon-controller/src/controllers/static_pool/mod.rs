@@ -86,7 +86,7 @@ impl Controller {
         }
         let why = &format!("replicas: {replicas} of NodePool {name}");
         for node in planning.within_brakes(&snapshot, &scaling.launch) {
-            planning.create_claim(pool, node, Purpose { why, disruption: None }).await?;
+            planning.create_claim(pool, node, Purpose { why, ..Purpose::default() }).await?;
         }
         Ok(())
     }

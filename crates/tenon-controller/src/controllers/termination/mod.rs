@@ -103,7 +103,13 @@ impl Controller {
         let deadline = claim.termination_deadline();
         match step {
             Step::Wait(wait) => return Ok(Break(wait)),
-            Step::DeleteClaim => return self.writer.delete_claim(claim).await.map(|()| Break(None)),
+            Step::DeleteClaim => {
+                return self
+                    .writer
+                    .delete_claim(claim, "someone has deleted its Node")
+                    .await
+                    .map(|()| Break(None));
+            }
             Step::ReadNode => {
                 self.read_node(claim).await?;
                 done.node_read = true;
@@ -187,7 +193,8 @@ impl Controller {
         self.writer
             .set_claim_condition(claim, Condition::met(INSTANCE_TERMINATING, "Deleting the VM"))
             .await?;
-        if machine.delete(claim).await? == Deletion::InProgress {
+        let deletion = machine.delete(claim).await?;
+        if deletion == Deletion::InProgress {
             return Ok(Some(decision::deletion_poll(claim, self.settings.deletion_poll_interval, now())));
         }
         // The VM may have joined while it was being deleted.
@@ -200,7 +207,13 @@ impl Controller {
         // The index can still hold a claim that an earlier pass has finalized, which must not count twice.
         if self.writer.edit_claim(claim.name(), finalize).await? {
             self.metrics.claim_terminated(claim);
-            self.events.normal(claim, "Finalized", "The VM and the Node are gone");
+            if deletion == Deletion::Disowned {
+                let message =
+                    "The Node is gone. The VM lacks this cluster's tags, so it is left running and billing";
+                self.events.warning(claim, "Finalized", message);
+            } else {
+                self.events.normal(claim, "Finalized", "The VM and the Node are gone");
+            }
         }
         Ok(None)
     }

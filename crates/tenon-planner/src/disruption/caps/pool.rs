@@ -79,7 +79,7 @@ impl<'a> Builder<'a> {
     /// How many of a policy's canaries have not been replaced yet.
     fn canaries_left(&self, policy: &DisruptionPolicy) -> usize {
         let canaries = policy.spec.canary.as_ref().and_then(|canary| usize::try_from(canary.nodes).ok());
-        canaries.unwrap_or(0).saturating_sub(self.record.replaced)
+        canaries.unwrap_or(0).saturating_sub(self.record.proven())
     }
 
     fn blocks(&mut self) {
@@ -110,9 +110,12 @@ impl<'a> Builder<'a> {
     fn windows(&mut self, policy: &DisruptionPolicy) {
         for reason in ALL {
             let windows = policy.spec.windows.iter().filter(|window| window.applies_to(reason));
-            match windows.map(|window| window.is_open(self.now)).collect::<Result<Vec<_>, _>>() {
+            match windows.clone().map(|window| window.is_open(self.now)).collect::<Result<Vec<_>, _>>() {
                 Ok(open) if open.is_empty() || open.contains(&true) => {}
-                Ok(_) => self.add(&[reason], 0, CapReason::Window(name_of(policy))),
+                Ok(_) => {
+                    let opens = windows.filter_map(|window| window.next_opening(self.now)).min();
+                    self.add(&[reason], 0, CapReason::Window { policy: name_of(policy), opens });
+                }
                 Err(problem) => {
                     let object = format!("a window of DisruptionPolicy {}", name_of(policy));
                     self.add(&[reason], 0, CapReason::Unreadable { object, problem });

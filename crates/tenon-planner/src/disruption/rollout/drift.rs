@@ -52,7 +52,7 @@ pub(in crate::disruption) fn soaks_until(
     soak: Duration,
     now: Timestamp,
 ) -> Option<Timestamp> {
-    let until = after(record.last_replaced_at.filter(|_| record.replaced == canaries)?, soak);
+    let until = after(record.last_replaced_at.filter(|_| record.proven() == canaries)?, soak);
     (now < until).then_some(until)
 }
 
@@ -144,6 +144,12 @@ fn oldest_unready_successor<'a>(
     unready.filter(|(created, _)| *created >= moved.since).min_by_key(|(created, _)| *created)
 }
 
+/// Whether a node was bought in the place of a claim, and runs pods.
+fn has_taken_over(node: &Node, old: &str) -> bool {
+    node.movable_pods().any(|pod| pod.ready && pod.node.as_ref() == Some(&node.name))
+        && node.claim.iter().flat_map(|claim| claim.plan().replaces).any(|name| name == old)
+}
+
 /// Ends each move that was aborted, has failed or has succeeded.
 fn judge_moves(
     record: &mut RolloutRecord,
@@ -170,7 +176,11 @@ fn judge_moves(
             }
             None if !present.contains(claim.as_str()) => {
                 record.replaced = record.replaced.saturating_add(1);
-                record.last_replaced_at = Some(now);
+                if snapshot.nodes.iter().any(|node| has_taken_over(node, &claim)) {
+                    record.last_replaced_at = Some(now);
+                } else {
+                    record.deleted = record.deleted.saturating_add(1);
+                }
                 if record.halt.is_none() {
                     record.failures = 0;
                 }

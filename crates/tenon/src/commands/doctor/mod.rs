@@ -31,9 +31,11 @@ use crate::{
 /// Kinds that the controller cannot start without. The others are behind feature gates.
 const REQUIRED_KINDS: [&str; 4] = ["NodePool", "NodeClaim", "AzureNodeClass", "DisruptionPolicy"];
 /// The roles of earlier releases lack these, and the controller runs without them.
-const OPTIONAL_RESOURCES: [&str; 7] = [
+const OPTIONAL_RESOURCES: [&str; 9] = [
     "commitments",
     "commitments/status",
+    "controllerstatuses",
+    "controllerstatuses/status",
     "csidrivers",
     "limitranges",
     "runtimeclasses",
