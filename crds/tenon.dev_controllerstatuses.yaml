@@ -153,6 +153,32 @@ spec:
                       - used
                       type: object
                     type: array
+                  spotEvictions:
+                    description: The spot offerings that were evicted lately.
+                    items:
+                      description: The evictions from one spot offering. They are forgotten a day after the last.
+                      properties:
+                        lastAt:
+                          description: When the last round began.
+                          format: date-time
+                          type: string
+                        rounds:
+                          description: Evictions while the offering is avoided are of one round.
+                          format: int64
+                          type: integer
+                        size:
+                          description: The VM size.
+                          type: string
+                        zone:
+                          description: Its zone.
+                          type: string
+                      required:
+                      - lastAt
+                      - rounds
+                      - size
+                      - zone
+                      type: object
+                    type: array
                 type: object
               done:
                 description: The requests in the spec that have been carried out.

@@ -49,6 +49,11 @@ spec:
                 - nodes
                 - soak
                 type: object
+              drainBeforeFreeze:
+                description: >-
+                  Replaces a node before the cloud freezes it for a few seconds, as before a
+                  reboot.
+                type: boolean
               evictionCost:
                 description: |-
                   What it is worth, in USD, not to evict one pod. While a pool's demand keeps changing, a consolidation must save
@@ -103,6 +108,32 @@ spec:
                 default: false
                 description: Starts no voluntary disruption, and calls off any that has not begun to drain.
                 type: boolean
+              spot:
+                description: Bounds what one spot eviction can take, and what spot may cost.
+                nullable: true
+                properties:
+                  maxOfferingPercent:
+                    description: The most that is bought of any one spot size in one zone.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  maxPricePercent:
+                    description: Spot is not bought above this share of the same size's price on demand.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  minOnDemandPercent:
+                    description: The least that stays on demand. The pool must allow both capacity types.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
               surgeSingleReplicas:
                 description: |-
                   A Deployment's only pod is evicted only once its successor is Ready. The pod annotation

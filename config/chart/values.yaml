@@ -64,6 +64,14 @@ tolerations:
 # The node's resolver, since cluster DNS may itself be waiting for a node.
 dnsPolicy: Default
 
+# A DaemonSet that reports spot evictions and maintenance before they come. See docs/spot.md.
+agent:
+  enabled: false
+  # Each VM's own metadata service. $(NODE_NAME) stands for the node's name.
+  metadataEndpoint: http://169.254.169.254
+  # For a cluster that keeps pods from the metadata service. Tenon's namespace must then admit such pods.
+  hostNetwork: false
+
 monitoring:
   # These two need the Prometheus operator's CRDs.
   serviceMonitor: false

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{names::NO_ZONE, text};
+use crate::{SpotEvictions, names::NO_ZONE, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -17,6 +17,9 @@ pub struct CloudStatus {
     /// The offerings that are not bought for now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub avoided: Vec<Avoided>,
+    /// The spot offerings that were evicted lately.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spot_evictions: Vec<SpotEvictions>,
     /// Where the prices are from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price_source: Option<String>,

@@ -101,7 +101,7 @@ pub struct Held<R> {
 
 impl<R: Ord + Clone> Held<R> {
     /// These bound the object at about 250 KB.
-    const MOST_GROUPS: usize = 100;
+    pub const MOST_GROUPS: usize = 100;
     const MOST_NAMES: usize = 5;
     const LONGEST_MESSAGE: usize = 1024;
 
@@ -136,6 +136,8 @@ pub struct FailedImage {
 pub enum WaitReason {
     Paused,
     WatchFailing,
+    /// The API server does not let Tenon create or change its claim.
+    WriteFailing,
     /// The planner or its checker has failed.
     Bug,
     /// Its pool's launches fail, or its own nodes do.

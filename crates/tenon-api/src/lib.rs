@@ -16,6 +16,7 @@ mod fuzz;
 mod hash;
 mod image;
 pub mod names;
+mod notice;
 mod overlay;
 mod phase;
 mod policy;
@@ -26,6 +27,7 @@ mod requirement;
 mod resources;
 mod schema;
 mod span;
+mod spot;
 mod taint;
 pub mod text;
 pub mod time;
@@ -43,6 +45,7 @@ pub use controller_status::{
 };
 pub use hash::HASH_VERSION;
 pub use image::{ImageState, ImageVersion};
+pub use notice::{Notice, NoticeKind};
 pub use overlay::{NodeOverlay, NodeOverlaySpec, NodeOverlayStatus, PriceChange};
 pub use phase::{ClaimPhase, NodeStatus};
 pub use policy::{Canary, DisruptionPolicy, DisruptionPolicySpec, MinSavings, PoolSelector, Window};
@@ -57,6 +60,7 @@ pub use record::{
 pub use requirement::{Operator, Requirement};
 pub use resources::Resources;
 pub use span::{Span, SpanError, SpanOrNever, parse_duration};
+pub use spot::{SpotEvictions, SpotPolicy};
 pub use taint::{Effect, Taint, ToleratedValue, Toleration};
 
 /// Labels or annotations.

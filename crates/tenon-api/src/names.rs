@@ -89,6 +89,8 @@ pub mod annotation {
     pub const PAUSE_NOTE: &str = "tenon.dev/pause-note";
     /// On a claim: its node boots the class's candidate image. It is removed once that is promoted or set aside.
     pub const IMAGE_CANARY: &str = "tenon.dev/image-canary";
+    /// On a claim: the kind of the notice for which its node is being replaced.
+    pub const INTERRUPTED: &str = "tenon.dev/interrupted";
 }
 
 pub mod taint {

@@ -29,7 +29,7 @@ pub enum ClaimPhase {
     Running,
     /// It had a Node, which is gone.
     NodeLost,
-    /// A command of drift or consolidation has chosen it, and has not deleted it yet. It may still be given back.
+    /// A command of drift or consolidation has chosen it, or it has a notice, and it is not deleted yet. It may still be given back.
     Disrupting,
     /// Its Node is being deleted, and the claim is not yet.
     NodeDeleted,
@@ -50,7 +50,7 @@ impl ClaimPhase {
             Self::Failed
         } else if node == NodeStatus::Deleted {
             Self::NodeDeleted
-        } else if claim.disruption().valid().is_some() {
+        } else if claim.disruption().valid().is_some() || claim.is_interrupted() {
             Self::Disrupting
         } else if node == NodeStatus::Missing && claim.node_name().is_some() {
             Self::NodeLost

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DisruptionReason, Labels, NodePool, Span,
+    DisruptionReason, Labels, NodePool, Span, SpotPolicy,
     budget::{SCHEDULE_PATTERN, Schedule},
 };
 
@@ -58,6 +58,12 @@ pub struct DisruptionPolicySpec {
     /// `tenon.dev/surge` overrides this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub surge_single_replicas: bool,
+    /// Replaces a node before the cloud freezes it for a few seconds, as before a reboot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drain_before_freeze: bool,
+    /// Bounds what one spot eviction can take, and what spot may cost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spot: Option<SpotPolicy>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -16,6 +16,7 @@ pub mod offline;
 mod options;
 mod provider;
 pub mod retail;
+pub mod scheduled_events;
 pub mod sizes;
 
 use ring::{digest, rand::SecureRandom};

@@ -30,6 +30,9 @@ pub trait Market: Send + Sync {
     /// Takes over what an earlier leader published: its avoidances, and whatever has not been read yet.
     fn restore(&self, _earlier: &CloudStatus) {}
 
+    /// The cloud has taken back a spot VM of this offering, or is about to.
+    fn spot_evicted(&self, _choice: &Choice) {}
+
     /// Forgets every avoidance, and reads the quota again.
     fn retry(&self) {}
 }

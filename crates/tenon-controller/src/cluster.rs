@@ -97,6 +97,17 @@ impl Cluster {
         overlaid.or_else(|| self.market.catalog(claim.class()))
     }
 
+    /// What the offering costs in this pool. A snapshot's catalogs add the risk of eviction to that.
+    pub fn price(&self, pool: &NodePool, choice: &Choice) -> Option<f64> {
+        let catalog = self
+            .overlaid()
+            .catalogs
+            .get(pool.name())
+            .cloned()
+            .or_else(|| self.market.catalog(pool.class()))?;
+        catalog.find(choice)?.1.price
+    }
+
     /// What the cloud, or a feature gate, refuses in a pool.
     pub fn pool_problems(&self, pool: &NodePool) -> Vec<Problem> {
         let mut problems = self.classes.pool_problems(pool);

@@ -15,6 +15,7 @@ mod events;
 mod findings;
 #[cfg(test)]
 mod fixtures;
+mod interruptions;
 mod machines;
 mod manager;
 mod metrics;

@@ -14,10 +14,11 @@ use crate::{
     brake_writer::BrakeWriter,
     cluster::Cluster,
     controllers::{
-        buffer, commitment, disruption, drift, garbage, image, launch, lifecycle, overlay, pause, pool,
-        provisioning, repair, reservation, silent_node, static_pool, status, termination,
+        buffer, commitment, disruption, drift, garbage, image, interruption, launch, lifecycle, overlay,
+        pause, pool, provisioning, repair, reservation, silent_node, static_pool, status, termination,
     },
     events::Recorder,
+    interruptions::Interruptions,
     machines::MeteredMachines,
     metrics::Metrics,
     observe::{Gauges, Observer},
@@ -52,6 +53,7 @@ pub struct Handles {
     planner: Planner,
     buyer: Arc<Buyer>,
     brakes: Arc<BrakeWriter>,
+    interruptions: Arc<Interruptions>,
     events: Arc<Recorder>,
     metrics: Arc<Metrics>,
     errors: ReconcileErrors,
@@ -99,6 +101,11 @@ impl Handles {
             machines: Arc::new(MeteredMachines::new(cloud.machines, cloud.name, metrics.clone())),
             pods: Arc::new(PodWriter::new(client.clone(), store)),
             planner: Planner { options: planner, metrics: metrics.clone(), errors: errors.clone() },
+            interruptions: Arc::new(Interruptions {
+                cluster: cluster.clone(),
+                events: events.clone(),
+                metrics: metrics.clone(),
+            }),
             process_started_at: tenon_runtime::now(),
             settings,
             client,
@@ -127,6 +134,10 @@ impl Handles {
             cluster, writer, brakes, events, errors; options: settings.disruption_options(options.clone())
         });
         tasks.spawn(image.run());
+        let interruption = hand!(self, interruption::Controller {
+            cluster, writer, interruptions, events, errors; options: settings.disruption_options(options.clone())
+        });
+        tasks.spawn(interruption.run());
         self.spawn_termination(tasks);
         tasks.spawn(hand!(self, pool::Controller { cluster, writer, errors }).run());
         tasks.spawn(
@@ -158,7 +169,7 @@ impl Handles {
         });
         tasks.spawn(disruption.run());
         let garbage = hand!(self, garbage::Controller {
-            cluster, reader, writer, machines, brakes, events, metrics, errors;
+            cluster, reader, writer, machines, brakes, interruptions, events, metrics, errors;
             interval: settings.garbage_collection_interval
         });
         tasks.spawn(garbage.run());

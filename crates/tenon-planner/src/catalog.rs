@@ -22,6 +22,8 @@ pub struct Catalog {
     pub selectable_labels: BTreeMap<String, Vec<String>>,
     /// The region's price list has not been read yet, so the prices come from a built-in table.
     pub prices_are_guessed: bool,
+    /// As the cloud publishes them: by size in lower case, as a share of one.
+    pub spot_eviction_rates: Arc<BTreeMap<String, f64>>,
     /// What the kubelet of a new node is expected to declare.
     pub node_features: crate::NodeFeatures,
     /// The same for every class of a region.

@@ -6,6 +6,7 @@
 //! | Is that plan safe to buy? | [`checked_plan`], in `check` |
 //! | How much larger is a new node while demand grows? | [`growth`] |
 //! | What may still be bought? | [`ledger`] |
+//! | Which spot offerings may be bought, and how much of each? | [`spot`] |
 //! | What do nodes cost, given the commitments? | [`bill`] |
 //! | What is a claim made of, and which offerings can launch it? | [`launch`] |
 //! | Which of a pool's requirements match nothing on sale? | [`mismatch`] |
@@ -36,6 +37,7 @@ pub mod replicas;
 mod room;
 mod schedule;
 mod snapshot;
+pub mod spot;
 mod storage;
 
 pub use catalog::{

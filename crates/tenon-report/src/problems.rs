@@ -52,6 +52,9 @@ pub(crate) const NO_LEADER: &str = "No replica of Tenon leads, so no node is bou
 pub(crate) fn next_step(reason: WaitReason) -> &'static str {
     match reason {
         WaitReason::Paused => "Run `tenon resume`.",
+        WaitReason::WriteFailing => {
+            "Check the admission webhooks and policies for NodeClaims, and Tenon's roles."
+        }
         WaitReason::WatchFailing => "Read the controller's log for `cannot watch`, and run `tenon doctor`.",
         WaitReason::Bug => "Report it, with the controller's log.",
         WaitReason::LaunchesFailing => {

@@ -61,6 +61,18 @@ pub enum Fault {
         #[arg(long)]
         policy: Option<Eviction>,
     },
+    /// Give VMs notice through Scheduled Events, and carry the event out when that is over
+    ScheduleEvent {
+        kind: EventKind,
+        #[arg(required = true)]
+        vms: Vec<String>,
+        #[arg(long, default_value = "30s", value_parser = parse_duration)]
+        notice: Duration,
+    },
+    /// Call off a VM's scheduled events
+    CancelEvents { vm: String },
+    /// Publish a size's spot eviction rate, as a band such as 5-10 or 20+
+    EvictionRate { size: String, band: String },
     /// Delete a VM, as a person in the portal would
     DeleteVm { vm: String },
     /// Move a VM with an ephemeral OS disk to another host, where it boots afresh with its first payload
@@ -218,6 +230,20 @@ pub enum AllocationError {
     SkuNotAvailable,
     /// SkuNotAvailable, at once, for spot VMs only
     NoSpot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum EventKind {
+    /// Evicts a spot VM
+    Preempt,
+    /// Deletes the VM
+    Terminate,
+    /// Wipes an ephemeral OS disk
+    Redeploy,
+    /// Has no effect here
+    Reboot,
+    /// Has no effect here
+    Freeze,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]

@@ -27,8 +27,8 @@ mod tripwire;
 pub use azure::{Emulator, EmulatorOptions, Resources, Size, VmDetails};
 pub use cluster::AuditEntry;
 pub use fault::{
-    Action, AllocationError, CatalogMode, Chaos, DetachMode, Eviction, Fault, NodeHealth, ResourceKind, Role,
-    Switch,
+    Action, AllocationError, CatalogMode, Chaos, DetachMode, EventKind, Eviction, Fault, NodeHealth,
+    ResourceKind, Role, Switch,
 };
 pub use handle::{Handle, Info};
 pub use kubelet::rules as kubelet_rules;

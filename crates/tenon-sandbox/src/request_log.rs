@@ -26,7 +26,7 @@ pub struct LoggedRequest {
 
 impl LoggedRequest {
     pub fn is_write(&self) -> bool {
-        self.method != "GET"
+        self.method != "GET" && self.path != crate::azure::RESOURCE_GRAPH_PATH
     }
 
     /// Whether it asked to create a VM.

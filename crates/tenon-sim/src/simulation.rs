@@ -76,7 +76,12 @@ pub(crate) fn simulate<T: Send + 'static>(
                 bail!("virtual time stands still, so a task spins or is deadlocked")
             }
             Err(RecvTimeoutError::Disconnected) => {
-                return thread.join().unwrap_or_else(|_| bail!("the simulation panicked"));
+                return thread.join().unwrap_or_else(|panic| {
+                    bail!(
+                        "the simulation panicked: {}",
+                        panic.downcast_ref::<String>().map_or("", String::as_str)
+                    )
+                });
             }
         }
     }

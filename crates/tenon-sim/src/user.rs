@@ -6,11 +6,14 @@ use anyhow::{Context, Result};
 use base64::prelude::*;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tenon_sandbox::{AllocationError, CatalogMode, Chaos, Fault as AzureFault, ResourceKind, Role, Switch};
+use tenon_sandbox::{
+    AllocationError, CatalogMode, Chaos, EventKind, Fault as AzureFault, ResourceKind, Role, Switch,
+};
 
 use crate::{
     azure::Azure,
     kube::{Kind, server},
+    model::agent,
     scenario::{Action, Fault, Pause, Setup, Target, manifests},
     world::{Shared, World},
 };
@@ -76,6 +79,24 @@ impl User {
             Action::DeleteVm(Target::Named(vm)) => self.inject(AzureFault::DeleteVm { vm }),
             Action::EvictSpot(Target::Named(vm)) => self.inject(AzureFault::EvictSpot { vm, policy: None }),
             Action::Reprovision(Target::Named(vm)) => self.reprovision(vm),
+            Action::Notice(Target::Named(vm), kind, notice) => {
+                self.inject(AzureFault::ScheduleEvent { kind, vms: vec![vm.clone()], notice });
+                tokio::spawn(agent::report_events(self.world.clone(), self.azure.emulator.clone(), vm));
+            }
+            Action::CancelNotice(Target::Named(vm)) => self.inject(AzureFault::CancelEvents { vm }),
+            Action::EvictOffering(Target::Named(name), notice) => {
+                let vms = self.azure.emulator.resources().vms;
+                let first = vms.iter().find(|vm| vm.name == name);
+                for vm in vms.iter().filter(|vm| {
+                    vm.priority == "Spot"
+                        && first.is_some_and(|it| (&it.size, &it.zone) == (&vm.size, &vm.zone))
+                }) {
+                    let node = Target::Named(vm.name.clone());
+                    self.act(&notice.map_or(Action::EvictSpot(node.clone()), |time| {
+                        Action::Notice(node, EventKind::Preempt, time)
+                    }));
+                }
+            }
             Action::Pause(pause) => {
                 let (world, client) = (self.world.clone(), server::client(&self.world, None));
                 tokio::spawn(async move {

@@ -337,6 +337,10 @@ impl Index {
         self.claim_by_id.keys().cloned().collect()
     }
 
+    pub fn policies_of<'a>(&'a self, pool: &'a NodePool) -> impl Iterator<Item = &'a Arc<DisruptionPolicy>> {
+        self.policies.values().filter(|policy| policy.spec.node_pools.selects(pool))
+    }
+
     pub fn commitments(&self) -> impl Iterator<Item = &Arc<tenon_api::Commitment>> {
         self.commitments.values()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use tenon_api::{
-    Labels, QuantityError, Resources, Taint,
+    Labels, Notice, QuantityError, Resources, Taint,
     names::{self, annotation},
 };
 use tenon_planner::NodeFeatures;
@@ -26,6 +26,8 @@ pub struct NodeInfo {
     pub allocatable: Resources,
     pub features: NodeFeatures,
     pub conditions: Vec<NodeCondition>,
+    /// The most pressing one, and when it came.
+    pub notice: Option<(Notice, Option<Timestamp>)>,
     pub created_at: Option<Timestamp>,
     pub deleted_at: Option<Timestamp>,
 }
@@ -45,6 +47,13 @@ impl TryFrom<Node> for NodeInfo {
         let (metadata, spec, status) =
             (node.metadata, node.spec.unwrap_or_default(), node.status.unwrap_or_default());
         let protection = metadata.annotations.as_ref().and_then(|all| all.get(annotation::DO_NOT_DISRUPT));
+        let holding = status.conditions.iter().flatten().filter(|condition| condition.status == "True");
+        let notice = holding
+            .filter_map(|it| {
+                let notice = Notice::of_condition(&it.type_, it.message.as_deref().unwrap_or_default())?;
+                Some((notice, it.last_transition_time.as_ref().map(|time| time.0)))
+            })
+            .min();
         let conditions = status.conditions.into_iter().flatten().map(|condition| NodeCondition {
             kind: condition.type_,
             status: condition.status,
@@ -66,6 +75,7 @@ impl TryFrom<Node> for NodeInfo {
             allocatable: Resources::parse(status.allocatable.as_ref())?,
             features: NodeFeatures::named(status.declared_features.as_deref().unwrap_or_default()),
             conditions: conditions.collect(),
+            notice,
             created_at: metadata.creation_timestamp.map(|time| time.0),
             deleted_at: metadata.deletion_timestamp.map(|time| time.0),
         })

@@ -17,6 +17,7 @@ use tenon_planner::{
     eviction::{self, BudgetIndex},
     ledger,
     overlay::Overlaid,
+    spot,
 };
 
 use crate::{
@@ -49,8 +50,11 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
             node.features = node.features | pool.map_or(catalog.node_features, |pool| pool.node_features);
         }
         if node.stage == Stage::Leaving {
-            pending
-                .extend(node.pods.iter().filter(|pod| will_move(&budgets, pod, now)).map(Pod::as_successor));
+            // No protection outlasts the cloud's own deadline.
+            let moves = |pod: &&Arc<Pod>| {
+                will_move(&budgets, pod, now) || (entry.object.is_interrupted() && pod.is_reschedulable())
+            };
+            pending.extend(node.pods.iter().filter(moves).map(Pod::as_successor));
         }
         nodes.push(Arc::new(node));
     }
@@ -97,6 +101,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         ..Snapshot::default()
     };
     apply_overlays(&overlaid(index, inputs), &mut snapshot);
+    spot::shape_catalogs(&mut snapshot, now);
     set_quota_and_spend(&mut snapshot, inputs);
     snapshot
 }
@@ -106,6 +111,7 @@ pub fn set_quota_and_spend(snapshot: &mut Snapshot, inputs: &dyn SnapshotInputs)
     let unlaunched = snapshot.nodes.iter().filter(|node| node.stage == Stage::Planned);
     let choices: Vec<_> = unlaunched.filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
     snapshot.quota = inputs.quota(&choices.iter().map(|(name, choice)| (*name, choice)).collect::<Vec<_>>());
+    spot::set_shares(snapshot);
     snapshot.spend_left = ledger::spend_left(&snapshot.nodes, inputs.spend_cap());
 }
 

@@ -106,6 +106,11 @@ impl Arm {
         self.read(self.url(path)).await?.json()
     }
 
+    /// A POST that only reads.
+    pub async fn query<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T, ArmError> {
+        self.send(Method::POST, self.url(path), Some(body), None).await?.json()
+    }
+
     /// `None` only if Azure says that there is no such resource.
     pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, ArmError> {
         match self.get(path).await {
@@ -339,6 +344,7 @@ fn api_version(path: &str) -> &'static str {
         "permissions" | "denyassignments" => "2022-04-01",
         _ if is_network(path) => "2024-03-01",
         "skus" => "2021-07-01",
+        "resources" => "2022-10-01",
         // Galleries have API versions of their own, which the marketplace does not know.
         "images" | "versions" if super::segment(path, "publishers").is_none() => "2023-07-03",
         "disks" | "diskencryptionsets" => "2024-03-02",

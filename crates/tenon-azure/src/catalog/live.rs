@@ -1,6 +1,6 @@
 //! The live catalog: sizes, prices, quota and unavailable offerings, and the loops that keep them fresh.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tenon_api::{Backoff, Choice, CloudStatus, Offerings, names::SPOT, time};
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::{
-    Builder, CatalogInputs, Prices, Sku, UnavailableOfferings, avoidance,
+    Builder, CatalogInputs, Prices, Sku, UnavailableOfferings, avoidance, eviction_rates,
     quota::{self, Demand, QuotaUsage},
     zones::ZoneFailures,
 };
@@ -41,6 +41,7 @@ struct State {
     /// The price list has failed every time, and the built-in table stands in.
     prices_are_guessed: bool,
     zones: ZoneFailures,
+    eviction_rates: Arc<BTreeMap<String, f64>>,
     quota_tried: bool,
     status: Arc<CloudStatus>,
     built: Vec<Built>,
@@ -69,6 +70,7 @@ impl LiveCatalog {
             prices: None,
             prices_are_guessed: false,
             zones: ZoneFailures::default(),
+            eviction_rates: Arc::default(),
             quota_tried: false,
             status: Arc::default(),
             built: Vec::new(),
@@ -88,7 +90,7 @@ impl LiveCatalog {
 
     /// `None` until sizes are listed, and prices and quota have each been tried once.
     pub fn for_class(&self, inputs: &CatalogInputs) -> Option<Arc<Catalog>> {
-        let State { sizes, prices, prices_are_guessed, quota_tried, status, built, .. } =
+        let State { sizes, prices, prices_are_guessed, quota_tried, status, eviction_rates, built, .. } =
             &mut *self.state.lock();
         let prices = prices.as_ref().filter(|_| *quota_tried && !sizes.is_empty())?;
         let now = Instant::now();
@@ -102,6 +104,7 @@ impl LiveCatalog {
             );
             let mut listed = builder.catalog(sizes.iter());
             listed.prices_are_guessed = *prices_are_guessed;
+            listed.spot_eviction_rates = eviction_rates.clone();
             built.push(Built { inputs: inputs.clone(), listed, current: None, used: now });
             built.len() - 1
         });
@@ -154,6 +157,7 @@ impl LiveCatalog {
         let mut state = self.state.lock();
         let status = Arc::make_mut(&mut state.status);
         status.avoided.extend(earlier.avoided.iter().filter(|it| it.until > tenon_runtime::now()).cloned());
+        status.spot_evictions.clone_from(&earlier.spot_evictions);
         if status.quotas.is_empty() {
             status.quotas.clone_from(&earlier.quotas);
         }
@@ -162,6 +166,13 @@ impl LiveCatalog {
                 (earlier.price_source.clone(), earlier.prices_read_at);
         }
         self.unavailable_changed(&mut state);
+    }
+
+    pub fn spot_evicted(&self, choice: &Choice) {
+        let mut state = self.state.lock();
+        if avoidance::add_eviction(Arc::make_mut(&mut state.status), choice, tenon_runtime::now()) {
+            self.unavailable_changed(&mut state);
+        }
     }
 
     pub fn retry(&self) {
@@ -225,6 +236,7 @@ impl LiveCatalog {
         tokio::join!(
             self.follow_sizes(),
             self.follow_prices(),
+            self.follow_eviction_rates(),
             self.follow_quota(),
             self.expire_unavailable()
         );
@@ -310,6 +322,23 @@ impl LiveCatalog {
             (state.prices, state.prices_are_guessed) = (prices, is_guess);
             state.built.clear();
             self.changed.send_replace(());
+        }
+    }
+
+    /// Not every identity or cloud may read them, and Tenon does well without.
+    async fn follow_eviction_rates(&self) {
+        loop {
+            match eviction_rates::fetch(&self.arm).await {
+                Ok(rates) if rates != *self.state.lock().eviction_rates => {
+                    let mut state = self.state.lock();
+                    state.eviction_rates = Arc::new(rates);
+                    state.built.clear();
+                    self.changed.send_replace(());
+                }
+                Ok(_) => {}
+                Err(error) => tracing::info!(%error, "cannot read the published spot eviction rates"),
+            }
+            tokio::time::sleep(self.options.price_refresh).await;
         }
     }
 

@@ -3,6 +3,7 @@
 mod avoidance;
 mod build;
 mod disks;
+mod eviction_rates;
 mod flexibility;
 mod gpus;
 mod inputs;

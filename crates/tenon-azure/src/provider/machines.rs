@@ -103,7 +103,6 @@ impl Machines for AzureMachines {
             ("Ready", "False", not_ready),
             ("Ready", "Unknown", not_ready),
             ("kubernetes.azure.com/NodeHealthy", "False", Duration::ZERO),
-            ("PreemptionScheduled", "True", Duration::ZERO),
         ];
         policies.map(|(condition, status, toleration)| RepairPolicy { condition, status, toleration }).into()
     }

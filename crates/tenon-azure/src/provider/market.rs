@@ -51,6 +51,10 @@ impl Market for AzureMarket {
         self.catalog.restore(earlier);
     }
 
+    fn spot_evicted(&self, choice: &Choice) {
+        self.catalog.spot_evicted(choice);
+    }
+
     fn retry(&self) {
         self.catalog.retry();
     }

@@ -6,6 +6,7 @@ pub mod disruption;
 pub mod drift;
 pub mod garbage;
 pub mod image;
+pub mod interruption;
 pub mod launch;
 pub mod lifecycle;
 pub mod overlay;

@@ -28,6 +28,7 @@ pub struct Metrics {
     claims_created: Labelled<Counter, 3>,
     claims_disrupted: Labelled<Counter, 3>,
     claims_terminated: Labelled<Counter, 3>,
+    interruptions: Labelled<Counter, 4>,
     claim_termination: Labelled<Histogram, 1>,
     instance_termination: Labelled<Histogram, 1>,
     nodes_created: Labelled<Counter, 2>,
@@ -63,6 +64,11 @@ impl Metrics {
                 "karpenter_nodeclaims_terminated",
                 "Claims that are gone with their VM",
                 ["nodepool", "capacity_type", "zone"],
+            ),
+            interruptions: add.counter(
+                "tenon_interruptions",
+                "Notices that Tenon acted on, and spot VMs that went without one",
+                ["kind", "nodepool", "instance_type", "zone"],
             ),
             claim_termination: add.histogram(
                 "karpenter_nodeclaims_termination_duration_seconds",
@@ -200,6 +206,13 @@ impl Metrics {
             snake_case.push(letter.to_ascii_lowercase());
         }
         self.claims_disrupted.with([&snake_case, pool, capacity_type]).inc();
+    }
+
+    pub fn interrupted(&self, claim: &NodeClaim, kind: &str) {
+        let [pool, _, zone] = placement(claim);
+        self.interruptions
+            .with([kind, pool, claim.label(label::INSTANCE_TYPE).unwrap_or_default(), zone])
+            .inc();
     }
 
     pub fn claim_terminated(&self, claim: &NodeClaim) {

@@ -2,7 +2,10 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use tenon_api::{DisruptionReason, NodeClaim, NodePool, PlanRecord, names::annotation};
+use tenon_api::{
+    DisruptionReason, NodeClaim, NodePool, PlanRecord,
+    names::{SPOT, annotation},
+};
 use tenon_planner::{Purchase, Snapshot, launch};
 use tenon_runtime::{Client, Error, Result, Write, now};
 use tokio::sync::{Mutex, MutexGuard};
@@ -89,7 +92,10 @@ impl PlanningGuard<'_> {
         let cluster = &self.buyer.cluster;
         let mut record = PlanRecord {
             choice: Some(node.choice()),
-            price: node.offering.price,
+            price: match node.offering.capacity_type() {
+                SPOT => cluster.price(pool, &node.choice()),
+                _ => node.offering.price,
+            },
             replaces: purpose.disruption.map(|(_, claims)| claims.to_vec()).unwrap_or_default(),
             catalog_size: cluster
                 .market

@@ -24,6 +24,7 @@ use super::{
 use crate::{
     Node, Pod, PodBudget, PodShape, Pool, Snapshot, Stage, Storage, drift,
     eviction::{self, BudgetIndex, Verdict},
+    spot,
 };
 
 /// One of Tenon's nodes that may be disrupted for at least one reason, as far as its pods and annotations go.
@@ -52,6 +53,7 @@ impl<'a> Candidates<'a> {
     pub fn new(snapshot: &'a Snapshot, options: &'a DisruptionOptions, now: Timestamp) -> Self {
         let (mut candidates, mut guarded) = (Vec::new(), Vec::new());
         let (mut guards, overdue) = (Guards::new(snapshot, now), overdue_nodes(snapshot, now));
+        let on_demand_base = spot::on_demand_base(snapshot);
         for (index, node) in snapshot.nodes.iter().enumerate().filter(|(_, node)| node.claim.is_some()) {
             let mut candidate = || {
                 let pool = node.pool().and_then(|name| snapshot.pool(name)).ok_or(KeepReason::NoPool)?;
@@ -65,6 +67,11 @@ impl<'a> Candidates<'a> {
                 let consolidation = match guards.check(node, DisruptionReason::Underutilized) {
                     Ok(()) => consolidation(node, pool, options, overdue.contains(node.name.as_str()), now)
                         .and_then(|reason| {
+                            if reason != DisruptionReason::Empty
+                                && on_demand_base.contains(node.name.as_str())
+                            {
+                                return Err(KeepReason::OnDemandShare);
+                            }
                             release::check(&snapshot.commitments, node, reason, options, now).map(|()| reason)
                         }),
                     Err(kept) if drifted_since.is_none() => return Err(kept),
@@ -120,7 +127,7 @@ impl<'a> Candidates<'a> {
             disk_types,
             namespaces,
             quota,
-            cloud: _,
+            cloud,
             spend_left,
             commitments,
             pod_budgets: _,
@@ -176,6 +183,7 @@ impl<'a> Candidates<'a> {
             format!("{:?}", (observed, &object.metadata.labels)).hash(h);
         }
         daemon_sets.iter().for_each(|set| set.shape.hash(h));
+        cloud.spot_evictions.iter().for_each(|evictions| evictions.is_on_probation(self.now).hash(h));
         (quota, spend_left.map(f64::to_bits), namespaces, storage.revision, disk_types).hash(h);
         format!("{:?}", commitments.in_force).hash(h);
         policies.iter().for_each(|policy| (&policy.metadata.uid, policy.metadata.generation).hash(h));

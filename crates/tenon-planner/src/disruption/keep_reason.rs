@@ -41,6 +41,8 @@ pub enum KeepReason {
     NotEmpty { pool: String, pod: String },
     #[error("it is the canary of a new image")]
     ImageCanary,
+    #[error("it is part of the share that a DisruptionPolicy's minOnDemandPercent keeps on demand")]
+    OnDemandShare,
     #[error("it holds the spare room of CapacityBuffer {0}")]
     Buffer(String),
     #[error("nothing can replace it: pod {pod} would have no node: {reason}")]
@@ -142,6 +144,7 @@ impl KeepReason {
             Self::Static(_) | Self::NeverConsolidated(_) | Self::NotEmpty { .. } => "ConsolidationDisabled",
             Self::Settling(_) | Self::ImageCanary => "Settling",
             Self::Buffer(_) => "CapacityBuffer",
+            Self::OnDemandShare => "OnDemandShare",
             Self::NoPlace { .. } | Self::NoReplacement(_) | Self::MinValues { .. } => "NoReplacement",
             Self::UnattachableDisk { .. } => "UnattachableDisk",
             Self::DemandChanging => "DemandChanging",

@@ -41,7 +41,9 @@ pub use command::{BillChange, CheckedCommand, Command};
 pub use decide::Decision;
 pub use forecast::{Preview, Savings, preview, savings};
 pub use keep_reason::{CapReason, KeepReason};
-pub use progress::{AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, progress};
+pub use progress::{
+    AbortReason, Progress, RunningCommand, drop_pods_of_failed_commands, pod_without_room, progress,
+};
 pub use replace::makes_way_for_canary;
 pub use rollout::DisruptionTimeouts;
 pub use trend::{DemandHistory, Direction, Trend};

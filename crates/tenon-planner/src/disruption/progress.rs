@@ -279,7 +279,7 @@ fn still_wanted(
 }
 
 /// Names a pod of these nodes that has no room on a running node now.
-fn pod_without_room(
+pub fn pod_without_room(
     snapshot: &Snapshot,
     options: &DisruptionOptions,
     going: &[Arc<Node>],

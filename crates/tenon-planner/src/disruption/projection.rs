@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     CheckedPlan, Effort, Ledger, NewNode, Node, Options, Plan, Pod, Snapshot, Stage, check::approve,
-    ledger::credit_spend, plan::plan_or_unplaced,
+    ledger::credit_spend, plan::plan_or_unplaced, spot,
 };
 
 pub(super) struct Projection<'a> {
@@ -74,6 +74,7 @@ impl<'a> Projection<'a> {
             projection.apply_plan(&plan);
             projection.unplaced = plan.unplaced.into_iter().flat_map(|group| group.pods).collect();
         }
+        spot::close_offerings_on_probation(&mut projection.snapshot, now);
         if !snapshot.spare.is_empty() {
             projection.set_spare_pods(projection.plan_spare_pods(None));
         }

@@ -3,7 +3,7 @@
 use tenon_api::{Avoided, WaitReason, text};
 
 use super::{offer_set::OfferSet, placer::Placer};
-use crate::ledger::Shortage;
+use crate::{ledger::Shortage, spot};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Why {
@@ -38,6 +38,9 @@ pub(super) fn over_budget(placer: &Placer, offers: &OfferSet) -> Why {
     let (cause, text) = match offers.iter().find_map(|at| Some((at, placer.budget.shortage(at)?))) {
         Some((_, Shortage::Limit(name))) => {
             (WaitReason::Limit, format!("any size that fits would exceed the pool's limit on {name}"))
+        }
+        Some((_, Shortage::Quota { name, .. })) if name.starts_with(spot::SHARE) => {
+            (WaitReason::Limit, format!("any size that fits would exceed {name}"))
         }
         Some((at, Shortage::Quota { name, left })) => {
             let (size, quota) = (

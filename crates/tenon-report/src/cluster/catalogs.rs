@@ -125,6 +125,8 @@ impl<'a, C: OfflineCloud> Catalogs<'a, C> {
     pub fn heeding(self, published: Option<&'a Published>, now: Timestamp) -> Self {
         let mut cloud = published.and_then(|it| it.cloud.clone()).unwrap_or_default();
         cloud.avoided.retain(|avoided| avoided.until > now);
+        // They would raise the prices that a report shows.
+        cloud.spot_evictions.clear();
         Self { published, cloud: Arc::new(cloud), ..self }
     }
 

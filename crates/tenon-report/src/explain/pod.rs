@@ -63,7 +63,10 @@ impl Explainer<'_> {
         let (published, workload) = (self.index.published().filter(|_| !self.lacks_leader)?, pod.workload());
         let applies = |held: &&Held<WaitReason>| match held.reason {
             WaitReason::Starting | WaitReason::Planning => false,
-            WaitReason::Paused | WaitReason::WatchFailing | WaitReason::LaunchesFailing => true,
+            WaitReason::Paused
+            | WaitReason::WatchFailing
+            | WaitReason::WriteFailing
+            | WaitReason::LaunchesFailing => true,
             _ => !is_assigned,
         };
         let own =

@@ -28,6 +28,7 @@ pub(super) struct Cloud {
     pub disks: BTreeMap<String, Disk>,
     pub images: Vec<Image>,
     pub pools: Vec<Pool>,
+    pub events: Vec<super::scheduled_events::ScheduledEvent>,
     pub operations: FxHashMap<String, Operation>,
     /// Each access token, and whether it is still valid.
     pub tokens: HashMap<String, bool>,
@@ -51,6 +52,7 @@ impl Cloud {
                 disks: BTreeMap::new(),
                 images: images::initial(),
                 pools: network::initial_pools(),
+                events: Vec::new(),
                 operations: FxHashMap::default(),
                 tokens: HashMap::new(),
                 addresses_given: 0,

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
 
 use super::LOCATION;
 use super::cloud::Cloud;
-use super::protocol::{Outcome, Tags, conflict, server_error};
+use super::protocol::{Outcome, Reply, Request, Tags, bad, conflict, server_error};
 use super::vm_spec::VmSpec;
 use super::vms::Provisioning;
 use crate::script::ScriptFailure;
@@ -30,6 +31,7 @@ pub(super) struct Faults {
     allocation: Vec<(String, Option<String>, AllocationError)>,
     scripts_to_fail: u32,
     broken_images: BTreeSet<String>,
+    eviction_bands: BTreeMap<String, String>,
     pub chaos: Option<(Chaos, fastrand::Rng)>,
     pub role: Role,
     pub withheld: Vec<Action>,
@@ -84,6 +86,17 @@ impl Faults {
         });
         let message = "Allocation failed. We do not have sufficient capacity for the requested VM size.";
         code.map_or(Ok(()), |code| Err(conflict(code, message)))
+    }
+
+    pub fn eviction_rates(&self, request: &Request) -> Outcome {
+        request.check_api_version(&["2022-10-01"])?;
+        if !request.text("/query").is_some_and(|query| query.contains("skuspotevictionrate")) {
+            return Err(bad("BadRequest", "The sandbox answers only the query for spot eviction rates."));
+        }
+        let rows = self.eviction_bands.iter().filter(|_| self.role != Role::None);
+        let rows: Vec<_> =
+            rows.map(|(size, band)| json!({"size": size.to_lowercase(), "band": band})).collect();
+        Ok(Reply::ok(json!({"count": rows.len(), "data": rows})))
     }
 
     pub fn check_script(&mut self, image_version: &str) -> Result<(), ScriptFailure> {
@@ -146,6 +159,13 @@ impl Cloud {
             }
             Fault::PublishImage { version } => self.publish_image(&version)?,
             Fault::EvictSpot { vm, policy } => self.evict(&vm.to_lowercase(), policy)?,
+            Fault::ScheduleEvent { kind, vms, notice } => {
+                vms.iter().try_for_each(|vm| self.schedule_event(vm, kind, notice))?
+            }
+            Fault::CancelEvents { vm } => self.cancel_events(&vm),
+            Fault::EvictionRate { size, band } => {
+                _ = self.faults.eviction_bands.insert(self.size_name(&size)?, band)
+            }
             Fault::DeleteVm { vm } => {
                 let key = self.vm(&vm.to_lowercase())?.name.to_lowercase();
                 self.remove_vm(&key);

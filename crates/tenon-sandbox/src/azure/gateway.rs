@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, Method, Uri};
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::RESOURCE_GRAPH_PATH;
 use super::catalog::PRICES_PATH;
 use super::cloud::Cloud;
 use super::protocol::{ArmError, Outcome, Reply, Request, bad, server_error};
@@ -35,6 +36,14 @@ pub(super) async fn receive(
     headers: HeaderMap,
     body: Bytes,
 ) -> Reply {
+    if let Some(vm) = super::scheduled_events::vm_of(uri.path()) {
+        return match headers.get("metadata").filter(|value| *value == "true").and(query.get("api-version")) {
+            Some(_) => Reply::ok(cloud.lock().scheduled_events(vm)),
+            None => {
+                bad("BadRequest", "The header Metadata and the parameter api-version are required.").into()
+            }
+        };
+    }
     let fate = {
         let mut cloud = cloud.lock();
         let body = serde_json::from_slice(&body).unwrap_or(Value::Null);
@@ -64,6 +73,9 @@ impl Cloud {
         }
         if let Err(error) = self.admit(request, headers) {
             return (Fate::Answer(Err(error)), false);
+        }
+        if request.uri.path() == RESOURCE_GRAPH_PATH {
+            return (Fate::Answer(self.faults.eviction_rates(request)), false);
         }
         let writes = request.method != Method::GET;
         if writes && let Some(kill) = self.faults.tripwire.count() {
@@ -104,7 +116,10 @@ impl Cloud {
                 format!("The api-version '{version}' is invalid."),
             ));
         }
-        self.faults.authorize(request)?;
+        // It needs no role, and shows only what the identity may read.
+        if request.uri.path() != RESOURCE_GRAPH_PATH {
+            self.faults.authorize(request)?;
+        }
         if [Method::PUT, Method::PATCH].contains(&request.method) {
             if !header(CONTENT_TYPE).starts_with("application/json") {
                 return Err(ArmError::new(

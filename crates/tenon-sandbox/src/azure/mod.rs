@@ -19,6 +19,7 @@ mod protocol;
 mod quota;
 mod reprovision;
 mod routes;
+mod scheduled_events;
 mod script_output;
 mod throttle;
 mod vm_spec;
@@ -52,6 +53,8 @@ pub const TENANT: &str = "11111111-1111-1111-1111-111111111111";
 pub const CLIENT_ID: &str = "22222222-2222-2222-2222-222222222222";
 /// The token service takes this in place of the federated token.
 pub const CLIENT_SECRET: &str = "sandbox-client-secret";
+/// It is read with a POST.
+pub const RESOURCE_GRAPH_PATH: &str = "/providers/Microsoft.ResourceGraph/resources";
 const FEDERATED_TOKEN: &str = "sandbox-federated-token";
 const ZONES: [&str; 3] = ["1", "2", "3"];
 
@@ -157,6 +160,11 @@ impl Emulator {
     /// Fails for a fault that needs a cluster, or that names something unknown.
     pub fn inject(&self, fault: Fault) -> Result<()> {
         self.cloud.lock().inject(fault)
+    }
+
+    /// What the VM's metadata service says.
+    pub fn scheduled_events(&self, vm: &str) -> serde_json::Value {
+        self.cloud.lock().scheduled_events(vm)
     }
 
     pub fn resources(&self) -> Resources {

@@ -129,6 +129,7 @@ impl Auditor {
 
     fn check_taint(&mut self, node: &Object) {
         if node.deleted_at.is_some()
+            || self.noticed.contains(&node.name)
             || self.claim_of(&node.name).is_none_or(|claim| claim.deleted_at.is_some())
         {
             return;
@@ -245,6 +246,11 @@ impl Auditor {
         let node = self
             .node_of(claim)
             .filter(|node| node.deleted_at.is_none() && !self.destroyed.contains(&node.name))?;
+        if self.noticed.contains(&node.name) {
+            return self
+                .local_volume_on(node)
+                .map(|it| (6, format!("its node would come back with the volume {}", it.name)));
+        }
         let pool = self.pool_of(claim);
         let has_expired =
             duration(&claim.spec()["expireAfter"]).is_some_and(|life| since(claim.created_at()) >= life);

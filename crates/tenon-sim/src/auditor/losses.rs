@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tenon_runtime::now;
+use tenon_sandbox::EventKind;
 
 use super::{Auditor, Write, duration, since};
 use crate::{
@@ -19,6 +20,11 @@ impl Auditor {
             Action::DeleteVm(Target::Named(node))
             | Action::EvictSpot(Target::Named(node))
             | Action::ForceDelete(Kind::Node, Target::Named(node)) => _ = self.destroyed.insert(node.clone()),
+            Action::Notice(Target::Named(node), kind, _) if *kind != EventKind::Freeze => {
+                self.noticed.insert(node.clone());
+                self.destroyed
+                    .extend(matches!(kind, EventKind::Preempt | EventKind::Terminate).then(|| node.clone()));
+            }
             // Without its finalizer, a Node that is then deleted vanishes before any drain.
             Action::Patch(Kind::Node, Target::Named(node), patch)
                 if patch["metadata"].get("finalizers").is_some() =>
@@ -58,9 +64,10 @@ impl Auditor {
             .deleted_at
             .zip(duration(&claim.spec()["terminationGracePeriod"]))
             .map(|(at, grace)| at + grace);
-        // Node repair sets a deadline that has already come.
-        let by_repair =
-            claim.annotation("karpenter.sh/nodeclaim-termination-timestamp").filter(|_| self.is_repairing());
+        // Node repair sets a deadline that has already come, and a notice the cloud's own.
+        let by_repair = claim
+            .annotation("karpenter.sh/nodeclaim-termination-timestamp")
+            .filter(|_| self.is_repairing() || self.noticed.contains(node));
         let deadline = by_spec.into_iter().chain(by_repair.and_then(|time| time.parse().ok())).min();
         let grace =
             Duration::from_secs(pod.spec()["terminationGracePeriodSeconds"].as_u64().unwrap_or(30) + 2);

@@ -75,6 +75,8 @@ pub struct Auditor {
     destroyed: BTreeSet<String>,
     /// The nodes whose VM runs on with a fresh OS disk, and so will never report again.
     wiped: BTreeSet<String>,
+    /// The nodes that the cloud has given a notice which Tenon may act on.
+    noticed: BTreeSet<String>,
     /// The VMs that have booted.
     booted: BTreeSet<String>,
     /// The sizes that Azure has ever stopped selling.
@@ -126,6 +128,7 @@ impl Auditor {
             faults: Vec::new(),
             destroyed: BTreeSet::new(),
             wiped: BTreeSet::new(),
+            noticed: BTreeSet::new(),
             booted: BTreeSet::new(),
             retired: BTreeSet::new(),
             idle: BTreeMap::new(),

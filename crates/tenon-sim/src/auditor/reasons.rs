@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::Value;
+use tenon_api::Held;
 use tenon_runtime::now;
 
 use super::{Auditor, DISRUPTION, POOL, disruption::DO_NOT_DISRUPT, since};
@@ -38,6 +39,10 @@ pub(super) struct Watch {
 impl Watch {
     pub fn saw_restart(&mut self) {
         (self.blind_at, self.is_waiting_to_lead) = (now(), true);
+    }
+
+    pub fn saw_eviction(&mut self, may_be_one: bool) {
+        self.was_short |= may_be_one;
     }
 
     pub fn saw_loss(&mut self) {
@@ -84,6 +89,10 @@ impl Auditor {
         self.faults.iter().any(|fault| matches!(fault, Fault::WatchFails(_)))
     }
 
+    fn refuses_writes(&self) -> bool {
+        self.faults.iter().any(|fault| matches!(fault, Fault::Admission { .. }))
+    }
+
     pub(super) fn check_reasons(&mut self) {
         self.follow_grounds();
         let earlier = std::mem::take(&mut self.reasons.wrong);
@@ -120,12 +129,18 @@ impl Auditor {
         for pod in self.ours(Kind::Pod).filter(is_waiting) {
             let owner = format!("default/{}", pod.label("app").unwrap_or(&pod.name));
             let given = waiting.iter().filter(|it| it["owner"] == *owner || names(it, &pod.name));
+            // The list has a limit. A pod beyond it has only its events.
+            if waiting.len() == Held::<String>::MOST_GROUPS && given.clone().next().is_none() {
+                continue;
+            }
             complaints.extend(complaint(&pod.name, given, |reason| self.has_grounds_to_wait(pod, reason)));
         }
         let stays = |claim: &&Arc<Object>| {
             claim.true_since("Drifted").is_some()
                 && claim.deleted_at.is_none()
-                && [DISRUPTION, "tenon.dev/failed"].iter().all(|key| claim.annotation(key).is_none())
+                && [DISRUPTION, "tenon.dev/failed", "tenon.dev/interrupted"]
+                    .iter()
+                    .all(|key| claim.annotation(key).is_none())
         };
         for claim in self.ours(Kind::NodeClaim).filter(stays) {
             let Some(node) = self.node_of(claim).filter(|node| node.deleted_at.is_none()) else { continue };
@@ -152,6 +167,7 @@ impl Auditor {
             "WatchFailing" => self.has_failing_watch(),
             // A pod that the scheduler never binds is bought one node after another.
             "LaunchesFailing" => is_recent(self.reasons.failing_at) || !could_run,
+            "WriteFailing" => self.refuses_writes(),
             "Quota" => is_recent(self.reasons.quota_at),
             "NoCapacity" => self.reasons.was_short,
             "SpendCap" => self.flag("--max-hourly-spend").is_some(),
@@ -175,9 +191,10 @@ impl Auditor {
             |field: &str| self.objects.all(Kind::DisruptionPolicy).any(|it| !it.spec()[field].is_null());
         let pool = self.pool_of(claim);
         let is_busy = || {
-            self.ours(Kind::NodeClaim)
-                .any(|it| it.deleted_at.is_some() || it.annotation(DISRUPTION).is_some())
-                || pool.is_some_and(|pool| pool.record("tenon.dev/rollout")["moves"].is_object())
+            self.ours(Kind::NodeClaim).any(|it| {
+                it.deleted_at.is_some()
+                    || it.annotation(DISRUPTION).or(it.annotation("tenon.dev/interrupted")).is_some()
+            }) || pool.is_some_and(|pool| pool.record("tenon.dev/rollout")["moves"].is_object())
         };
         let pods = || self.objects.pods_on(&node.name);
         match reason {
@@ -193,6 +210,7 @@ impl Auditor {
                     || pool.is_some_and(|pool| pool.list("/spec/disruption/budgets").iter().any(is_zero))
             }
             "SlowStart" => is_busy(),
+            "WriteFailing" => self.refuses_writes(),
             "Unreadable" => pool.is_some_and(|pool| {
                 self.is_pool_held(&pool.name) || pool.annotation("tenon.dev/rollout").is_some()
             }),

@@ -97,11 +97,13 @@ impl Auditor {
         | ForceDelete(..)
         | DeleteVm(_)
         | EvictSpot(_)
+        | Notice(..)
         | Replace(..)
         | RestorePool(_)
         | Patch(Kind::NodeClaim, ..) = action
         {
             self.reasons.saw_loss();
+            self.reasons.saw_eviction(matches!(action, DeleteVm(_) | EvictSpot(_) | Notice(..)));
             // A vanished VM is noticed at the next garbage collection.
             self.waiting.hindered_until = self.waiting.hindered_until.max(now() + Duration::from_mins(3));
         }

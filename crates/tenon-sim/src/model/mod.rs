@@ -1,6 +1,7 @@
 //! Models of Kubernetes' own controllers. Each looks at all of its objects, a moment after one changes.
 
 mod admission;
+pub(crate) mod agent;
 pub(crate) mod budgets;
 mod garbage;
 pub(crate) mod kubelet;

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::json;
+use tenon_sandbox::EventKind;
 
 use super::{
     Action, Fault, Pause, Scenario, Setup, Step, constraints,
     demand::Demand,
     faults::{self, TROUBLES},
-    manifests::{commitment, deployment, restarting_together},
+    manifests::{commitment, deployment, policy, restarting_together},
 };
 use crate::Kind;
 
@@ -116,6 +117,26 @@ fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first
             at..at,
             [broken, Step::Do(Action::Azure(tenon_sandbox::Fault::PublishImage { version }))],
         );
+    }
+    for _ in 0..if dice.percent(25) { dice.0.usize(1..=3) } else { 0 } {
+        let (node, at) = (faults::any(dice), dice.0.usize(first_change..=steps.len()));
+        let kind = dice.one_of(&[EventKind::Terminate, EventKind::Reboot, EventKind::Freeze]);
+        let action = match dice.0.u8(..4) {
+            0 => Action::EvictOffering(node.clone(), None),
+            1 => Action::EvictOffering(node.clone(), Some(dice.seconds(5, 30))),
+            _ => Action::Notice(node.clone(), kind, dice.seconds(120, 900)),
+        };
+        let cancellation = [Step::Wait(dice.seconds(0, 90)), Step::Do(Action::CancelNotice(node))];
+        steps.splice(
+            at..at,
+            [Step::Do(action)]
+                .into_iter()
+                .chain(dice.percent(30).then_some(cancellation).into_iter().flatten()),
+        );
+    }
+    if dice.percent(10) {
+        let spot = json!({"maxOfferingPercent": dice.one_of(&[25, 50]), "minOnDemandPercent": dice.one_of(&[0, 30])});
+        steps.insert(0, Step::Do(Action::Apply(policy("spot", json!({"spot": spot})))));
     }
     if dice.percent(5) {
         steps.insert(0, Step::Break(Fault::OldCrds, Duration::from_hours(24)));

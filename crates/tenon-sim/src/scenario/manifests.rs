@@ -42,6 +42,11 @@ pub fn pool(name: &str, sizes: &[&str]) -> Value {
     })
 }
 
+pub fn with_capacity_types(mut pool: Value, types: &[&str]) -> Value {
+    pool["spec"]["template"]["spec"]["requirements"][0]["values"] = json!(types);
+    pool
+}
+
 pub fn requirement(key: &str, values: &[&str]) -> Value {
     json!({"key": key, "operator": "In", "values": values})
 }

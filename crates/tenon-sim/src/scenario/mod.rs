@@ -12,7 +12,7 @@ use std::{fmt, sync::LazyLock, time::Duration};
 use jiff::Timestamp;
 use serde_json::Value;
 pub use tenon_api::Pause;
-use tenon_sandbox::{CatalogMode, NodeHealth, Size};
+use tenon_sandbox::{CatalogMode, EventKind, NodeHealth, Size};
 
 use crate::{Kind, Outcome};
 
@@ -89,6 +89,11 @@ pub enum Action {
     EvictSpot(Target),
     /// Azure moves a node's VM to another host, which wipes an ephemeral OS disk.
     Reprovision(Target),
+    /// Azure gives a node notice of an event, which its agent reports.
+    Notice(Target, EventKind, Duration),
+    CancelNotice(Target),
+    /// Azure takes back every spot VM that has this node's size and zone, after this much notice or without any.
+    EvictOffering(Target, Option<Duration>),
     Crash,
     CrashAtWrite {
         after: u32,
@@ -200,9 +205,12 @@ impl Action {
             | Self::Delete(kind, target)
             | Self::ForceDelete(kind, target) => Some((*kind, target)),
             Self::RestorePool(target) => Some((Kind::NodePool, target)),
-            Self::DeleteVm(target) | Self::EvictSpot(target) | Self::Reprovision(target) => {
-                Some((Kind::Node, target))
-            }
+            Self::DeleteVm(target)
+            | Self::EvictSpot(target)
+            | Self::Reprovision(target)
+            | Self::Notice(target, ..)
+            | Self::CancelNotice(target)
+            | Self::EvictOffering(target, _) => Some((Kind::Node, target)),
             _ => None,
         }
     }

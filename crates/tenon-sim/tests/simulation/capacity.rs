@@ -133,7 +133,7 @@ fn a_claim_without_a_pool_gets_a_node_that_only_its_deletion_removes() {
 
         // It stays while consolidation removes an empty node beside it, and repair is off by default.
         sim.scale("web", 0);
-        report(sim, node_of(&claim), "PreemptionScheduled", "True");
+        report(sim, node_of(&claim), "kubernetes.azure.com/NodeHealthy", "False");
         sim.apply([pool("p", &[SMALL]), in_pool(deployment("pooled", 1, "1", "1Gi"), "p")]);
         sim.wait_for_pods("pooled", 1);
         sim.scale("pooled", 0);

@@ -190,6 +190,7 @@ fn a_broken_image_that_was_promoted_by_hand_halts_the_rollout_and_a_fixed_one_co
         assert_eq!((witness.seen().fewest_ready, sim.vms_bought()), (Some(50), 53));
 
         sim.inject(Azure::PublishImage { version: "1.3.0".into() });
+        sim.patch(AzureNodeClass, "default", json!({"spec": {"imagePolicy": {"promote": "1.3.0"}}}));
         wait_until_replaced(sim, &old);
         sim.wait_for_pods("web", 50);
         for claim in sim.wait_for_claims(50) {

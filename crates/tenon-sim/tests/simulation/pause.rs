@@ -53,7 +53,7 @@ fn a_pause_stops_a_rollout_and_all_other_removals_across_a_kill() {
         sim.apply([lone("expired").with("spec.expireAfter", json!("3m")), lone("sick")]);
         let sick =
             sim.wait_for("a launch while paused", || sim.get(NodeClaim, "sick").filter(|it| it.is_ready));
-        report(sim, node_of(&sick), "PreemptionScheduled", "True");
+        report(sim, node_of(&sick), "kubernetes.azure.com/NodeHealthy", "False");
 
         pause(sim, Pause::All);
         let bought = sim.vms_bought();

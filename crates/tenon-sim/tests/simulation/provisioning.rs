@@ -11,6 +11,7 @@ fn a_failed_bootstrap_deletes_the_vm_at_once_and_repeats_back_off() {
     script(&["--launch-backoff=30s"], |sim| {
         // The auditor does not know of the failures, which make the pod wait.
         sim.waive_promise(5);
+        sim.waive_promise(8);
         let began = now();
         sim.inject(Azure::FailCse { count: 3 });
         sim.apply([pool("default", &[SMALL]), deployment("web", 1, "1", "1Gi")]);

@@ -15,6 +15,7 @@ pub use tenon_sim::{
 };
 
 pub const POOL: &str = "karpenter.sh/nodepool";
+pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 pub const DISRUPTED: &str = "karpenter.sh/disrupted";

@@ -43,6 +43,8 @@ fn after_the_upgrade(has_old_crds: bool, steps: impl FnOnce(&Simulation) + Send 
             sim.begin(Fault::OldCrds);
         }
         dump.restore(sim).unwrap();
+        // The auditor does not know of the pause that the dump holds.
+        sim.waive_promise(8);
         let claims = sim.all(NodeClaim);
         let drifted = with_condition(&claims, "Drifted");
         assert_eq!((claims.len(), drifted.len(), with_condition(&claims, "Initialized").len()), (7, 3, 5));

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+mod agent;
 mod catalog;
 mod commitments;
 mod completions;
@@ -85,6 +86,8 @@ pub enum Command {
     Completions(completions::Args),
     /// Run the controller
     Run(Box<run::Args>),
+    /// Report this node's eviction and maintenance notices. The chart runs it on each node
+    Agent(agent::Args),
     /// Print the CustomResourceDefinitions, or write them to a folder
     Crds(crds::Args),
     /// Print a page of docs/reference
@@ -121,6 +124,7 @@ impl Command {
                 crate::footprint::restart_with_defaults();
                 run::run(*args)
             }
+            Self::Agent(args) => agent::run(args),
             Self::Crds(args) => crds::run(args),
             Self::Reference { page } => page.print(&crds::definitions()),
             #[cfg(feature = "sandbox")]

@@ -384,7 +384,7 @@ async fn a_recorded_id_wins_over_the_derived_name(rig: &Rig) {
         }
     }
     // Another claim that records the ID does not get to delete the VM.
-    remove(recorded("b", &renamed)).await;
+    assert_eq!(machines.delete(recorded("b", &renamed)).await, Ok(Deletion::Disowned));
     assert_eq!(vms().await, ["aks-a", "tenon-a"]);
     remove(recorded("a", &renamed)).await;
     assert_eq!(vms().await, ["tenon-a"]);

@@ -14,7 +14,7 @@ use crate::harness::{
     wait_for, wait_until,
 };
 
-const REQUIRED: &str = "--set=image.repository=registry.invalid/tenon,azure.resourceGroup=nodes,\
+pub const REQUIRED: &str = "--set=image.repository=registry.invalid/tenon,azure.resourceGroup=nodes,\
     azure.location=eastus,azure.subscriptionID=00000000-0000-0000-0000-000000000000,azure.tenantID=tenant,\
     azure.clientID=00000000-0000-0000-0000-000000000000";
 

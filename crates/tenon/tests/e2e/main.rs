@@ -2,6 +2,7 @@
 //! `hack/real-node` runs them.
 #![cfg(test)]
 
+mod agent;
 mod availability;
 mod azure_capacity;
 mod azure_class;

@@ -136,9 +136,11 @@ async fn a_full_cycle_changes_nothing_of_karpenters_and_buys_only_for_pods_in_sc
     let cluster = Cluster::with(&["--audit-log"], &flags).await;
     add_karpenter(&cluster).await;
     let sick = json!({"type": "PreemptionScheduled", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    let unhealthy =
+        sick.clone().with("type", json!("kubernetes.azure.com/NodeHealthy")).with("status", json!("False"));
     cluster.run(&format!(
         "patch node/{THEIRS} --subresource=status -p {}",
-        json!({"status": {"conditions": [sick]}})
+        json!({"status": {"conditions": [sick, unhealthy]}})
     ));
     let theirs = cluster.resources().await.unwrap();
     create_orphan(&cluster).await;

@@ -71,7 +71,8 @@ async fn a_pod_that_waits_for_a_class_a_limit_quota_capacity_or_a_bootstrap_is_f
     cluster.fault(quota(100)).await;
     cluster.fault(Fault::fail_allocation(LARGE)).await;
     ask(&cluster, "retry").await.text(0);
-    problem(&cluster, &["No node for", "AllocationFailed", "until"]).await;
+    problem(&cluster, &["No node for", "AllocationFailed"]).await;
+    problem(&cluster, &["Tenon avoids", "AllocationFailed", "until"]).await;
 
     cluster.fault(Fault::ResetAllocation).await;
     cluster.fault(Fault::FailCse { count: 100 }).await;

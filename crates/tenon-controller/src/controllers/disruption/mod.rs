@@ -133,6 +133,11 @@ impl Controller {
             state.proposal =
                 Some(Proposal { commands, due: Instant::now() + self.settings.consolidation_validation });
         }
-        starter.start(drifted).await
+        let nodes: Vec<_> =
+            drifted.iter().flat_map(|command| &command.nodes).map(|node| node.name.clone()).collect();
+        starter.start(drifted).await.inspect_err(|error| {
+            let found = ("WriteFailing", format!("Tenon cannot start its replacement: {error}"));
+            self.cluster.findings.kept.lock().extend(nodes.into_iter().map(|node| (node, found.clone())));
+        })
     }
 }

@@ -7,7 +7,7 @@ use tenon_api::{
 };
 use tenon_cloud::{Presence, is_suspicious_loss};
 use tenon_planner::{
-    Node, Stage,
+    Node, Pod, Stage,
     drift::{self, Drift, reason},
 };
 use tenon_state::Index;
@@ -86,10 +86,17 @@ fn size_presence(view: &View) -> Presence {
     if view.size == Presence::Gone && is_cut_short() { Presence::Unknown } else { view.size }
 }
 
+/// A node is not worth replacing for the one pod slot that `tenon agent` takes.
+fn is_agent(pod: &Pod) -> bool {
+    pod.shape.labels.get("app.kubernetes.io/name").is_some_and(|name| name == "tenon-agent")
+}
+
 fn daemon_drift(index: &Index, claim: &NodeClaim) -> Option<Drift> {
     let info = index.node_of(claim)?;
-    let mut unschedulable =
-        index.unschedulable_daemon_pods().filter(|(_, node)| *node == info.name).peekable();
+    let mut unschedulable = index
+        .unschedulable_daemon_pods()
+        .filter(|(pod, node)| *node == info.name && !is_agent(pod))
+        .peekable();
     unschedulable.peek()?;
     let node = Node {
         claim: index.claim(claim.name()).cloned(),

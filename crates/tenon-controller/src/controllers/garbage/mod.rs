@@ -7,8 +7,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use parking_lot::Mutex;
-use tenon_api::NodeClaim;
-use tenon_cloud::{CloudError, MachineRef};
+use tenon_api::{
+    NodeClaim,
+    names::{SPOT, label},
+};
+use tenon_cloud::{CloudError, InstanceState, MachineRef};
 use tenon_runtime::{ReconcileErrors, Requeue, Result, Write, now, reconcile_span};
 use tenon_state::NodeInfo;
 use tokio::time::Instant;
@@ -20,6 +23,7 @@ use crate::{
     brake_writer::BrakeWriter,
     cluster::Cluster,
     events::Recorder,
+    interruptions::Interruptions,
     machines::{MeteredMachines, claimed},
     metrics::Metrics,
     reader::Reader,
@@ -39,6 +43,7 @@ pub struct Controller {
     pub writer: Arc<Writer>,
     pub machines: Arc<MeteredMachines>,
     pub brakes: Arc<BrakeWriter>,
+    pub interruptions: Arc<Interruptions>,
     pub events: Arc<Recorder>,
     pub metrics: Arc<Metrics>,
     pub errors: ReconcileErrors,
@@ -82,7 +87,8 @@ impl Controller {
     async fn check_vm(&self, claim: &NodeClaim, has_node: bool) -> Result<()> {
         self.writer.gate().check(Write::Removal)?;
         let vm = self.machines.get("garbage", claim).await?;
-        let cause = match decision::after_check(vm.map(|vm| vm.state), has_node) {
+        let state = vm.map(|vm| vm.state);
+        let cause = match decision::after_check(state, has_node) {
             Finding::Keep => return Ok(()),
             Finding::DeleteClaim(cause) => cause,
             Finding::ConfirmNodeGone => {
@@ -94,8 +100,19 @@ impl Controller {
         };
         self.events.warning(claim, "InstanceGone", format!("{cause}, so the claim is released"));
         self.brakes.record_loss(claim, Loss::Other, now(), cause).await?;
+        // The cloud does not say whether it or a person took a spot VM away.
+        let was_evicted =
+            state != Some(InstanceState::Alive) && claim.label(label::CAPACITY_TYPE) == Some(SPOT);
+        if was_evicted {
+            self.interruptions.avoid_offering(claim, None);
+        }
         self.writer.delete_claim(claim, cause).await?;
-        self.metrics.claim_disrupted(claim, "GarbageCollected");
+        if was_evicted {
+            self.interruptions.announce(claim, None);
+            self.interruptions.count_removal(claim, None);
+        } else {
+            self.metrics.claim_disrupted(claim, "GarbageCollected");
+        }
         Ok(())
     }
 

@@ -161,7 +161,13 @@ impl Controller {
         });
         tenon_state::set_quota_and_spend(&mut snapshot, &*self.cluster);
 
-        let choices = launch::choices(claim, catalog, &Ledger::new(&snapshot));
+        let pool = claim
+            .pool()
+            .and_then(|name| snapshot.pool(name))
+            .filter(|pool| pool.object.class() == claim.class());
+        // The pool's own catalog heeds its spot policy.
+        let choices =
+            launch::choices(claim, pool.map_or(catalog, |pool| &pool.catalog), &Ledger::new(&snapshot));
         drop(snapshot);
         let Some(choice) = choices.into_iter().find(|choice| !tried.contains(choice)) else {
             return Ok(None);

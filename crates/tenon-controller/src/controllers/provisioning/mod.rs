@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryFutureExt, stream};
 use tenon_api::{WaitReason, time};
 use tenon_planner::{CheckedPlan, Pod, Purchase, Snapshot, disruption};
 use tenon_runtime::{Error, ReconcileErrors, Result, Write, now, reconcile_span};
@@ -127,7 +127,8 @@ impl Controller {
         waiting: &mut WaitingPods,
     ) {
         let purchases = stream::iter(planning.within_brakes(snapshot, &plan.new_nodes));
-        let purchases = purchases.map(|node| self.buy(planning, snapshot, node));
+        let purchases =
+            purchases.map(|node| self.buy(planning, snapshot, node).map_err(|error| (error, &node.pods[..])));
         let bought: Vec<_> = purchases.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
         for (claim, pods) in bought.iter().flatten().flatten() {
             backoff.count_launch(claim, pods, now());
@@ -150,12 +151,23 @@ impl Controller {
             }
         }
         decision::note_waiting_pods(snapshot, plan, waiting);
-        let steps = stream::iter(decision::next(snapshot, plan)).map(|step| self.take(step));
+        let steps = stream::iter(decision::next(snapshot, plan)).map(|step| {
+            let pods = if let Step::Assign { pods, .. } = step { pods } else { &[] };
+            self.take(step).map_err(move |error| (error, pods))
+        });
         let taken: Vec<_> = steps.boxed().buffer_unordered(WRITES_AT_ONCE).collect().await;
-        let mut errors =
+        let errors =
             bought.into_iter().filter_map(Result::err).chain(taken.into_iter().filter_map(Result::err));
-        if let Some(error) = errors.find(|error| !matches!(error, Error::Blocked(_))) {
-            self.errors.report(NAME, None, &error);
+        for (at, (error, pods)) in errors.filter(|(error, _)| !matches!(error, Error::Blocked(_))).enumerate()
+        {
+            waiting.add(
+                pods,
+                WaitReason::WriteFailing,
+                &format!("Tenon cannot write its NodeClaim: {error}"),
+            );
+            if at == 0 {
+                self.errors.report(NAME, None, &error);
+            }
         }
     }
 

@@ -15,6 +15,7 @@ use crate::{settings::Settings, writer::has_finalizer};
 
 /// The longest that a drain waits for provisioning to plan for its pods.
 const PLANNING_TIMEOUT: Duration = Duration::from_secs(5);
+const PLANNING_TIMEOUT_UNDER_NOTICE: Duration = Duration::from_secs(2);
 const PLANNING_POLL: Duration = Duration::from_millis(100);
 const SHORTEST_DELETION_POLL: Duration = Duration::from_secs(1);
 
@@ -117,7 +118,8 @@ fn awaits_planning(view: &View, now: Timestamp) -> bool {
         .claim
         .deleted_at()
         .map_or(view.process_started_at, |deleted| deleted.max(view.process_started_at));
-    time::left(since, PLANNING_TIMEOUT, now).is_some()
+    let timeout = if view.claim.is_interrupted() { PLANNING_TIMEOUT_UNDER_NOTICE } else { PLANNING_TIMEOUT };
+    time::left(since, timeout, now).is_some()
         && !view.index.is_drain_planned(view.claim.name())
         && view.index.has_pods_to_move(view.claim)
 }

@@ -56,7 +56,14 @@ impl Cluster {
             rollout::begin_drain(rollout, snapshot, pool, &node, Drifted, now)
         });
         self.remove(name);
-        self.add(&format!("new-{name}"), "d2", [Pod { ready, created_at: Some(self.now), ..pod("web", 2) }]);
+        let new = format!("new-{name}");
+        self.add(
+            &new,
+            "d2",
+            [Pod { ready, created_at: Some(self.now), node: Some(new.clone()), ..pod("web", 2) }],
+        );
+        let record = tenon_api::PlanRecord { replaces: vec![name.into()], ..Default::default() };
+        self.annotate(&new, annotation::PLAN, record.to_json());
         self.advance("1");
     }
 
@@ -198,6 +205,21 @@ fn a_halt_doubles_its_wait_and_ends_with_a_change_of_spec() {
     cluster.snapshot.nodes.clear();
     cluster.advance("2");
     assert!(cluster.pool().rollout().is_absent());
+}
+
+#[test]
+fn a_node_that_is_merely_deleted_is_no_canary() {
+    let mut cluster = drifted(6);
+    cluster.policy(json!({"canary": {"nodes": 1, "soak": "10m"}}));
+    let node = cluster.node("n1").clone();
+    cluster.rollout(|rollout, snapshot, pool, now| {
+        rollout::begin_drain(rollout, snapshot, pool, &node, Drifted, now)
+    });
+    cluster.remove("n1");
+    cluster.add("other", "d2", [Pod { ready: true, created_at: Some(cluster.now), ..pod("web", 2) }]);
+    cluster.advance("1");
+    cluster.wait(600);
+    assert_eq!(cluster.commands().len(), 1);
 }
 
 #[test]

@@ -61,12 +61,12 @@ fn each_pool_names_what_ruled_out_its_last_size() {
     let plan =
         Scenario::new(pools).pending("web", 1, 100, json!({"nodeSelector": {label::ARCH: "arm64"}})).plan();
     let expected = [
+        "NodePool e: any size that fits would exceed the pool's limit on cpu",
         "NodePool a: its class is not ready",
+        "NodePool d: needs kubernetes.io/arch In [arm64]; the pool offers amd64",
+        "NodePool f: spec.template.spec.requirements[0]: no size meets family In [none]; on offer are d, e, f, p",
         "NodePool b: it has a fixed number of nodes",
         "NodePool c: does not tolerate the taint special:NoSchedule",
-        "NodePool d: needs kubernetes.io/arch In [arm64]; the pool offers amd64",
-        "NodePool e: any size that fits would exceed the pool's limit on cpu",
-        "NodePool f: spec.template.spec.requirements[0]: no size meets family In [none]; on offer are d, e, f, p",
     ];
     assert_eq!(plan.unplaced[0].reason, expected.join(". "));
 }

@@ -11,10 +11,12 @@ use super::{class_and_claim, in_guest, patiently};
 use crate::harness::{Cluster, is_ready, node_name, tools::outcome};
 
 const NAMESPACE: &str = "tenon-system";
+/// The guests' second disk is Tenon's OCI archive.
+const IMPORT: &str = "ctr --namespace k8s.io images import /dev/nvme0n2\n";
 
-/// Tenon does not run on a pool's node. The guests' second disk is its OCI archive.
+/// Tenon does not run on a pool's node.
 pub fn request_node(cluster: &Cluster) {
-    cluster.create(&class_and_claim("system", "ctr --namespace k8s.io images import /dev/nvme0n2\n"));
+    cluster.create(&class_and_claim("system", IMPORT));
 }
 
 /// Puts the chart in the place of the sandbox's controller and its roles, and waits until the pod leads.
@@ -49,6 +51,7 @@ pub async fn install(cluster: &Cluster) {
             "clientID": sandbox["AZURE_CLIENT_ID"],
         },
         "replicas": 1,
+    "agent": {"metadataEndpoint": format!("{}/vms/$(NODE_NAME)", sandbox["AZURE_RESOURCE_MANAGER_ENDPOINT"])},
         "extraEnv": variables.map(|(name, value)| json!({"name": name, "value": value})).collect::<Vec<_>>(),
         "extraVolumes": [{"name": "emulator", "configMap": {"name": "emulator"}}],
         "extraVolumeMounts": [{"name": "emulator", "mountPath": "/emulator"}],
@@ -65,6 +68,17 @@ pub async fn install(cluster: &Cluster) {
         let status = json!(pod.status);
         assert!(status["containerStatuses"][0]["lastState"]["terminated"].is_null(), "{status:#}");
         if leads && is_ready(&pod) { Ok(()) } else { Err(status) }
+    })
+    .await;
+}
+
+/// Turns the chart's agent on, and waits for its first report from this node.
+pub async fn add_agent(cluster: &Cluster, node: &str) {
+    in_guest(cluster, node, IMPORT).await;
+    cluster.helm(NAMESPACE, "upgrade tenon config/chart --reuse-values --set=agent.enabled=true");
+    patiently(cluster, "the agent's first report", async || {
+        let reasons = cluster.run(&format!("get node/{node} -o jsonpath={{.status.conditions[*].reason}}"));
+        if reasons.contains("NoEvent") { Ok(()) } else { Err(reasons) }
     })
     .await;
 }

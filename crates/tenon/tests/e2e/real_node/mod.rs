@@ -64,6 +64,17 @@ async fn real_nodes_join_run_pods_and_are_replaced() {
     in_cluster::assert_healthy(&cluster).await;
     done("that pod replaced the node, and the drained container saw SIGTERM");
 
+    let (evicted, notice_end) =
+        shop::preempt(&cluster, async |node| in_cluster::add_agent(&cluster, node).await).await;
+    let end = &evicted["status"]["containerStatuses"][0]["state"]["terminated"];
+    assert_eq!(end["message"], shop::LAST_WORDS, "{evicted}");
+    let early = notice_end.duration_since(end["finishedAt"].as_str().unwrap().parse().unwrap());
+    assert!(early.is_positive(), "{evicted}");
+    done(&format!(
+        "the agent reported a Preempt, and the container saw SIGTERM {} s before its end",
+        early.as_secs()
+    ));
+
     real.assert_same_as(&simulated);
     done("the simulated kubelet behaved as the real one");
 }

@@ -1,8 +1,9 @@
 //! A pool with one pod, which is run first on simulated nodes and then on real ones.
 
-use std::pin::pin;
+use std::time::Duration;
 
 use futures::StreamExt;
+use jiff::Timestamp;
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, Pod},
@@ -13,6 +14,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tenon_api::{NodeClaim, names::condition};
+use tenon_sandbox::{EventKind, Fault};
 
 use super::{Behaviour, PATIENCE, SIZE, amount, class, patiently};
 use crate::harness::{Cluster, is_ready, node_name, objects::*};
@@ -45,7 +47,7 @@ pub fn open(cluster: &Cluster) {
         "topologyManagerPolicy": "best-effort",
     });
     let class = class(SHOP).with("spec.maxPods", json!(17)).with("spec.kubelet", kubelet);
-    let mut pool = pool(SHOP, &[SIZE])
+    let mut pool = with_capacity_types(pool(SHOP, &[SIZE]), &["spot"])
         .with(
             "spec.template.metadata.labels",
             json!({"team": "first", "node-role.kubernetes.io/shop": "true"}),
@@ -109,19 +111,36 @@ pub async fn run(cluster: &Cluster, behaviour: &mut Behaviour) -> Node {
     node
 }
 
-/// Drifts the node and waits until its VM is gone. Returns the last state of the pod that was drained.
-pub async fn replace_node(cluster: &Cluster, old: &Node, behaviour: &mut Behaviour) -> Value {
+/// Starts to watch. The future gives the last state of the next pod that is deleted.
+async fn next_deletion(cluster: &Cluster) -> impl Future<Output = Pod> {
     let own = watcher::Config::default().labels(&format!("app={SHOP}"));
-    let mut events = pin!(watcher(Api::<Pod>::all(cluster.client()), own).default_backoff());
+    let mut events = watcher(Api::<Pod>::all(cluster.client()), own).default_backoff().boxed();
     while !matches!(events.next().await, Some(Ok(watcher::Event::InitDone))) {}
-    cluster.relabel(SHOP, "second");
-    let deleted = async {
+    async move {
         loop {
             if let Some(Ok(watcher::Event::Delete(pod))) = events.next().await {
                 return pod;
             }
         }
-    };
+    }
+}
+
+/// Gives notice for the VM of the pod's node, once `prepare` has run for that node. Returns the pod's last state, and
+/// the end of the notice.
+pub async fn preempt(cluster: &Cluster, prepare: impl AsyncFnOnce(&str)) -> (Value, Timestamp) {
+    let node = running(cluster, "second").await.1.name_any();
+    prepare(&node).await;
+    let deleted = next_deletion(cluster).await;
+    let notice = Duration::from_secs(30);
+    let end = Timestamp::now() + notice;
+    cluster.fault(Fault::ScheduleEvent { kind: EventKind::Preempt, vms: vec![node], notice }).await;
+    (json!(tokio::time::timeout(PATIENCE, deleted).await.expect("the pod was not evicted")), end)
+}
+
+/// Drifts the node and waits until its VM is gone. Returns the last state of the pod that was drained.
+pub async fn replace_node(cluster: &Cluster, old: &Node, behaviour: &mut Behaviour) -> Value {
+    let deleted = next_deletion(cluster).await;
+    cluster.relabel(SHOP, "second");
     let (drained, (_, new)) =
         tokio::join!(tokio::time::timeout(PATIENCE * 2, deleted), running(cluster, "second"));
     let drained = drained.expect("the pod was not drained");
@@ -161,7 +180,7 @@ async fn running(cluster: &Cluster, team: &str) -> (Pod, Node) {
     for (label, value) in [
         ("node-role.kubernetes.io/shop", "true"),
         ("node.kubernetes.io/instance-type", SIZE),
-        ("karpenter.sh/capacity-type", "on-demand"),
+        ("karpenter.sh/capacity-type", "spot"),
         (ZONE, "eastus-1"),
     ] {
         assert_eq!(node.labels()[label], value);
