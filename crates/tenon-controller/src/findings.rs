@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tenon_api::WaitReason;
-use tenon_planner::Pod;
+use tenon_planner::{Pod, disruption::Command};
 
 #[derive(Default)]
 pub struct Findings {
@@ -16,6 +16,15 @@ pub struct Findings {
     pub kept: Mutex<HashMap<String, (&'static str, String)>>,
     /// Set by `tenon retry`, until provisioning has forgotten its pods' back-offs.
     pub is_retry_asked: AtomicBool,
+}
+
+impl Findings {
+    /// Notes why a command did not start.
+    pub fn keep(&self, command: &Command, code: &'static str, message: &str) {
+        self.kept
+            .lock()
+            .extend(command.nodes.iter().map(|node| (node.name.clone(), (code, message.to_owned()))));
+    }
 }
 
 /// By pod UID.

@@ -30,6 +30,8 @@ pub(super) struct Watch {
     /// When a fault last made launches fail, and when one last set a quota.
     failing_at: Option<Timestamp>,
     quota_at: Option<Timestamp>,
+    /// When admission last refused writes.
+    refused_at: Timestamp,
     /// Whether Azure has ever refused or withdrawn an offering.
     was_short: bool,
     /// Each complaint, and since when it has held.
@@ -77,6 +79,9 @@ impl Auditor {
             if !matches!(fault, PricesDown | DetachStuck | OldCrds) {
                 watch.failing_at = Some(now());
             }
+            if matches!(fault, Admission { .. }) {
+                watch.refused_at = now();
+            }
             watch.quota_at = if matches!(fault, Quota(_)) { Some(now()) } else { watch.quota_at };
             watch.was_short |= matches!(
                 fault,
@@ -89,8 +94,9 @@ impl Auditor {
         self.faults.iter().any(|fault| matches!(fault, Fault::WatchFails(_)))
     }
 
+    /// The controller learns that its writes pass again only when it next tries one.
     fn refuses_writes(&self) -> bool {
-        self.faults.iter().any(|fault| matches!(fault, Fault::Admission { .. }))
+        since(self.reasons.refused_at) < RECOVERY
     }
 
     pub(super) fn check_reasons(&mut self) {

@@ -125,7 +125,14 @@ impl Controller {
         let found = state.searcher.next(&self.cluster, &self.options, &self.metrics, reasons).await?;
         let Some((snapshot, decision)) = found else { return Ok(()) };
         state.keep_reasons.publish(announcer, &snapshot, &decision);
-        *self.cluster.findings.kept.lock() = events::kept_drifted_nodes(&snapshot, &decision);
+        {
+            // A node that is proposed again keeps the reason for which its last start failed.
+            let mut kept = self.cluster.findings.kept.lock();
+            kept.retain(|name, _| {
+                decision.commands.iter().flat_map(|it| &it.nodes).any(|node| node.name == *name)
+            });
+            kept.extend(events::kept_drifted_nodes(&snapshot, &decision));
+        }
         let (drifted, commands): (Vec<_>, Vec<_>) =
             decision.commands.into_iter().partition(|c| c.reason == Drifted);
         if !commands.is_empty() {
@@ -133,11 +140,6 @@ impl Controller {
             state.proposal =
                 Some(Proposal { commands, due: Instant::now() + self.settings.consolidation_validation });
         }
-        let nodes: Vec<_> =
-            drifted.iter().flat_map(|command| &command.nodes).map(|node| node.name.clone()).collect();
-        starter.start(drifted).await.inspect_err(|error| {
-            let found = ("WriteFailing", format!("Tenon cannot start its replacement: {error}"));
-            self.cluster.findings.kept.lock().extend(nodes.into_iter().map(|node| (node, found.clone())));
-        })
+        starter.start(drifted).await
     }
 }

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use tenon_api::{DisruptionReason, DisruptionRecord, NodeClaim, text};
 use tenon_planner::{
     Ledger, Snapshot,
-    disruption::{Candidates, CheckedCommand, Command, DisruptionOptions, makes_way_for_canary, rollout},
+    disruption::{
+        Candidates, CheckedCommand, Command, DisruptionOptions, KeepReason, makes_way_for_canary, rollout,
+    },
 };
 use tenon_runtime::{ReconcileErrors, Result, Write, compute, now};
 use tokio::sync::Mutex;
@@ -66,7 +68,7 @@ impl Starter<'_> {
             let verdicts = verdicts.into_iter().zip(&proposed);
             verdicts
                 .filter_map(|(verdict, command)| {
-                    verdict.map_err(|kept| announcer.rejected(command, &kept)).ok()
+                    verdict.map_err(|kept| reject(&cluster, &announcer, command, &kept)).ok()
                 })
                 .collect()
         });
@@ -82,10 +84,21 @@ impl Starter<'_> {
             batch.iter().zip(Candidates::new(&snapshot, self.options, now).confirm(batch))
         {
             match verdict {
-                Err(kept) => self.announcer.rejected(command, &kept),
-                Ok(()) if self.is_no_longer_drifted(command) || command.repeats_a_purchase(&snapshot) => {}
+                Err(kept) => reject(self.cluster, self.announcer, command, &kept),
+                Ok(()) if self.is_no_longer_drifted(command) => {}
+                Ok(()) if command.repeats_a_purchase(&snapshot) => self.cluster.findings.keep(
+                    command,
+                    "NoReplacement",
+                    "a replacement that was bought for it earlier is still there",
+                ),
                 // Since the validation, provisioning may have used the limits, quota or spend that it counted on.
-                Ok(()) if !command.replacements.is_empty() && !ledger.book_replacement(command) => {}
+                Ok(()) if !command.replacements.is_empty() && !ledger.book_replacement(command) => {
+                    self.cluster.findings.keep(
+                        command,
+                        "NoReplacement",
+                        "its replacement would exceed a limit, a quota or the spend cap",
+                    )
+                }
                 Ok(()) => commands.push(command),
             }
         }
@@ -101,7 +114,16 @@ impl Starter<'_> {
         // A command that fails half-way has an incomplete record, like one that a crash cut short.
         let outcomes =
             join_all(commands.iter().map(|command| self.begin(planning, &snapshot, command, now))).await;
-        outcomes.into_iter().filter_map(Result::err).for_each(|error| self.errors.report(NAME, None, &error));
+        for (command, error) in
+            commands.iter().zip(outcomes).filter_map(|(command, outcome)| Some((command, outcome.err()?)))
+        {
+            self.cluster.findings.keep(
+                command,
+                "WriteFailing",
+                &format!("Tenon cannot start its replacement: {error}"),
+            );
+            self.errors.report(NAME, None, &error);
+        }
         Ok(())
     }
 
@@ -173,4 +195,9 @@ impl Starter<'_> {
         }
         Ok(())
     }
+}
+
+fn reject(cluster: &Cluster, announcer: &Announcer, command: &Command, kept: &KeepReason) {
+    cluster.findings.keep(command, kept.finer_code(), &kept.to_string());
+    announcer.rejected(command, kept);
 }
