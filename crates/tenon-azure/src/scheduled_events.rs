@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use tenon_api::Notice;
+use tenon_api::{Notice, NoticeKind};
 use url::Url;
 
 use crate::arm::with_sources;
@@ -85,7 +85,10 @@ fn notice_in(body: &[u8], vm: &str) -> Result<Option<Notice>, String> {
         }
         notices.push(notice);
     }
-    Ok(notices.into_iter().min())
+    // Maintenance that is days away must not hide what comes sooner.
+    Ok(notices.into_iter().min_by_key(|it| {
+        (it.kind != NoticeKind::Preempt, it.kind == NoticeKind::Freeze, it.at.is_none(), it.at, it.kind)
+    }))
 }
 
 #[cfg(test)]
@@ -102,6 +105,10 @@ mod tests {
             |kind, vm, time| json!({"EventType": kind, "Resources": ["other", vm], "NotBefore": time});
         for (reply, expected) in [
             (json!({"Events": []}), Some(None)),
+            (
+                json!({"Events": [event("Redeploy", "vm", "Sat, 08 Aug 2026 05:41:02 GMT"), event("Reboot", "vm", TIME)]}),
+                Some(Some(Reboot)),
+            ),
             (json!({"Events": [event("Preempt", "vm2", TIME)]}), Some(None)),
             (json!({"Events": [event("Freeze", "vm", ""), event("Reboot", "VM", TIME)]}), Some(Some(Reboot))),
             (json!({"Events": [event("Melt", "vm", "?"), event("Preempt", "vm", "")]}), Some(Some(Preempt))),

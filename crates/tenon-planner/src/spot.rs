@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use rustc_hash::FxHashSet;
 use tenon_api::{
-    SpotPolicy,
+    Resources, SpotPolicy,
     names::{ON_DEMAND, SPOT, label},
 };
 
-use crate::{InstanceType, Node, Offering, Pod, Pool, Snapshot, Stage, launch};
+use crate::{InstanceType, Node, Offering, Pod, PodShape, Pool, Snapshot, Stage, launch};
 
 /// What each round of evictions adds to an offering's price, as a share of it.
 const COST_OF_A_ROUND: f64 = 0.25;
@@ -108,9 +108,9 @@ pub fn set_shares(snapshot: &mut Snapshot) {
                     .iter()
                     .all(|it| labels.get(&it.key).is_none_or(|value| it.allows(Some(value))))
         };
-        let pending = || snapshot.pending.iter().filter(may_come).map(|pod| pod.shape.requests.cpu);
+        let pending = || snapshot.pending.iter().filter(may_come);
         let total = staying(snapshot, pool).map(|node| vcpus(node)).sum::<i64>()
-            + pending().fold(0, i64::saturating_add) / 1000;
+            + pending().map(|pod| pod.shape.requests.cpu).fold(0, i64::saturating_add) / 1000;
         let share = |percent: i32| total.saturating_mul(percent.into()) / 100;
         let spot = || staying(snapshot, pool).filter(|node| is_spot(node));
         if let Some(percent) = policy.min_on_demand_percent {
@@ -118,9 +118,9 @@ pub fn set_shares(snapshot: &mut Snapshot) {
             left.insert(all_spot(pool.name()), share(100_i32.saturating_sub(percent)) - used);
         }
         let Some(percent) = policy.max_offering_percent else { continue };
-        // A small pool could otherwise buy no spot node at all. Sizes double, and a node reserves some of its CPU.
-        let largest_pod = (pending().max().unwrap_or(0) / 1000).unsigned_abs();
-        let most = share(percent).max((largest_pod * 9 / 8 + 2).next_power_of_two().cast_signed());
+        // A small pool could otherwise buy no spot node at all, nor replace one.
+        let pods = pending().chain(staying(snapshot, pool).flat_map(|node| node.movable_pods()));
+        let most = share(percent).max(vcpus_of_one_node(snapshot, pool, pods));
         let offerings = pool.catalog.instance_types().iter().flat_map(|size| &size.offerings);
         let names =
             offerings.filter_map(|offering| offering.quotas.last()).filter(|name| name.starts_with(SHARE));
@@ -131,6 +131,39 @@ pub fn set_shares(snapshot: &mut Snapshot) {
         }
     }
     snapshot.quota.append(&mut left);
+}
+
+/// The vCPUs of the smallest size on which any one of these pods could run.
+fn vcpus_of_one_node<'a>(snapshot: &Snapshot, pool: &Pool, pods: impl Iterator<Item = &'a Arc<Pod>>) -> i64 {
+    let allowed: FxHashSet<_> = launch::offerings(pool)
+        .into_iter()
+        .filter(|it| it.capacity_type == SPOT)
+        .map(|it| it.instance_type)
+        .collect();
+    let mut sizes: Vec<_> = allowed.iter().filter_map(|name| pool.catalog.get(name)).collect();
+    sizes.sort_by_key(|size| size.quota_units);
+    let daemons: Resources = snapshot
+        .daemon_sets
+        .iter()
+        .map(|it| &it.shape.requests)
+        .filter(|it| it.extended().next().is_none())
+        .sum();
+    let least = |shape: &PodShape| {
+        let load: Resources = [&shape.requests, &daemons].into_iter().sum();
+        let is_selected = |size: &InstanceType| {
+            shape
+                .node_selector
+                .iter()
+                .all(|it| size.labels.get(&it.key).is_none_or(|value| it.allows(Some(value))))
+        };
+        sizes
+            .iter()
+            .find(|size| load.fits_in(&size.allocatable) && is_selected(size))
+            .map(|size| size.quota_units)
+    };
+    let mut seen = FxHashSet::default();
+    let shapes = pods.map(|pod| &pod.shape).filter(|shape| seen.insert(Arc::as_ptr(shape)));
+    shapes.filter_map(|shape| least(shape)).chain(least(&PodShape::default())).max().unwrap_or(0)
 }
 
 /// The on-demand nodes, by name, that make up each pool's least share. Their pods are not moved for a saving.

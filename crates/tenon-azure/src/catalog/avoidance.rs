@@ -33,7 +33,9 @@ pub(super) fn add_eviction(status: &mut CloudStatus, choice: &Choice, now: Times
     status.spot_evictions.retain(|it| !it.is_forgotten(now));
     let is_own = |it: &SpotEvictions| it.size == choice.instance_type && it.zone == choice.zone;
     let earlier = status.spot_evictions.iter().find(|it| is_own(it));
-    if earlier.is_some_and(|it| now < it.avoided_until()) {
+    // `tenon retry` ends an avoidance early.
+    let is_avoided = status.avoidance(&choice.instance_type, &choice.zone, SPOT).is_some();
+    if is_avoided && earlier.is_some_and(|it| now < it.avoided_until()) {
         return false;
     }
     let rounds = earlier.map_or(0, |it| it.rounds).saturating_add(1);
@@ -66,6 +68,8 @@ mod tests {
             status.avoidance("d4", "1", SPOT).unwrap().until.as_second() / 60
         });
         assert_eq!(avoided_until, [10, 10, 35, 80, 2010]);
+        status.avoided.clear();
+        assert!(add_eviction(&mut status, &choice, Timestamp::from_second(2001 * 60).unwrap()));
         assert_eq!(
             (status.avoidance("d4", "2", SPOT), status.avoidance("d4", "1", "on-demand")),
             (None, None)

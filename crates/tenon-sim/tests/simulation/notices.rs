@@ -114,3 +114,15 @@ fn a_freeze_moves_nothing_unless_a_policy_asks_and_a_protected_node_sits_out_a_r
         sim.wait_until_gone(Node, &node);
     });
 }
+
+#[test]
+fn a_node_that_is_protected_while_its_replacement_boots_sits_out_a_reboot() {
+    script(&[], |sim| {
+        let node = start(sim, "on-demand", |web| web);
+        give_notice(sim, &node, Reboot, 15 * MINUTE);
+        sim.wait_until("the taint", || sim.get(Node, &node).unwrap().has_taint(DISRUPTED));
+        sim.patch(Node, &node, json!({"metadata": {"annotations": {DO_NOT_DISRUPT: "true"}}}));
+        sim.wait(20 * MINUTE);
+        assert!(has_pod(sim, &node) && !sim.get(Node, &node).unwrap().has_taint(DISRUPTED));
+    });
+}

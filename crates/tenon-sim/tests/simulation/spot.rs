@@ -76,3 +76,17 @@ fn a_pod_returns_to_spot_once_that_has_stayed_back_and_later_after_each_eviction
         assert_eq!(minutes, [30, 60]);
     });
 }
+
+#[test]
+fn a_small_spot_pool_can_always_buy_and_replace_one_node_for_its_pod() {
+    script(&[], |sim| {
+        let spot = with_capacity_types(pool("default", &[]), &["spot"]);
+        let shares = json!({"spot": {"maxOfferingPercent": 15}});
+        sim.apply([policy("spot", shares), spot, deployment("web", 1, "500m", "30Gi")]);
+        sim.wait_for_pods("web", 1);
+        let old = sim.wait_for_claims(1).remove(0);
+        sim.patch(NodePool, "default", relabel("a"));
+        sim.wait_until_gone(NodeClaim, &old.name);
+        sim.wait_for_pods("web", 1);
+    });
+}

@@ -50,6 +50,12 @@ impl Controller {
     async fn reconcile(&self, name: String) -> Result<Requeue> {
         let Some(claim) = &self.cluster.claim(&name) else { return Ok(None) };
         let step = decision::next(&self.cluster.index(), claim, now());
+        let step = match step {
+            Step::AwaitRoom(kind) | Step::Delete(kind) if self.why_kept(claim, kind).is_some() => {
+                Step::Unmark
+            }
+            step => step,
+        };
         if !matches!(step, Step::Wait(_) | Step::Unmark) {
             self.writer.gate().check(Write::Removal)?;
         }
@@ -78,14 +84,18 @@ impl Controller {
                     annotations.remove(annotation::TERMINATION_TIMESTAMP);
                 };
                 self.writer.edit_claim(&name, unmark).await?;
-                self.events.normal(claim, "InterruptionEnded", "The node's notice no longer holds");
+                self.events.normal(
+                    claim,
+                    "InterruptionEnded",
+                    "The node stays: its notice was called off, or it is protected",
+                );
             }
         }
         Ok(None)
     }
 
     async fn mark(&self, claim: &NodeClaim, notice: Notice) -> Result<Requeue> {
-        if let Some(kept) = (notice.kind > NoticeKind::Terminate).then(|| self.why_kept(claim)).flatten() {
+        if let Some(kept) = self.why_kept(claim, notice.kind) {
             let message = format!("{notice} The node is left to come back by itself, since {kept}");
             self.events
                 .publish(Event::warning(claim, "InterruptionIgnored", message).repeat_after(KEPT_REPEAT));
@@ -103,7 +113,10 @@ impl Controller {
     }
 
     /// A node outlives maintenance, so one that holds data or that a user protects is not deleted for it.
-    fn why_kept(&self, claim: &NodeClaim) -> Option<KeepReason> {
+    fn why_kept(&self, claim: &NodeClaim, kind: NoticeKind) -> Option<KeepReason> {
+        if kind <= NoticeKind::Terminate {
+            return None;
+        }
         let snapshot = self.cluster.snapshot();
         let node = snapshot.nodes.iter().find(|node| node.claim_name() == claim.name())?;
         let kept = obstacle(&snapshot, node, DisruptionReason::Drifted, now());

@@ -156,6 +156,9 @@ impl Controller {
         let _planning = self.buyer.lock().await;
         // What the claim itself takes, and the nodes that it replaces, is free to spend again.
         let (mut snapshot, replaced) = (self.cluster.snapshot(), claim.plan().replaces);
+        // Its pods still count towards a spot policy's shares.
+        let own = snapshot.nodes.iter().filter(|node| node.claim_name() == claim.name());
+        snapshot.pending.extend(own.flat_map(|node| node.movable_pods()).cloned());
         snapshot.nodes.retain(|node| {
             node.claim_name() != claim.name() && !replaced.iter().any(|old| old == node.claim_name())
         });
