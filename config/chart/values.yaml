@@ -35,7 +35,7 @@ observe: false
 reserveNodes: true
 # Secrets in Tenon's namespace that it may read, for a node class's bootstrap.custom.secretName.
 bootstrapSecrets: []
-# NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer: true or false.
+# NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer, ProvisioningRequest: true or false.
 featureGates: {}
 # debug, info, warn or error.
 logLevel: info

@@ -81,6 +81,13 @@ pub struct Avoided {
 impl Avoided {
     /// The reason for any refusal that names a quota.
     pub const QUOTA: &str = "QuotaExceeded";
+    /// The reason for avoiding a whole zone.
+    pub const ZONE_OUTAGE: &str = "ZoneOutage";
+
+    /// Whether quota or capacity has run out, which does not touch capacity that is reserved.
+    pub fn is_shortage(&self) -> bool {
+        [Self::QUOTA, Self::ZONE_OUTAGE].contains(&self.reason.as_str()) || self.reason.contains("Allocation")
+    }
 }
 
 impl CloudStatus {

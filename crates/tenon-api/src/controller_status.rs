@@ -149,6 +149,8 @@ pub enum WaitReason {
     PoolNotReady,
     /// No pool has a size that meets what it asks for.
     Constraint,
+    /// It is part of a ProvisioningRequest, which gets room for all of its pods or for none.
+    ProvisioningRequest,
     /// A node has room for it, and kube-scheduler has not bound it.
     HasRoom,
     OutOfScope,

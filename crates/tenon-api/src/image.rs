@@ -50,6 +50,20 @@ impl ImageVersion {
     pub fn is(&self, id: &str) -> bool {
         self.id.eq_ignore_ascii_case(id)
     }
+
+    /// The failed versions that hold a class back: those that no newer version of their image has overtaken. Each
+    /// image's versions are listed oldest first.
+    pub fn set_aside(versions: &[Self]) -> impl Iterator<Item = &Self> {
+        let image =
+            |version: &Self| version.id.rsplit_once(['/', ':']).map(|(image, _)| image.to_lowercase());
+        versions.iter().enumerate().filter_map(move |(at, version)| {
+            let overtakes = |newer: &Self| {
+                matches!(newer.state, ImageState::Good | ImageState::Unproven)
+                    && image(newer) == image(version)
+            };
+            (version.state == ImageState::Failed && !versions[at..].iter().any(overtakes)).then_some(version)
+        })
+    }
 }
 
 impl NodeClaim {
@@ -60,5 +74,17 @@ impl NodeClaim {
 
     pub fn image_id(&self) -> Option<&str> {
         self.status.as_ref()?.image_id.as_deref().filter(|id| !id.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ImageState::*, *};
+
+    #[test]
+    fn a_failed_version_is_set_aside_until_a_newer_one_of_its_image_is_in_use() {
+        let versions = [("a/1", Failed), ("a/2", Good), ("a/3", Failed), ("a/4", Candidate), ("b/1", Good)]
+            .map(|(id, state)| ImageVersion::new(id, state));
+        assert_eq!(ImageVersion::set_aside(&versions).collect::<Vec<_>>(), [&versions[2]]);
     }
 }

@@ -21,6 +21,7 @@ mod overlay;
 mod phase;
 mod policy;
 mod pool;
+mod provisioning_request;
 mod quantity;
 pub mod record;
 mod requirement;
@@ -52,10 +53,11 @@ pub use policy::{Canary, DisruptionPolicy, DisruptionPolicySpec, MinSavings, Poo
 pub use pool::{
     ConsolidationPolicy, Disruption, NodePool, NodePoolSpec, NodePoolStatus, Template, TemplateMetadata,
 };
+pub use provisioning_request::{ProvisioningRequest, ProvisioningRequestStatus, RequestTerms};
 pub use quantity::{Quantity, QuantityError, ResourceList};
 pub use record::{
-    Choice, ConsolidationBaseline, DaemonOverhead, DisruptionRecord, Halt, HaltReason, LaunchHistory, Move,
-    Pause, PauseNote, PlanRecord, Record, RolloutRecord, Setback, Stored, TotalRequests,
+    Booking, Choice, ConsolidationBaseline, DaemonOverhead, DisruptionRecord, Halt, HaltReason,
+    LaunchHistory, Move, Pause, PauseNote, PlanRecord, Record, RolloutRecord, Setback, Stored, TotalRequests,
 };
 pub use requirement::{Operator, Requirement};
 pub use resources::Resources;

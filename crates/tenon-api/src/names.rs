@@ -91,6 +91,15 @@ pub mod annotation {
     pub const IMAGE_CANARY: &str = "tenon.dev/image-canary";
     /// On a claim: the kind of the notice for which its node is being replaced.
     pub const INTERRUPTED: &str = "tenon.dev/interrupted";
+    /// On a claim: the DRA drivers that must publish before its node is initialized, with commas between them.
+    pub const DRA_DRIVERS: &str = "karpenter.sh/requested-dra-drivers";
+    /// On a claim: the ID of the capacity reservation that its VM is associated with.
+    pub const CAPACITY_RESERVATION: &str = "tenon.dev/capacity-reservation";
+    /// On a pod: the name of the ProvisioningRequest that it is part of. The second is the older key.
+    pub const CONSUMES_REQUEST: [&str; 2] = [
+        "autoscaling.x-k8s.io/consume-provisioning-request",
+        "cluster-autoscaler.kubernetes.io/consume-provisioning-request",
+    ];
 }
 
 pub mod taint {
@@ -123,6 +132,10 @@ pub mod condition {
 
     pub const READY_FOR_PROVISIONING: &str = "ReadyForProvisioning";
     pub const PROVISIONING: &str = "Provisioning";
+    pub const ACCEPTED: &str = "Accepted";
+    pub const PROVISIONED: &str = "Provisioned";
+    pub const FAILED: &str = "Failed";
+    pub const BOOKING_EXPIRED: &str = "BookingExpired";
 
     pub const LAUNCHED: &str = "Launched";
     pub const REGISTERED: &str = "Registered";

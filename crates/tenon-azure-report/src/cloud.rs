@@ -88,7 +88,7 @@ impl OfflineCloud for OfflineAzure {
 
     fn catalog_settings(kind: &str, class: Option<&Class>) -> Settings {
         match class {
-            Some(class) => class.settings.clone(),
+            Some(class) => class.settings.clone().with_reservations(&class.spec, class.status.as_ref()),
             None if kind == aks::KIND.kind => {
                 Settings::from_class(&AzureNodeClassSpec::of_aks()).unwrap_or_default()
             }
@@ -133,6 +133,9 @@ impl OfflineCloud for OfflineAzure {
 
     fn complete_catalog(catalog: &mut Catalog) {
         offline::add_disk_types(catalog);
+        catalog
+            .instance_types_mut()
+            .for_each(|size| size.devices = offline::nvidia_devices(&size.name, &size.capacity));
         for size in catalog.instance_types_mut().filter(|size| size.billing.flexibility.is_none()) {
             size.billing.flexibility = offline::flexibility(&size.name);
         }

@@ -6,6 +6,7 @@ use tenon_planner::{Catalog, InstanceType};
 
 pub use crate::catalog::{
     CatalogInputs as Settings, CatalogInputs, InvalidReservedAmount, Prices, add_disk_types, flexibility,
+    nvidia_devices,
 };
 use crate::{
     catalog::{Builder, Sku},

@@ -8,7 +8,7 @@ use futures::{
 };
 use k8s_openapi::api::core::v1::Namespace;
 use prometheus_client::registry::Registry;
-use tenon_api::{NodeClaim, NodePool};
+use tenon_api::{NodeClaim, NodePool, ProvisioningRequest};
 use tenon_runtime::Election;
 use tokio::task::JoinSet;
 
@@ -122,7 +122,9 @@ async fn run_until(
 }
 
 async fn control(handles: &Handles, controllers: &mut JoinSet<()>) -> Stopped {
-    while let Err(error) = catch_up(&handles.reader).await {
+    while let Err(error) =
+        catch_up(&handles.reader, handles.settings.feature_gates.provisioning_request).await
+    {
         tracing::warn!(%error, "cannot read the claims, the pools and the pause");
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -133,9 +135,12 @@ async fn control(handles: &Handles, controllers: &mut JoinSet<()>) -> Stopped {
 }
 
 /// Reads again what the last leader may have written or obeyed. A standby's watches can lag behind it.
-async fn catch_up(reader: &Reader) -> tenon_runtime::Result<()> {
+async fn catch_up(reader: &Reader, serves_requests: bool) -> tenon_runtime::Result<()> {
     reader.refresh_all::<NodeClaim>().await?;
     reader.refresh_all::<NodePool>().await?;
+    if serves_requests {
+        reader.refresh_all::<ProvisioningRequest>().await?;
+    }
     reader.refresh::<Namespace>(pause::NAMESPACE).await.map(drop)
 }
 

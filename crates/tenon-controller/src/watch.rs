@@ -28,7 +28,10 @@ impl KindVisitor for WatchedKinds {
             Requirement::Always => Need::Required,
             Requirement::IfPermitted => Need::IfPermitted,
             Requirement::IfFeatureGate if !self.gates.enables_kind(&K::kind(&())) => return,
-            Requirement::IfInstalled | Requirement::IfFeatureGate => Need::IfInstalled,
+            Requirement::IfServingRequests if !self.gates.provisioning_request => return,
+            Requirement::IfInstalled | Requirement::IfFeatureGate | Requirement::IfServingRequests => {
+                Need::IfInstalled
+            }
         };
         self.kinds.push((Kind::of::<K>(), need));
     }

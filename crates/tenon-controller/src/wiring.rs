@@ -15,7 +15,8 @@ use crate::{
     cluster::Cluster,
     controllers::{
         buffer, commitment, disruption, drift, garbage, image, interruption, launch, lifecycle, overlay,
-        pause, pool, provisioning, repair, reservation, silent_node, static_pool, status, termination,
+        pause, pool, provisioning, repair, request, reservation, silent_node, static_pool, status,
+        termination,
     },
     events::Recorder,
     interruptions::Interruptions,
@@ -176,6 +177,7 @@ impl Handles {
         tasks.spawn(hand!(self, pause::Controller { cluster, reader, client, events, errors }).run());
         tasks.spawn(hand!(self, commitment::Controller { cluster, writer, events, errors }).run());
 
+        tasks.spawn(hand!(self, request::Controller { cluster, writer, pods, buyer, events, errors, settings; options: options.clone() }).run());
         let gates = settings.feature_gates;
         if gates.static_capacity {
             let static_pool = hand!(self, static_pool::Controller {

@@ -77,6 +77,7 @@ fn large_cluster(is_tight: bool) -> Snapshot {
             daemon_overhead: Default::default(),
             pods,
             min_values_relaxed: false,
+            drivers: Default::default(),
         };
         let purchase = disruption::Command {
             bill_change: None,

@@ -5,8 +5,11 @@ use std::{
     sync::Arc,
 };
 
+use crate::reserved::Reservation;
 use serde::{Deserialize, Serialize};
-use tenon_api::{Choice, CloudStatus, Labels, QuotaStatus, Requirement, Resources, Term, names::label};
+use tenon_api::{
+    Avoided, Choice, CloudStatus, Labels, QuotaStatus, Requirement, Resources, Term, names::label,
+};
 
 /// The most volumes that a node can attach, by CSI driver. A driver that is not listed has no limit.
 pub type VolumeSlots = BTreeMap<String, u32>;
@@ -28,6 +31,7 @@ pub struct Catalog {
     pub node_features: crate::NodeFeatures,
     /// The same for every class of a region.
     pub disk_types: Arc<[DiskType]>,
+    pub reservations: Arc<[Reservation]>,
 }
 
 /// A type of disk that not every node can attach. kube-scheduler knows nothing of this.
@@ -47,6 +51,8 @@ pub struct InstanceType {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub volume_slots: VolumeSlots,
+    /// What DRA drivers are expected to publish.
+    pub devices: crate::devices::Inventory,
     /// What one node takes from each quota of its offering.
     pub quota_units: i64,
     pub billing: Billing,
@@ -82,6 +88,8 @@ pub struct Offering {
     pub available: bool,
     /// The quotas that a node counts against.
     pub quotas: Arc<[String]>,
+    /// The ID of the capacity reservation that a node is associated with.
+    pub reservation: Option<Arc<str>>,
 }
 
 /// The units left of each quota. One that is not listed is unlimited.
@@ -141,15 +149,23 @@ impl Catalog {
         Self { instance_types: self.instance_types.iter().map(change).collect(), ..self.clone() }
     }
 
-    /// A copy in which the avoided offerings are not available. It shares the sizes that have none.
+    /// A copy in which the avoided offerings are not available, but for their reserved units. It shares the sizes that have none.
     #[must_use]
     pub fn without_avoided(&self, cloud: &CloudStatus) -> Self {
         self.map(|size| {
             let mut current = size.clone();
             for (at, offering) in size.offerings.iter().enumerate().filter(|(_, offering)| offering.available)
             {
-                if cloud.avoidance(&size.name, offering.zone(), offering.capacity_type()).is_some() {
-                    Arc::make_mut(&mut current).offerings[at].available = false;
+                let covering = cloud
+                    .avoided
+                    .iter()
+                    .filter(|it| it.offerings.contain(&size.name, offering.zone(), offering.capacity_type()));
+                let Some(is_shortage) = covering.map(Avoided::is_shortage).min() else { continue };
+                let avoided = &mut Arc::make_mut(&mut current).offerings[at];
+                match offering.reservation.as_ref().filter(|_| is_shortage) {
+                    // A node beyond the reservation's units now counts against those units, of which none is left.
+                    Some(id) => avoided.quotas = [id.to_string()].into(),
+                    None => avoided.available = false,
                 }
             }
             current
@@ -189,7 +205,7 @@ impl Offering {
     /// An available offering that counts against no quota.
     pub fn new(zone: &str, capacity_type: &str, price: Option<f64>) -> Self {
         let labels = [(label::ZONE.into(), zone.into()), (label::CAPACITY_TYPE.into(), capacity_type.into())];
-        Self { labels: Arc::new(labels.into()), price, available: true, quotas: Arc::default() }
+        Self { labels: Arc::new(labels.into()), price, available: true, ..Self::default() }
     }
 
     pub fn zone(&self) -> &str {

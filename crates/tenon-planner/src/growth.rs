@@ -61,7 +61,11 @@ fn expected_requests(snapshot: &Snapshot, pool: &Pool, new: &[&NewNode]) -> Opti
     let missing = f64::from(least) - pods().map(|pod| bulk(&pod.shape.requests)).sum::<f64>();
     let nodes = || snapshot.nodes.iter().filter(|node| node.pool() == Some(pool.name()));
     // Pods that move off a leaving node are no growth, and a device costs too much to be bought on a guess.
-    let is_unsuited = |pod: &Arc<Pod>| pod.node.is_some() || pod.shape.requests.extended().next().is_some();
+    let is_unsuited = |pod: &Arc<Pod>| {
+        pod.node.is_some()
+            || pod.shape.requests.extended().next().is_some()
+            || !pod.shape.resource_claims.is_empty()
+    };
     if missing <= 0.0
         || pods().any(is_unsuited)
         || nodes().any(|node| node.stage == Stage::Leaving && node.movable_pods().next().is_some())

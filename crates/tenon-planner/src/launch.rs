@@ -35,6 +35,9 @@ pub(crate) fn unchecked_claim(name: &str, pool: &NodePool, node: &NewNode, recor
         ]
         .map(|(key, value)| (key.to_owned(), value)),
     );
+    annotations.extend(
+        (!node.drivers.is_empty()).then(|| (annotation::DRA_DRIVERS.to_owned(), node.drivers.join(","))),
+    );
     let mut claim = NodeClaim::new(name, spec);
     claim.metadata.labels = Some(node.labels.clone());
     claim.metadata.annotations = Some(annotations);

@@ -216,6 +216,9 @@ impl Ledger {
         if self.spend_left.is_some_and(|left| offering.price.is_none_or(|price| price > left.max(0.0))) {
             return Some(Shortage::Spend);
         }
+        if self.units_of(offering).is_some_and(|at| self.left[at] > 0) {
+            return None;
+        }
         offering.quotas.iter().find_map(|name| {
             let left = self.left[*quotas.get(name)?];
             (size.quota_units > left).then_some(Shortage::Quota { name, left })
@@ -228,8 +231,20 @@ impl Ledger {
             let each = usage_of(&size.capacity, &self.accounts.limited[at]);
             self.left[at] = self.left[at].saturating_sub(each.saturating_mul(nodes.into()));
         }
-        for at in offering.quotas.iter().filter_map(|name| self.accounts.quotas.get(name)) {
-            self.left[*at] = self.left[*at].saturating_sub(size.quota_units.saturating_mul(nodes.into()));
+        // Only the nodes beyond a reservation's units take quota.
+        let (units, mut beyond) = (self.units_of(offering), i64::from(nodes));
+        if let Some(at) = units {
+            let before = self.left[at];
+            self.left[at] -= beyond;
+            beyond = before.min(0) - self.left[at].min(0);
+        }
+        for at in offering
+            .quotas
+            .iter()
+            .filter_map(|name| self.accounts.quotas.get(name))
+            .filter(|at| Some(**at) != units)
+        {
+            self.left[*at] = self.left[*at].saturating_sub(size.quota_units.saturating_mul(beyond));
         }
         if let Some(left) = &mut self.spend_left {
             *left -= offering.price.unwrap_or(0.0) * f64::from(nodes);
@@ -237,6 +252,11 @@ impl Ledger {
         if let Some(bill) = &mut self.bill {
             bill.add(Meter::of(size, offering), nodes);
         }
+    }
+
+    /// The account of the offering's reservation.
+    fn units_of(&self, offering: &Offering) -> Option<usize> {
+        self.accounts.quotas.get(offering.reservation.as_deref()?).copied()
     }
 
     fn limits_of(&self, pool: Option<usize>) -> Range<usize> {

@@ -5,6 +5,9 @@
 //! | Where do pending pods go, and what is bought for them? | [`plan()`], in `schedule` and `pack` |
 //! | Is that plan safe to buy? | [`checked_plan`], in `check` |
 //! | How much larger is a new node while demand grows? | [`growth`] |
+//! | Which devices do a pod's ResourceClaims get? | [`devices`] |
+//! | Where do all the pods of a ProvisioningRequest go? | [`gang`] |
+//! | How much of each capacity reservation is free? | [`reserved`] |
 //! | What may still be bought? | [`ledger`] |
 //! | Which spot offerings may be bought, and how much of each? | [`spot`] |
 //! | What do nodes cost, given the commitments? | [`bill`] |
@@ -20,11 +23,13 @@
 pub mod bill;
 mod catalog;
 mod check;
+pub mod devices;
 pub mod disruption;
 pub mod drain;
 pub mod drift;
 pub mod eviction;
 mod features;
+pub mod gang;
 pub mod growth;
 pub mod launch;
 pub mod ledger;
@@ -34,6 +39,7 @@ mod pack;
 mod plan;
 pub mod pod;
 pub mod replicas;
+pub mod reserved;
 mod room;
 mod schedule;
 mod snapshot;

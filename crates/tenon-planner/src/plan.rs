@@ -67,6 +67,8 @@ pub struct NewNode {
     pub daemon_overhead: Resources,
     pub pods: Vec<Arc<Pod>>,
     pub min_values_relaxed: bool,
+    /// The DRA drivers whose devices its pods get, on any of those sizes.
+    pub drivers: Vec<String>,
 }
 
 /// Pending pods that have room on a node of the snapshot.

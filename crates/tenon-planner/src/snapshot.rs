@@ -10,17 +10,18 @@ use rustc_hash::FxHashMap;
 use tenon_api::{
     Choice, ClaimPhase, CloudStatus, DisruptionPolicy, DisruptionRecord, Labels, NodeClaim, NodePool,
     PlanRecord, Resources, Taint,
-    names::{label, resource},
+    names::{label, resource, taint},
 };
 
 use crate::{
     Catalog, DiskType, InstanceType, NewNode, NodeFeatures, Pod, PodShape, PodVolumes, Quota, Room, Storage,
     VolumeSlots,
     bill::Commitments,
+    devices::{DeviceNeeds, Devices, Inventory},
     disruption::{CapReason, Trend},
     eviction::{BudgetIndex, is_never_allowed},
     launch,
-    pod::{Protection, Selector},
+    pod::{NodeTerm, Protection, Selector},
 };
 
 /// Cheap to clone: all that is large is shared.
@@ -36,6 +37,7 @@ pub struct Snapshot {
     pub spare: Vec<Arc<Pod>>,
     pub daemon_sets: Vec<DaemonSet>,
     pub storage: Arc<Storage>,
+    pub devices: Arc<Devices>,
     pub disk_types: Arc<[DiskType]>,
     /// The labels of each namespace.
     pub namespaces: Arc<BTreeMap<String, Labels>>,
@@ -75,6 +77,8 @@ pub struct Observed {
     pub allocatable: Resources,
     /// DaemonSets that ran there, by `namespace/name`. They may select labels that no catalog predicts.
     pub daemon_sets: BTreeSet<String>,
+    /// What its DRA drivers published.
+    pub devices: Inventory,
 }
 
 /// As much of a [`ClaimPhase`] as planning needs.
@@ -125,11 +129,12 @@ pub struct Node {
     pub idle_since: Option<Timestamp>,
     /// The labels that the node has, and will have once initialized. Always has a hostname.
     pub labels: Arc<Labels>,
-    /// The taints that pods must tolerate: not those of start-up or reservation. A cordon is one.
+    /// The taints that pods must tolerate: not those of start-up or reservation. A cordon is one, and so is a booking.
     pub taints: Vec<Taint>,
     pub capacity: Resources,
     pub allocatable: Resources,
     pub volume_slots: VolumeSlots,
+    pub devices: Inventory,
     pub features: NodeFeatures,
     /// The catalog's entry. It has the labels of the size, which a node that no claim made lacks.
     pub size: Option<Arc<InstanceType>>,
@@ -206,6 +211,7 @@ impl Node {
             capacity: Resources::default(),
             allocatable: Resources::default(),
             volume_slots: VolumeSlots::new(),
+            devices: Inventory::default(),
             features: NodeFeatures::default(),
             size: None,
             price: None,
@@ -233,6 +239,7 @@ impl Node {
             capacity: new.instance_type.capacity.clone(),
             allocatable: new.instance_type.allocatable.clone(),
             volume_slots: new.instance_type.volume_slots.clone(),
+            devices: new.instance_type.devices.clone(),
             // It may declare more, but these are certain.
             features: new.pods.iter().fold(NodeFeatures::default(), |all, pod| all | pod.shape.node_features),
             size: Some(new.instance_type.clone()),
@@ -240,6 +247,11 @@ impl Node {
             pods: new.pods.iter().map(|pod| pod.bound_to(name)).collect(),
             claim: Some(Arc::new(claim)),
         }
+    }
+
+    /// Whether its room is kept for a ProvisioningRequest.
+    pub fn is_booked(&self) -> bool {
+        self.taints.iter().any(|it| it.key == taint::RESERVED)
     }
 
     /// What its pods leave free.
@@ -314,6 +326,15 @@ impl Snapshot {
         let draining = self.nodes.iter().enumerate().filter(|(_, node)| is_draining(node));
         let pods = draining.flat_map(|(at, node)| node.movable_pods().map(move |pod| (at, &**pod)));
         pods.filter(|(_, pod)| is_held(pod)).collect()
+    }
+
+    /// What a pod's claims ask of the node that it goes to. The error is why no node will do.
+    pub(crate) fn device_needs(&self, pod: &Pod) -> Result<DeviceNeeds, String> {
+        // The scheduler frees a claim's devices once the last pod that uses them is gone.
+        self.devices.resolve(pod, |reach: &[NodeTerm]| {
+            let mut staying = self.nodes.iter().filter(|node| node.stage != Stage::Leaving);
+            staying.any(|node| reach.iter().any(|term| term.iter().all(|it| it.matches(&node.labels))))
+        })
     }
 
     /// The types among a pod's disks that not every node can attach.

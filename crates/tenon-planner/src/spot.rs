@@ -158,7 +158,11 @@ fn vcpus_of_one_node<'a>(snapshot: &Snapshot, pool: &Pool, pods: impl Iterator<I
         };
         sizes
             .iter()
-            .find(|size| load.fits_in(&size.allocatable) && is_selected(size))
+            .find(|size| {
+                load.fits_in(&size.allocatable)
+                    && is_selected(size)
+                    && (shape.resource_claims.is_empty() || !size.devices.is_empty())
+            })
             .map(|size| size.quota_units)
     };
     let mut seen = FxHashSet::default();

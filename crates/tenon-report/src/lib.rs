@@ -20,6 +20,7 @@ pub mod input;
 pub mod output;
 pub mod plan;
 mod problems;
+mod requests;
 pub mod savings;
 pub mod simulate;
 pub mod status;

@@ -70,6 +70,9 @@ pub(crate) fn next_step(reason: WaitReason) -> &'static str {
             "Correct the pool or its class; `tenon explain nodepool NAME` has its conditions."
         }
         WaitReason::Constraint => "Widen a pool, or change the pod.",
+        WaitReason::ProvisioningRequest => {
+            "Run `tenon explain provisioningrequest NAME` for the request that the pod names."
+        }
         WaitReason::HasRoom => "Read kube-scheduler's own FailedScheduling event on the pod.",
         WaitReason::OutOfScope => {
             "Leave it to another provisioner, or widen --pod-selector and --pod-namespace-selector."

@@ -44,8 +44,18 @@ pub enum Fault {
         #[arg(long, value_enum, default_value_t)]
         error: AllocationError,
     },
-    /// Undo every fail-allocation
+    /// Fail the allocation of a size while COUNT VMs of it exist
+    LimitCapacity { size: String, count: u32 },
+    /// Undo every fail-allocation and limit-capacity
     ResetAllocation,
+    /// Set the quantity of a size in the capacity reservation group `reserved`
+    ReserveCapacity {
+        size: String,
+        count: u16,
+        /// In this zone (1, 2 or 3), and not for VMs without one
+        #[arg(long, value_parser = ["1", "2", "3"])]
+        zone: Option<String>,
+    },
     /// Fail the next COUNT bootstrap scripts
     FailCse { count: u32 },
     /// Fail the bootstrap script of every VM with this image version
@@ -276,6 +286,9 @@ pub enum Action {
     ReadVnet,
     JoinSubnet,
     AssignIdentity,
+    ReadReservationGroup,
+    ReadReservations,
+    DeployToReservation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]

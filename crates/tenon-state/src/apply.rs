@@ -5,9 +5,10 @@ use std::sync::Arc;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment, StatefulSet},
-        core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+        core::v1::{LimitRange, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, PodTemplate},
         node::v1::RuntimeClass,
         policy::v1::PodDisruptionBudget,
+        resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice},
         storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
@@ -15,7 +16,8 @@ use k8s_openapi::{
 use kube::Resource;
 use serde::Deserialize;
 use tenon_api::{
-    CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool, PoolSelector, names::annotation,
+    CapacityBuffer, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool, PoolSelector, ProvisioningRequest,
+    names::annotation,
 };
 use tenon_planner::{PodBudget, pod};
 
@@ -42,6 +44,16 @@ fn is_older<K: Resource>(incoming: Option<&K>, stored: Option<&Arc<K>>) -> bool 
         let uid = stored.uid.as_deref().unwrap_or_default();
         is_stale(incoming.map(K::meta), uid, stored.resource_version.as_deref())
     })
+}
+
+/// Keeps what a node has shown of its size, for when it is gone.
+fn remember_observation(index: &mut Index, node: &NodeInfo) {
+    if let Some(claim) = index.claim_of(node)
+        && let Some((pool, observation)) =
+            claim.pool().zip(Observation::of(claim, node, index.daemon_sets(), &index.devices))
+    {
+        index.observed.remember(pool.to_owned(), observation);
+    }
 }
 
 impl Indexed for NodePool {
@@ -116,12 +128,7 @@ impl Indexed for Node {
         }
         let new = node.map(NodeInfo::try_from).transpose()?;
         if let (Some(old), None) = (&old, &new) {
-            if let Some(claim) = index.claim_of(old)
-                && let Some((pool, observation)) =
-                    claim.pool().zip(Observation::of(claim, old, index.daemon_sets()))
-            {
-                index.observed.remember(pool.to_owned(), observation);
-            }
+            remember_observation(index, old);
             abilities::remember(index, old);
             index.node_changed(key);
             index.nominations.remove(key);
@@ -408,11 +415,53 @@ impl Indexed for CapacityBuffer {
     }
 }
 
-macro_rules! storage_kind {
-    ($kind:ty, $set:ident) => {
+impl Indexed for ProvisioningRequest {
+    fn keys_unknown_to_watch(index: &Index) -> Vec<Box<str>> {
+        index.requests.objects.keys().map(|id| id.as_str().into()).collect()
+    }
+
+    fn store(index: &mut Index, key: &str, request: Option<Self>) -> Applied {
+        if !is_older(request.as_ref(), index.requests.get(key))
+            && put(&mut index.requests.objects, key, request.map(Arc::new))
+        {
+            index.changed(Change::Other);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for PodTemplate {
+    fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
+        if put(&mut index.requests.templates, key, object.map(|it| it.template.unwrap_or_default())) {
+            index.changed(Change::Other);
+        }
+        Ok(())
+    }
+}
+
+impl Indexed for ResourceSlice {
+    fn store(index: &mut Index, key: &str, slice: Option<Self>) -> Applied {
+        // A driver takes its slices away before its node goes.
+        let leaving = index
+            .devices
+            .node_of_slice(key)
+            .filter(|_| slice.is_none())
+            .and_then(|name| index.node(name))
+            .cloned();
+        leaving.iter().for_each(|node| remember_observation(index, node));
+        if let Some(node) = Arc::make_mut(&mut index.devices).set_slice(key, slice.as_ref()) {
+            index.node_changed(&node);
+        }
+        Ok(())
+    }
+}
+
+/// For a kind that one of the planner's own stores keeps.
+macro_rules! stored_kind {
+    ($kind:ty, $store:ident.$set:ident) => {
         impl Indexed for $kind {
             fn store(index: &mut Index, key: &str, object: Option<Self>) -> Applied {
-                Arc::make_mut(&mut index.storage).$set(key, object.as_ref());
+                Arc::make_mut(&mut index.$store).$set(key, object.as_ref());
                 index.changed(Change::Other);
                 Ok(())
             }
@@ -420,6 +469,9 @@ macro_rules! storage_kind {
     };
 }
 
-storage_kind!(PersistentVolumeClaim, set_claim);
-storage_kind!(PersistentVolume, set_volume);
-storage_kind!(StorageClass, set_class);
+stored_kind!(PersistentVolumeClaim, storage.set_claim);
+stored_kind!(PersistentVolume, storage.set_volume);
+stored_kind!(StorageClass, storage.set_class);
+stored_kind!(DeviceClass, devices.set_class);
+stored_kind!(ResourceClaimTemplate, devices.set_template);
+stored_kind!(ResourceClaim, devices.set_claim);

@@ -14,11 +14,13 @@ use k8s_openapi::{
 use kube::Resource;
 use serde::de::DeserializeOwned;
 use tenon_api::{
-    ClaimPhase, ControllerStatus, DisruptionPolicy, Labels, NodeClaim, NodeOverlay, NodePool, NodeStatus,
-    Pause, PauseNote, PlanRecord, PoolSelector, Published, QuantityError, Record, names::annotation,
+    Booking, ClaimPhase, ControllerStatus, DisruptionPolicy, Labels, NodeClaim, NodeOverlay, NodePool,
+    NodeStatus, Pause, PauseNote, PlanRecord, PoolSelector, Published, QuantityError, Record,
+    names::annotation,
 };
 use tenon_planner::{
     DaemonSet, Pod, PodBudget, Room, Storage,
+    devices::Devices,
     pod::{Admission, Phase, Shapes, template_requests},
 };
 
@@ -29,6 +31,7 @@ use crate::{
     observed::{Abilities, ObservedNodes},
     overlays::Overlays,
     pods::Pods,
+    requests::Requests,
     templates::Templates,
 };
 
@@ -77,7 +80,9 @@ pub struct Index {
     pub(crate) controller_status: Option<Arc<ControllerStatus>>,
     pub(crate) overlays: Overlays,
     pub(crate) buffers: BTreeMap<String, Buffer>,
+    pub(crate) requests: Requests,
     pub(crate) storage: Arc<Storage>,
+    pub(crate) devices: Arc<Devices>,
     /// By node: the CSI drivers that have registered, each with its attach limit if it has one.
     pub(crate) csi_drivers: HashMap<String, BTreeMap<String, Option<u32>>>,
     /// By node: the CSI drivers that have registered at any time.
@@ -207,6 +212,10 @@ impl Index {
         kept.map(|entry| (&entry.object, &entry.plan))
     }
 
+    pub fn bookings(&self) -> impl Iterator<Item = (&Arc<NodeClaim>, &Booking)> {
+        self.claims.values().filter_map(|entry| Some((&entry.object, entry.plan.booking.as_ref()?)))
+    }
+
     pub fn claims_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a Arc<NodeClaim>> {
         self.claims().filter(move |claim| claim.pool() == Some(pool))
     }
@@ -250,7 +259,9 @@ impl Index {
 
     /// What the pods that are bound to the node leave free.
     pub fn room_on(&self, node: &NodeInfo) -> Room {
-        Room::new(&node.allocatable, self.pods_on(&node.name))
+        let mut allocatable = node.allocatable.clone();
+        self.devices.add_extended_resources(&self.devices.on_node(&node.name), &mut allocatable);
+        Room::new(&allocatable, self.pods_on(&node.name))
     }
 
     /// By `namespace/name`. Finished pods are not kept.
@@ -286,6 +297,14 @@ impl Index {
 
     pub fn pod_budgets(&self) -> impl Iterator<Item = &Arc<PodBudget>> {
         self.pod_budgets.values()
+    }
+
+    pub fn devices(&self) -> &Devices {
+        &self.devices
+    }
+
+    pub fn requests(&self) -> &Requests {
+        &self.requests
     }
 
     pub fn storage(&self) -> &Storage {

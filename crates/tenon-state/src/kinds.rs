@@ -1,10 +1,12 @@
 //! The kinds that the index keeps. The controller watches them, and the commands list them.
 
 use k8s_openapi::api::{
-    apps::v1 as apps, core::v1 as core, node::v1 as node, policy::v1 as policy, storage::v1 as storage,
+    apps::v1 as apps, core::v1 as core, node::v1 as node, policy::v1 as policy, resource::v1 as dra,
+    storage::v1 as storage,
 };
 use tenon_api::{
     CapacityBuffer, Commitment, ControllerStatus, DisruptionPolicy, NodeClaim, NodeOverlay, NodePool,
+    ProvisioningRequest,
 };
 
 use crate::index::Indexed;
@@ -19,6 +21,8 @@ pub enum Requirement {
     IfPermitted,
     /// If it is installed, and the feature gate of the kind's name is on.
     IfFeatureGate,
+    /// As that, with the gate `ProvisioningRequest`. The roles of earlier releases lack it.
+    IfServingRequests,
 }
 
 pub trait KindVisitor {
@@ -26,7 +30,7 @@ pub trait KindVisitor {
 }
 
 pub fn for_each_kind(visitor: &mut impl KindVisitor) {
-    use Requirement::{Always, IfFeatureGate, IfInstalled, IfPermitted};
+    use Requirement::{Always, IfFeatureGate, IfInstalled, IfPermitted, IfServingRequests};
     visitor.visit::<core::Node>(Always);
     visitor.visit::<NodePool>(Always);
     visitor.visit::<NodeClaim>(Always);
@@ -49,4 +53,10 @@ pub fn for_each_kind(visitor: &mut impl KindVisitor) {
     visitor.visit::<apps::StatefulSet>(IfPermitted);
     visitor.visit::<core::LimitRange>(IfPermitted);
     visitor.visit::<node::RuntimeClass>(IfPermitted);
+    visitor.visit::<dra::DeviceClass>(IfPermitted);
+    visitor.visit::<dra::ResourceClaimTemplate>(IfPermitted);
+    visitor.visit::<dra::ResourceClaim>(IfPermitted);
+    visitor.visit::<dra::ResourceSlice>(IfPermitted);
+    visitor.visit::<core::PodTemplate>(IfServingRequests);
+    visitor.visit::<ProvisioningRequest>(IfServingRequests);
 }

@@ -8,7 +8,7 @@ use tenon_api::{
     NodeClaim, Resources,
     names::{condition, label},
 };
-use tenon_planner::{Catalog, DaemonSet, NodeFeatures, Observed, PodShape};
+use tenon_planner::{Catalog, DaemonSet, NodeFeatures, Observed, PodShape, devices::Devices};
 
 use crate::node::NodeInfo;
 
@@ -26,6 +26,7 @@ impl Observation {
         claim: &NodeClaim,
         node: &NodeInfo,
         daemon_sets: impl Iterator<Item = &'a DaemonSet>,
+        devices: &Devices,
     ) -> Option<Self> {
         let status =
             claim.status.as_ref().filter(|status| status.conditions.is_true(condition::INITIALIZED))?;
@@ -44,7 +45,11 @@ impl Observation {
         Some(Self {
             size: claim.label(label::INSTANCE_TYPE)?.to_owned(),
             predicted: (&status.allocatable).into(),
-            observed: Observed { allocatable: node.allocatable.clone(), daemon_sets },
+            observed: Observed {
+                allocatable: node.allocatable.clone(),
+                daemon_sets,
+                devices: devices.on_node(&node.name),
+            },
         })
     }
 }
@@ -64,8 +69,13 @@ pub(crate) struct Abilities {
 pub(crate) struct ObservedNodes(BTreeMap<(String, String), Observation>);
 
 impl ObservedNodes {
-    pub fn remember(&mut self, pool: String, observation: Observation) {
-        self.0.insert((pool, observation.size.clone()), observation);
+    pub fn remember(&mut self, pool: String, mut observation: Observation) {
+        let key = (pool, observation.size.clone());
+        if let Some(earlier) = self.0.get(&key) {
+            observation.observed.devices =
+                earlier.observed.devices.corrected_by(&observation.observed.devices);
+        }
+        self.0.insert(key, observation);
     }
 
     pub fn forget_pool(&mut self, pool: &str) {
@@ -87,12 +97,18 @@ impl ObservedNodes {
     ) -> BTreeMap<String, Observed> {
         let past = self.0.range((pool.to_owned(), String::new())..).take_while(|((of, _), _)| of == pool);
         let past = past.map(|(_, observation)| observation.clone());
+        // Of the live nodes, the one with the most devices comes last: another may have lost some.
+        let mut live: Vec<_> = live.collect();
+        live.sort_by_key(|it| it.observed.devices.len());
         let mut corrections = BTreeMap::<String, Observed>::new();
         for Observation { size, predicted, observed } in past.chain(live) {
             if catalog.get(&size).is_some_and(|size| size.allocatable == predicted) {
                 let entry = corrections.entry(size).or_default();
                 entry.allocatable = observed.allocatable;
                 entry.daemon_sets.extend(observed.daemon_sets);
+                if !observed.devices.is_empty() {
+                    entry.devices = entry.devices.corrected_by(&observed.devices);
+                }
             }
         }
         corrections

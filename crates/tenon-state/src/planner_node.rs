@@ -34,6 +34,7 @@ pub(crate) fn from_node(index: &Index, info: &NodeInfo, now: Timestamp) -> Node 
         capacity: info.capacity.clone(),
         allocatable: info.allocatable.clone(),
         volume_slots: limits.chain(missing).collect(),
+        devices: index.devices.on_node(&info.name),
         features: info.features,
         pods: index.pods_on(&info.name).cloned().collect(),
         ..Node::new(info.name.clone(), stage)
@@ -68,6 +69,8 @@ pub(crate) fn from_claim(
     if !claim.conditions().is_true(condition::INITIALIZED) {
         predict(&mut node, claim, plan.choice.as_ref(), catalog);
     }
+    // Also before the Node has the taint, or if it is never to have it.
+    node.taints.extend(plan.booking.as_ref().map(|_| Taint::reserved(claim.uid())));
     let choice = node.choice();
     let listed = choice.as_ref().and_then(|choice| catalog.find(choice));
     let (today, bought) =

@@ -13,11 +13,12 @@ use tenon_api::{
 use tenon_planner::{
     Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage,
     bill::Commitments,
+    devices,
     disruption::CapReason,
     eviction::{self, BudgetIndex},
     ledger,
     overlay::Overlaid,
-    spot,
+    reserved, spot,
 };
 
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
 };
 
 /// The pending pods are those that the scheduler could not place and those that must move off leaving nodes,
-/// less any that are assigned to a claim.
+/// less any that are assigned to a claim or wait for a ProvisioningRequest.
 pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> Snapshot {
     let mut assignments = Assignments::of(index, now);
     let mut pending: Vec<_> = index.unbound_pods().filter(|pod| pod.is_provisionable()).cloned().collect();
@@ -67,7 +68,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         Arc::new(Node { size, ..planner_node::from_node(index, info, now) })
     }));
     let disk_types = any_catalog.map(|catalog| catalog.disk_types.clone()).unwrap_or_default();
-    pending.retain(|pod| !assignments.pods.contains(&pod.uid));
+    pending.retain(|pod| !assignments.pods.contains(&pod.uid) && index.requests.holding(pod).is_none());
     add_preemptors(index, &mut nodes, &assignments);
 
     let no_labels = Labels::new();
@@ -93,6 +94,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
             .collect(),
         daemon_sets: sized_daemon_sets(index),
         storage: index.storage.clone(),
+        devices: index.devices.clone(),
         disk_types,
         cloud: inputs.cloud_status(),
         namespaces: index.namespaces.clone(),
@@ -101,6 +103,7 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
         ..Snapshot::default()
     };
     apply_overlays(&overlaid(index, inputs), &mut snapshot);
+    devices::shape_catalogs(&mut snapshot);
     spot::shape_catalogs(&mut snapshot, now);
     set_quota_and_spend(&mut snapshot, inputs);
     snapshot
@@ -108,9 +111,11 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
 
 /// Sets the quota and the spend that are left beside the snapshot's nodes.
 pub fn set_quota_and_spend(snapshot: &mut Snapshot, inputs: &dyn SnapshotInputs) {
-    let unlaunched = snapshot.nodes.iter().filter(|node| node.stage == Stage::Planned);
-    let choices: Vec<_> = unlaunched.filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
+    let (mut units, unlaunched) = reserved::units_left(snapshot);
+    let choices: Vec<_> =
+        unlaunched.into_iter().filter_map(|node| Some((node.name.as_str(), node.choice()?))).collect();
     snapshot.quota = inputs.quota(&choices.iter().map(|(name, choice)| (*name, choice)).collect::<Vec<_>>());
+    snapshot.quota.append(&mut units);
     spot::set_shares(snapshot);
     snapshot.spend_left = ledger::spend_left(&snapshot.nodes, inputs.spend_cap());
 }
@@ -167,8 +172,9 @@ fn planner_pool(
         inputs.why_not_ready(object).or(backing_off.clone()).or_else(no_sizes)
     };
     let catalog = catalog.unwrap_or_default();
-    let live =
-        claims.iter().filter_map(|claim| Observation::of(claim, index.node_of(claim)?, index.daemon_sets()));
+    let live = claims.iter().filter_map(|claim| {
+        Observation::of(claim, index.node_of(claim)?, index.daemon_sets(), &index.devices)
+    });
     let observed = Arc::new(index.observed.corrections(name, live, &catalog));
     let mut disruption_blocks = unreadable_objects(index, object);
     disruption_blocks.extend(backing_off.map(|cause| CapReason::BackingOff { pool: name.to_owned(), cause }));

@@ -16,6 +16,8 @@ pub enum Obstacle {
     ExclusiveVolume(String),
     #[error("its anti-affinity on {0} would keep its successor out")]
     AntiAffinity(String),
+    #[error("its ResourceClaim {0} would keep its successor on the same node")]
+    SharedClaim(String),
 }
 
 /// `None` for a pod that is simply evicted: it has not opted in, has siblings, or is not Ready.
@@ -36,6 +38,7 @@ pub fn check(index: &Index, pod: &Pod) -> Option<Result<(), Obstacle>> {
     });
     let obstacle = (deployment.has_recreate_strategy.then_some(Obstacle::Recreate))
         .or_else(|| index.storage.exclusive_claim(pod).map(Obstacle::ExclusiveVolume))
+        .or_else(|| pod.shape.shared_claims().next().cloned().map(Obstacle::SharedClaim))
         .or_else(|| repels_itself.map(|term| Obstacle::AntiAffinity(term.topology_key.clone())));
     Some(obstacle.map_or(Ok(()), Err))
 }

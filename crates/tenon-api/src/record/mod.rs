@@ -21,7 +21,7 @@ pub use self::{
     history::LaunchHistory,
     launch::DaemonOverhead,
     pause::{Pause, PauseNote},
-    plan::{Choice, PlanRecord},
+    plan::{Booking, Choice, PlanRecord},
     rollout::{ConsolidationBaseline, Halt, HaltReason, Move, RolloutRecord, Setback, TotalRequests},
 };
 use crate::claim::lookup;

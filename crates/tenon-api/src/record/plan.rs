@@ -52,9 +52,32 @@ pub struct PlanRecord {
     pub at: Option<Timestamp>,
     /// Why the claim was made, for people.
     pub why: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub booking: Option<Booking>,
+}
+
+/// Room on a claim's node that is kept for the pods of a ProvisioningRequest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Booking {
+    /// The request's `namespace/name`.
+    pub request: String,
+    pub uid: String,
+    /// Counts from 1. The nodes of an attempt that has failed are given back.
+    pub attempt: u32,
+    /// How many pods of each of the request's sets the node is for.
+    pub pods: Vec<usize>,
+    /// Whether the node was bought for the request.
+    pub is_bought: bool,
+    /// Whether the node is to have the reservation taint.
+    pub is_tainted: bool,
 }
 
 impl PlanRecord {
+    pub fn wants_taint(&self) -> bool {
+        self.reserved || self.booking.as_ref().is_some_and(|booking| booking.is_tainted)
+    }
+
     /// Whether the node is still being kept for particular pods.
     pub fn has_assigned_pods(&self) -> bool {
         self.reserved || !self.pods.is_empty() || !self.expects.is_empty()

@@ -7,6 +7,7 @@ mod client;
 mod credential;
 mod error;
 mod operation;
+mod permission;
 mod scope;
 mod throttle;
 pub(crate) mod transport;
@@ -20,3 +21,4 @@ pub(crate) use self::{
     scope::{Kind, Scope, segment},
     transport::network,
 };
+pub(crate) use permission::{DEPLOY_TO_RESERVATION, Permission};

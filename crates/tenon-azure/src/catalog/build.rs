@@ -6,7 +6,7 @@ use tenon_api::{
     Labels,
     names::{NO_ZONE, ON_DEMAND, SPOT, label},
 };
-use tenon_planner::{Billing, Catalog, InstanceType, Offering};
+use tenon_planner::{Billing, Catalog, InstanceType, Offering, reserved::Reservation};
 
 use super::{
     inputs::CatalogInputs,
@@ -46,6 +46,12 @@ impl<'a> Builder<'a> {
         catalog.label_keys.extend(labels::DECIDED.map(String::from));
         catalog.selectable_labels.insert(labels::MODE.into(), vec!["user".into(), "system".into()]);
         super::add_disk_types(&mut catalog);
+        let reservations = self.inputs.reservations.iter().filter_map(|member| {
+            let size =
+                catalog.instance_types().iter().find(|size| size.name.eq_ignore_ascii_case(&member.size))?;
+            Some(Reservation { id: member.id.as_str().into(), size: size.name.clone(), units: member.units })
+        });
+        catalog.reservations = reservations.collect();
         catalog
     }
 
@@ -69,10 +75,13 @@ impl<'a> Builder<'a> {
         for &spot in priorities {
             offerings.extend(zones.clone().map(|zone| self.offering(sku, zone, spot, listed)));
         }
+        let (capacity, declared) =
+            (self.inputs.capacity(sku), self.inputs.devices.iter().flat_map(|it| it.on(&sku.name)).collect());
         Some(InstanceType {
             name: sku.name.clone(),
             labels,
-            capacity: self.inputs.capacity(sku),
+            devices: super::nvidia_devices(&sku.name, &capacity).corrected_by(&declared),
+            capacity,
             allocatable: self.inputs.allocatable(sku),
             volume_slots: sku
                 .max_data_disks
@@ -123,6 +132,11 @@ impl<'a> Builder<'a> {
                 && !among(&sku.restricted_zones)
                 && (ultra_ssd || !self.inputs.ultra_ssd),
             quotas: quotas.clone(),
+            reservation: self
+                .inputs
+                .reservation(&sku.name, zone)
+                .filter(|_| !spot)
+                .map(|it| it.id.as_str().into()),
         }
     }
 }

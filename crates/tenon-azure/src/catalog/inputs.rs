@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     bootstrap,
-    class::{Architecture, AzureNodeClassSpec, OsDiskType, ResolvedImage},
+    class::{
+        Architecture, AzureNodeClassSpec, AzureNodeClassStatus, DeclaredDevices, OsDiskType, ReservedUnits,
+        ResolvedImage,
+    },
     labels,
     sizes::SizeName,
 };
@@ -36,6 +39,8 @@ pub struct CatalogInputs {
     pub(crate) artifact_streaming: bool,
     pub(crate) local_dns: bool,
     pub(crate) gpus: GpuSupport,
+    pub(crate) devices: Vec<DeclaredDevices>,
+    pub(crate) reservations: Vec<ReservedUnits>,
     pub(crate) node_features: NodeFeatures,
     pub(crate) max_pods: i64,
     pub(crate) kube_reserved: BTreeMap<String, i64>,
@@ -83,6 +88,18 @@ impl CatalogInputs {
         self.labels.insert(key.to_owned(), value.to_owned());
     }
 
+    /// Takes the members of the class's capacity reservation group from its status, where the controller has put them.
+    #[must_use]
+    pub fn with_reservations(self, spec: &AzureNodeClassSpec, status: Option<&AzureNodeClassStatus>) -> Self {
+        let members = status.into_iter().flat_map(|status| &status.capacity_reservations);
+        Self { reservations: members.filter(|it| spec.has_reservation(&it.id)).cloned().collect(), ..self }
+    }
+
+    /// The reservation that an on-demand VM of this size and zone is associated with.
+    pub(crate) fn reservation(&self, size: &str, zone: Option<&str>) -> Option<&ReservedUnits> {
+        self.reservations.iter().find(|it| it.size.eq_ignore_ascii_case(size) && it.zone.as_deref() == zone)
+    }
+
     fn with_default_reserved(spec: &AzureNodeClassSpec) -> Self {
         Self {
             images: ResolvedImage::of_family(spec, None),
@@ -95,6 +112,8 @@ impl CatalogInputs {
             artifact_streaming: spec.streams_artifacts(),
             local_dns: spec.active_local_dns().is_some(),
             gpus: GpuSupport::of(spec),
+            devices: spec.devices.clone(),
+            reservations: Vec::new(),
             node_features: NodeFeatures::of_kubelet(|_| true),
             max_pods: spec.pods_per_node().into(),
             kube_reserved: BTreeMap::new(),

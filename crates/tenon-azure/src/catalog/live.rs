@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tenon_api::{Backoff, Choice, CloudStatus, Offerings, names::SPOT, time};
+use tenon_api::{Avoided, Backoff, Choice, CloudStatus, Offerings, names::SPOT, time};
 use tenon_cloud::{CatalogCache, Listing, Presence};
 use tenon_planner::{Catalog, Quota};
 use tokio::sync::{Notify, watch};
@@ -132,7 +132,8 @@ impl LiveCatalog {
         if let Some((offerings, lifetime)) = &dead_zone {
             warn!(?offerings, ?lifetime, "avoiding a zone in which several families have no capacity");
         }
-        let dead_zone = dead_zone.map(|it| (it, ("ZoneOutage", "several families have no capacity there")));
+        let dead_zone =
+            dead_zone.map(|it| (it, (Avoided::ZONE_OUTAGE, "several families have no capacity there")));
         for ((offerings, lifetime), cause) in dead_zone.into_iter().chain([((offerings, lifetime), cause)]) {
             if let Some(offerings) = offerings.among(state.sizes.iter().map(|(sku, _)| sku)) {
                 let until = time::after(tenon_runtime::now(), lifetime);

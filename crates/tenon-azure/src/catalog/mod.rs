@@ -8,6 +8,7 @@ mod flexibility;
 mod gpus;
 mod inputs;
 mod live;
+mod nvidia;
 mod prices;
 pub(crate) mod quota;
 
@@ -27,5 +28,6 @@ pub use self::{
     disks::add_disk_types,
     flexibility::flexibility,
     inputs::{CatalogInputs, InvalidReservedAmount},
+    nvidia::nvidia_devices,
     prices::Prices,
 };

@@ -146,6 +146,10 @@ fn reaction_to_cause(cause: &Refusal, sku: &Sku, choice: &Choice, options: &Opti
         "OperationNotAllowed" | "QuotaExceeded" if says("Total Regional Cores quota") => {
             return Reaction::Exhausted;
         }
+        // The reservation, or the right to use it, has gone since the class was checked.
+        _ if cause.message.to_lowercase().replace(' ', "").contains("capacityreservation") => {
+            (named, zone, this_type, options.node_class_refresh)
+        }
         "SubnetIsFull" => return Reaction::Exhausted,
         "RequestDisallowedByPolicy" => match disallowed_sizes(cause, &sku.name) {
             Some(sizes) => (sizes, Zones::All, None, capacity_ttl),

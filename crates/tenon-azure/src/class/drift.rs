@@ -25,7 +25,8 @@ pub(crate) fn drift(claim: &NodeClaim, class: &Resolved) -> Drift {
     let found = (identity(claim, class).map(|message| ("KubeletIdentityDrift", message)))
         .or_else(|| Some(("NodeClassDrift", fields(claim, class)?)))
         .or_else(|| Some(("K8sVersionDrift", version(claim, class)?)))
-        .or_else(|| Some(("ImageDrift", image(claim, class)?)));
+        .or_else(|| Some(("ImageDrift", image(claim, class)?)))
+        .or_else(|| super::reservations::drift(claim, &class.spec));
     found.map_or(Drift::None, |(reason, message)| Drift::Drifted { reason: reason.into(), message })
 }
 

@@ -25,6 +25,7 @@ pub fn predicted_drift(
     };
     (version.map(|change| ("K8sVersionDrift", format!("Kubernetes version: {change}"))))
         .or_else(|| Some(("ImageDrift", format!("image: {}", image(claim, old, new, running)?))))
+        .or_else(|| super::reservations::drift(claim, new))
 }
 
 fn image(

@@ -10,8 +10,16 @@ use super::{AzureNodeClassSpec, Delivery, GpuMode, NetworkDataplane, NetworkPlug
 pub const HASH_VERSION: &str = "v1";
 
 /// Fields that apply in place, or that drift through what they resolve to.
-const UNHASHED: [&str; 6] =
-    ["tags", "images", "imageFamily", "imagePolicy", "imageVersion", "kubernetesVersion"];
+const UNHASHED: [&str; 8] = [
+    "capacityReservation",
+    "devices",
+    "tags",
+    "images",
+    "imageFamily",
+    "imagePolicy",
+    "imageVersion",
+    "kubernetesVersion",
+];
 /// Scripts, which are long and may hold secrets.
 const OPAQUE: [&str; 2] = ["bootstrap.kubeadm.preJoin", "bootstrap.custom.template"];
 

@@ -6,6 +6,7 @@
 pub mod aks;
 mod bootstrap;
 mod cache;
+mod devices;
 mod drift;
 mod drift_prediction;
 mod hash;
@@ -16,6 +17,7 @@ mod linux;
 mod local_dns;
 mod readiness_prediction;
 mod reconcile;
+mod reservations;
 mod resolve;
 mod spec;
 mod status;
@@ -24,8 +26,18 @@ mod version;
 mod writes;
 
 pub use self::{
-    bootstrap::*, drift_prediction::predicted_drift, hash::HASH_VERSION, image_policy::ImagePolicy,
-    kubelet::Kubelet, linux::*, local_dns::*, readiness_prediction::predicted_problem, spec::*, status::*,
+    bootstrap::*,
+    devices::DeclaredDevices,
+    drift_prediction::predicted_drift,
+    hash::HASH_VERSION,
+    image_policy::ImagePolicy,
+    kubelet::Kubelet,
+    linux::*,
+    local_dns::*,
+    readiness_prediction::predicted_problem,
+    reservations::{CapacityReservation, ReservedUnits},
+    spec::*,
+    status::*,
 };
 pub(crate) use self::{
     cache::ClassCache,

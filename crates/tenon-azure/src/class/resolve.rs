@@ -7,11 +7,15 @@ use tenon_api::{Condition, ImageState, ImageVersion, Status, names::condition::V
 use tenon_planner::NodeFeatures;
 use tenon_runtime::Client;
 
-use super::{AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ImageHistory, Version, images};
+use super::{
+    AzureNodeClass, AzureNodeClassSpec, BootstrapMode, Fingerprint, ImageHistory, ReservedUnits, Version,
+    images,
+};
 use crate::{
-    arm::{Arm, ArmError, segment},
+    arm::{Arm, ArmError, DEPLOY_TO_RESERVATION, segment},
     bootstrap::{self, AksCluster, ApiServer},
     catalog::CatalogInputs,
+    instance::claim_name,
     options::Options,
 };
 
@@ -30,6 +34,13 @@ impl CheckFailure {
 
     pub fn unknown(message: impl Into<String>) -> Self {
         Self { reason: None, message: message.into() }
+    }
+
+    pub fn condition(&self, kind: &str) -> Condition {
+        match &self.reason {
+            Some(reason) => Condition::new(kind, Status::False, reason, &self.message),
+            None => Condition::new(kind, Status::Unknown, "CheckFailed", &self.message),
+        }
     }
 
     pub fn reading<'a>(kind: &'a str, id: &'a str) -> impl Fn(ArmError) -> Self + 'a {
@@ -56,6 +67,8 @@ pub(crate) struct Resolved {
     pub aks: Option<AksCluster>,
     pub catalog_inputs: CatalogInputs,
     pub image_versions: Vec<ImageVersion>,
+    /// Why the capacity reservation group is not used. Nodes are bought without it meanwhile.
+    pub reservation_problem: Option<CheckFailure>,
 }
 
 impl Resolved {
@@ -119,12 +132,7 @@ impl Checks {
     pub fn conditions(&self) -> impl Iterator<Item = Condition> {
         self.outcomes.iter().map(|(kind, failure)| match failure {
             None => Condition::met(kind, ""),
-            Some(CheckFailure { reason: Some(reason), message }) => {
-                Condition::new(kind, Status::False, reason, message)
-            }
-            Some(CheckFailure { reason: None, message }) => {
-                Condition::new(kind, Status::Unknown, "CheckFailed", message)
-            }
+            Some(failure) => failure.condition(kind),
         })
     }
 }
@@ -146,6 +154,7 @@ impl Checks {
             aks: None,
             catalog_inputs: CatalogInputs::default(),
             image_versions: Vec::new(),
+            reservation_problem: None,
         };
         Self { outcomes: Self::KINDS.map(|kind| (kind, None)), resolved: Some(resolved.into()) }
     }
@@ -174,7 +183,11 @@ impl Resolver {
                 let read = self.arm.get::<serde::de::IgnoredAny>(id).await;
                 read.map_err(CheckFailure::reading("DiskEncryptionSet", id))?;
             }
-            Ok::<_, CheckFailure>(inputs)
+            match self.reservations(&spec).await {
+                Ok(reservations) => Ok((CatalogInputs { reservations, ..inputs }, None)),
+                Err(unknown) if unknown.reason.is_none() => Err(unknown),
+                Err(problem) => Ok((inputs, Some(problem))),
+            }
         };
         let software = async {
             let version = self.version(&spec).await;
@@ -202,7 +215,7 @@ impl Resolver {
             ("BootstrapReady", api_server.as_ref().err().cloned()),
         ];
         let (
-            Ok(catalog_inputs),
+            Ok((catalog_inputs, reservation_problem)),
             Ok(version),
             Ok((images, image_versions)),
             Ok((subnet_id, aks)),
@@ -221,6 +234,7 @@ impl Resolver {
                 ..catalog_inputs
             },
             hash: fingerprint.hash(),
+            reservation_problem,
             image_versions,
             fingerprint,
             spec,
@@ -253,6 +267,42 @@ impl Resolver {
         }
         bootstrap::rehearse(spec).map_err(wrong)?;
         CatalogInputs::from_class(spec).map_err(|error| wrong(error.to_string()))
+    }
+
+    async fn reservations(&self, spec: &AzureNodeClassSpec) -> Result<Vec<ReservedUnits>, CheckFailure> {
+        const KIND: &str = "CapacityReservationGroup";
+        let (Some(id), scope) = (spec.reservation_group(), &self.arm.scope) else { return Ok(Vec::new()) };
+        let unusable = |why: &str| {
+            Err(CheckFailure::wrong(
+                "CapacityReservationGroupUnusable",
+                format!("{id} cannot be used: {why}"),
+            ))
+        };
+        if !segment(id, "subscriptions").is_some_and(|it| it.eq_ignore_ascii_case(&scope.subscription)) {
+            return unusable("it is in another subscription, whose zones have other numbers");
+        } else if spec.ultra_ssd_enabled == Some(true) {
+            return unusable("Azure reserves no capacity for VMs with ultraSSDEnabled");
+        }
+        let group: Value = self.arm.get(id).await.map_err(CheckFailure::reading(KIND, id))?;
+        if !group["location"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(&scope.location)) {
+            return unusable(&format!("it is not in {}", scope.location));
+        }
+        // With the right to read alone, every launch into the group would fail.
+        if !self.arm.may(id, DEPLOY_TO_RESERVATION).await.map_err(CheckFailure::reading(KIND, id))? {
+            return unusable(&format!("the identity lacks {DEPLOY_TO_RESERVATION}"));
+        }
+        let (collection, mut members) = (format!("{id}/capacityReservations"), Vec::new());
+        for listed in
+            self.arm.list::<Value>(&collection).await.map_err(CheckFailure::reading(KIND, &collection))?
+        {
+            let path =
+                format!("{collection}/{}?$expand=instanceView", listed["name"].as_str().unwrap_or_default());
+            let member = self.arm.find(&path).await.map_err(CheckFailure::reading(KIND, &path))?;
+            members.extend(member.and_then(|it| {
+                ReservedUnits::of(&it, |vm| claim_name(scope, &format!("azure://{vm}")).is_some())
+            }));
+        }
+        Ok(members)
     }
 
     async fn version(&self, spec: &AzureNodeClassSpec) -> Result<Version, CheckFailure> {

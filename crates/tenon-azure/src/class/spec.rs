@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ArtifactStreaming, AzureNodeClassStatus, Bootstrap, BootstrapMode, ImagePolicy, Kubelet, LinuxOsConfig,
-    LocalDns, LocalDnsMode, NetworkPlugin,
+    ArtifactStreaming, AzureNodeClassStatus, Bootstrap, BootstrapMode, CapacityReservation, DeclaredDevices,
+    ImagePolicy, Kubelet, LinuxOsConfig, LocalDns, LocalDnsMode, NetworkPlugin,
 };
 
 /// How Tenon builds Azure VMs and joins them to the cluster.
@@ -156,6 +156,13 @@ pub struct AzureNodeClassSpec {
     /// GPU settings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu: Option<Gpu>,
+    /// What DRA drivers publish on new nodes. NVIDIA's whole GPUs need no entry. Changes replace no node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub devices: Vec<DeclaredDevices>,
+    /// A capacity reservation group, whose free units are used first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity_reservation: Option<CapacityReservation>,
 
     /// Host security. Sizes and images without a requested feature are not offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]

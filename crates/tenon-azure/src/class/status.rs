@@ -11,13 +11,16 @@ pub struct AzureNodeClassStatus {
     /// The state of each version that is in use, was last, or may be next.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub image_versions: Vec<ImageVersion>,
+    /// The members of the capacity reservation group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub capacity_reservations: Vec<super::ReservedUnits>,
     /// The Kubernetes version of new nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes_version: Option<String>,
     /// The keys of the tags that Tenon has given this class's VMs, so that it can remove them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tag_keys: Vec<String>,
-    /// Ready, what it depends on, and ImageSetAside.
+    /// Ready, what it depends on, ImageSetAside and CapacityReservationGroupReady.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use tenon_api::{Backoff, Condition, ImageState, ImageVersion, Status};
+use tenon_api::{Backoff, Condition, ImageVersion, Status};
 use tokio::time::Instant;
 
 use super::{
@@ -17,6 +17,7 @@ use crate::{
 };
 
 const IMAGE_SET_ASIDE: &str = "ImageSetAside";
+const RESERVATION_READY: &str = "CapacityReservationGroupReady";
 /// How soon a standby notices that it leads. Looking costs no request.
 const LEADERSHIP_POLL: Duration = Duration::from_secs(1);
 /// Poll intervals between two passes that write tags. At the default interval that is three passes a minute, and
@@ -201,10 +202,16 @@ fn wanted_status(
     if let Some(resolved) = &checks.resolved {
         status.images = resolved.catalog_inputs.images.iter().map(ResolvedImage::as_stored).collect();
         status.kubernetes_version = Some(resolved.version.to_string());
+        status.capacity_reservations.clone_from(&resolved.catalog_inputs.reservations);
+        match &resolved.reservation_problem {
+            _ if resolved.spec.capacity_reservation.is_none() => status.conditions.remove(RESERVATION_READY),
+            None => status.conditions.set(Condition::met(RESERVATION_READY, ""), generation, now),
+            Some(problem) => status.conditions.set(problem.condition(RESERVATION_READY), generation, now),
+        }
         if view.progress.pruned_versions.as_ref() != Some(&resolved.image_versions) {
             status.image_versions.clone_from(&resolved.image_versions);
         }
-        match resolved.image_versions.iter().rfind(|version| version.state == ImageState::Failed) {
+        match ImageVersion::set_aside(&resolved.image_versions).last() {
             Some(ImageVersion { id, message, .. }) => {
                 let set_aside =
                     Condition::new(IMAGE_SET_ASIDE, Status::True, "CanaryFailed", format!("{id}: {message}"));

@@ -8,7 +8,7 @@ use tenon_api::text;
 use super::finding::{Finding, RETRY};
 use crate::{
     AzureNodeClass,
-    arm::{Arm, ArmError},
+    arm::{Arm, ArmError, DEPLOY_TO_RESERVATION, Permission},
 };
 
 const ACTIONS: [&str; 10] = [
@@ -30,28 +30,13 @@ const JOIN_SECURITY_GROUP: Right =
     ("Microsoft.Network/networkSecurityGroups/join/action", "Network Contributor");
 const ASSIGN_IDENTITY: Right =
     ("Microsoft.ManagedIdentity/userAssignedIdentities/assign/action", "Managed Identity Operator");
+const USE_RESERVATION: [Right; 3] = [
+    ("Microsoft.Compute/capacityReservationGroups/read", "Reader"),
+    ("Microsoft.Compute/capacityReservationGroups/capacityReservations/read", "Reader"),
+    (DEPLOY_TO_RESERVATION, "Contributor"),
+];
 /// The principal that stands for all others in a deny assignment.
 const EVERYONE: &str = "00000000-0000-0000-0000-000000000000";
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Permission {
-    actions: Vec<String>,
-    not_actions: Vec<String>,
-}
-
-impl Permission {
-    fn allows(&self, action: &str) -> bool {
-        let covers = |pattern: &String| {
-            let (pattern, action) = (pattern.to_lowercase(), action.to_lowercase());
-            match pattern.split_once('*') {
-                Some((head, tail)) => action.strip_prefix(head).is_some_and(|rest| rest.ends_with(tail)),
-                None => pattern == action,
-            }
-        };
-        self.actions.iter().any(covers) && !self.not_actions.iter().any(covers)
-    }
-}
 
 pub(super) fn roles(arm: &Arm, answer: Result<Vec<Permission>, ArmError>) -> Finding {
     const CHECK: &str = "azure-roles";
@@ -87,21 +72,25 @@ pub(super) async fn linked_resources(
         needed.extend(spec.vnet_subnet_id.as_ref().or(default_subnet).map(|id| (id, JOIN_SUBNET)));
         needed.extend(spec.network_security_group_id.iter().map(|id| (id, JOIN_SECURITY_GROUP)));
         needed.extend(spec.identities.iter().chain(kubelet).map(|id| (id, ASSIGN_IDENTITY)));
+        needed.extend(
+            spec.capacity_reservation
+                .iter()
+                .flat_map(|it| USE_RESERVATION.map(|right| (&it.group_id, right))),
+        );
     }
     let (mut lacking, mut grants) = (Vec::new(), Vec::new());
     for (id, (action, role)) in &needed {
         let name = id.rsplit('/').next().unwrap_or_default();
-        match arm.list::<Permission>(&format!("{id}/providers/Microsoft.Authorization/permissions")).await {
-            Ok(permissions) if permissions.iter().any(|permission| permission.allows(action)) => continue,
-            Ok(_) => lacking.push(format!("{action} on {name}")),
+        match arm.may(id, action).await {
+            Ok(true) => continue,
+            Ok(false) => lacking.push(format!("{action} on {name}")),
             Err(error) if error.is_definite() => lacking.push(format!("{action} on {name} ({error})")),
             Err(error) => return Some(Finding::failed(CHECK, error, RETRY)),
         }
         grants.push(format!("{role} on {id}"));
     }
     if lacking.is_empty() {
-        let message =
-            "the identity can join the classes' subnets and security groups, and assign their identities";
+        let message = "the identity can use the subnets, security groups, identities and reservations that the classes name";
         return (!needed.is_empty()).then(|| Finding::ok(CHECK, message));
     }
     let message = format!("the identity lacks {}", lacking.join("; "));

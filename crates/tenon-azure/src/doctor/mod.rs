@@ -72,7 +72,9 @@ pub(crate) async fn check(resolver: &Resolver, classes: &[AzureNodeClass]) -> Ve
         let check = format!("class {}", class.name_any());
         // Doctor's namespace and rights need not be the controller's, so it cannot judge the Secret.
         let checks = resolver.check(class, &ImageHistory::default(), false).await;
-        let failures = checks.outcomes.iter().filter_map(|(_, failure)| failure.as_ref());
+        let of_reservation = checks.resolved.as_ref().and_then(|class| class.reservation_problem.as_ref());
+        let failures =
+            checks.outcomes.iter().filter_map(|(_, failure)| failure.as_ref()).chain(of_reservation);
         findings
             .extend(failures.map(|failure| Finding::failed(&check, &failure.message, fix(failure, class))));
         findings.extend(checks.resolved.map(|class| {

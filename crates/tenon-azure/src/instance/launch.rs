@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenon_api::{Choice, Labels, NodeClaim};
+use tenon_api::{Choice, Labels, NodeClaim, names::annotation::CAPACITY_RESERVATION};
 use tenon_cloud::{CloudError, Instance};
 use tenon_planner::Catalog;
 use tenon_runtime::{Client, Write};
@@ -55,8 +55,20 @@ impl Launcher {
     fn adopt(&self, vm: &Resource, address: &Address<'_>, class: &Resolved) -> Result<Instance, CloudError> {
         info!(claim = address.claim, vm = vm.name, "adopted an existing VM");
         let version = vm.tag(KUBERNETES_VERSION).map_or(class.version.to_string(), str::to_owned);
-        let annotations = class::annotations(class, vm.tag(CLASS_HASH).unwrap_or(&class.hash), &version);
-        Ok(with_catalog_data(Instance { annotations, ..vm.instance(address) }, &*self.catalog_of(class)?))
+        let mut annotations = class::annotations(class, vm.tag(CLASS_HASH).unwrap_or(&class.hash), &version);
+        let (instance, catalog) = (vm.instance(address), self.catalog_of(class)?);
+        if let Some(group) = vm.reservation_group().map(str::to_lowercase) {
+            // A VM names only the group. The member is not known if the class has another group by now.
+            let member = catalog
+                .find(&instance.choice)
+                .and_then(|(_, it)| it.reservation.as_deref())
+                .filter(|id| id.starts_with(&format!("{group}/")));
+            annotations.insert(
+                CAPACITY_RESERVATION.into(),
+                member.map_or(format!("{group}/capacityreservations/"), str::to_owned),
+            );
+        }
+        Ok(with_catalog_data(Instance { annotations, ..instance }, &catalog))
     }
 
     async fn launch(
@@ -70,14 +82,19 @@ impl Launcher {
             |code: &str, message: String| CloudError::Unavailable { code: code.into(), message };
         let not_offered = || unavailable("OfferingUnavailable", format!("{choice} is not on offer"));
         let catalog = self.catalog_of(class)?;
-        catalog.find(choice).filter(|(_, offering)| offering.available).ok_or_else(not_offered)?;
+        let (_, offering) =
+            catalog.find(choice).filter(|(_, offering)| offering.available).ok_or_else(not_offered)?;
         let sku = self.catalog.sku(&choice.instance_type).ok_or_else(not_offered)?;
         let image = class.catalog_inputs.image_for(&sku).ok_or_else(not_offered)?;
         let candidate = class.candidate_for(&image.id).filter(|_| claim.is_image_canary());
         let image = &ResolvedImage { id: candidate.unwrap_or(&image.id).to_owned(), ..image.clone() };
-        let quota = self
-            .catalog
-            .hold_quota(claim.name(), choice)
+        // Only Azure knows for certain whether a reservation has a unit left, and so whether the VM needs quota. A VM
+        // beyond the units is associated all the same, so that it takes the next one that is freed.
+        let quota = offering
+            .reservation
+            .is_none()
+            .then(|| self.catalog.hold_quota(claim.name(), choice))
+            .transpose()
             .map_err(|why| unavailable("QuotaExhausted", why))?;
         let instance = Instance {
             claim: claim.name().into(),
@@ -88,7 +105,10 @@ impl Launcher {
             annotations: class::annotations(class, &class.hash, &class.version.to_string()),
             ..Instance::default()
         };
-        let instance = with_catalog_data(instance, &catalog);
+        let mut instance = with_catalog_data(instance, &catalog);
+        instance
+            .annotations
+            .extend(offering.reservation.as_ref().map(|id| (CAPACITY_RESERVATION.into(), id.to_string())));
         let custom_data = if Route::of(&class.spec) == Route::Script {
             // The script is rendered once the VM exists. A Secret that cannot be read must fail before it is bought.
             self.template_secrets(class).await?;
@@ -108,8 +128,9 @@ impl Launcher {
             placement: class.catalog_inputs.ephemeral_placement(&sku),
             tags: self.inventory.owner.tags(claim.name(), class),
             custom_data,
+            reservation_group: offering.reservation.as_ref().and(class.spec.reservation_group()),
         };
-        self.allocate(machine, address, &quota).await.map(|()| instance)
+        self.allocate(machine, address, quota.as_ref()).await.map(|()| instance)
     }
 
     /// Creates the machine, and tells the catalog what the outcome shows about the offering.
@@ -117,7 +138,7 @@ impl Launcher {
         &self,
         mut machine: Machine<'_>,
         address: &Address<'_>,
-        quota: &QuotaHold<'_>,
+        quota: Option<&QuotaHold<'_>>,
     ) -> Result<(), CloudError> {
         let choice = machine.choice;
         let attempt = Attempt::new(choice, Instant::now(), |offerings, lifetime| {
@@ -179,7 +200,11 @@ impl Launcher {
         Err(CloudError::Invalid(format!("the {kind} {} exists and is not this cluster's", resource.name)))
     }
 
-    async fn put_nic_and_vm(&self, machine: &mut Machine<'_>, quota: &QuotaHold<'_>) -> Result<(), ArmError> {
+    async fn put_nic_and_vm(
+        &self,
+        machine: &mut Machine<'_>,
+        quota: Option<&QuotaHold<'_>>,
+    ) -> Result<(), ArmError> {
         let asked = Instant::now();
         match self.put_nic(machine, None).await {
             Err(ArmError::Refused(refusal)) if refusal.code == "InvalidResourceReference" => {
@@ -202,7 +227,7 @@ impl Launcher {
                 other => break other?,
             }
         };
-        quota.accepted();
+        quota.inspect(|quota| quota.accepted());
         operation.finish(&self.arm).await
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Machine<'a> {
     pub placement: Option<Placement>,
     pub tags: Tags,
     pub custom_data: Option<Secret>,
+    /// The ID of the capacity reservation group to associate it with.
+    pub reservation_group: Option<&'a str>,
 }
 
 impl Machine<'_> {
@@ -86,6 +88,9 @@ impl Machine<'_> {
                 compute::AdditionalCapabilities { ultra_ssd_enabled: Some(true), ..Default::default() }
             }),
             priority: Some(if spot { compute::Priority::Spot } else { compute::Priority::Regular }),
+            capacity_reservation: self.reservation_group.map(|id| compute::CapacityReservationProfile {
+                capacity_reservation_group: Some(compute::SubResource { id: Some(id.to_owned()) }),
+            }),
             eviction_policy: spot.then_some(compute::EvictionPolicy::Delete),
             billing_profile: spot.then_some(compute::BillingProfile { max_price: Some(-1.0) }),
             ..Default::default()

@@ -89,6 +89,7 @@ impl Rig {
         let (class, arm) = (self.check(spec).await.unwrap(), &self.resolver.arm);
         let sku = sizes::builtin().iter().map(Sku::from).find(|sku| sku.name == SIZE).unwrap();
         let machine = Machine {
+            reservation_group: None,
             scope: &arm.scope,
             name,
             class: &class,

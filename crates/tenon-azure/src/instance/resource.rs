@@ -47,6 +47,7 @@ struct Properties {
     provisioning_state: Option<String>,
     time_created: Option<String>,
     priority: Option<String>,
+    capacity_reservation: Option<serde_json::Value>,
     hardware_profile: Option<HardwareProfile>,
     storage_profile: Option<StorageProfile>,
     instance_view: Option<View>,
@@ -128,6 +129,10 @@ pub(super) enum Script {
 }
 
 impl Resource {
+    pub fn reservation_group(&self) -> Option<&str> {
+        self.properties.capacity_reservation.as_ref()?["capacityReservationGroup"]["id"].as_str()
+    }
+
     pub fn tag(&self, key: &str) -> Option<&str> {
         self.tags
             .iter()

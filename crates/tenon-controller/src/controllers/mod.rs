@@ -14,6 +14,7 @@ pub mod pause;
 pub mod pool;
 pub mod provisioning;
 pub mod repair;
+pub mod request;
 pub mod reservation;
 pub mod silent_node;
 pub mod static_pool;

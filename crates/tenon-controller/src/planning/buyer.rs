@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use tenon_api::{
-    DisruptionReason, NodeClaim, NodePool, PlanRecord,
+    Booking, DisruptionReason, NodeClaim, NodePool, PlanRecord,
     names::{SPOT, annotation},
 };
 use tenon_planner::{Purchase, Snapshot, launch};
@@ -45,6 +45,8 @@ pub struct Purpose<'a> {
     pub disruption: Option<(DisruptionReason, &'a [String])>,
     /// Whether it is to boot the class's candidate image.
     pub is_image_canary: bool,
+    /// With this, the planned pods only stand for those of a ProvisioningRequest.
+    pub booking: Option<Booking>,
 }
 
 impl Buyer {
@@ -106,6 +108,11 @@ impl PlanningGuard<'_> {
             ..PlanRecord::default()
         };
         let index = cluster.index();
+        if let Some(booking) = &purpose.booking {
+            // If the taint would keep out a DaemonSet that the node waits for, it comes once the node is initialized.
+            let is_tainted = booking.is_tainted && can_reserve(&index, pool, node);
+            return PlanRecord { booking: Some(Booking { is_tainted, ..booking.clone() }), ..record };
+        }
         assign_pods(&index, &mut record, &node.pods);
         record.reserved =
             self.buyer.reserves_nodes && record.has_assigned_pods() && can_reserve(&index, pool, node);

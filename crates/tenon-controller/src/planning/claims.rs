@@ -51,7 +51,10 @@ pub fn can_reserve(index: &Index, pool: &NodePool, node: &NewNode) -> bool {
     if node.pods.iter().any(|pod| is_moving_follower(pod) || needs_barred_daemon(pod)) {
         return false;
     }
-    if spec.startup_taints().is_empty() && node.requests.extended().next().is_none() {
+    if spec.startup_taints().is_empty()
+        && node.requests.extended().next().is_none()
+        && node.drivers.is_empty()
+    {
         return true;
     }
     // Selectors are not consulted: a device plugin often selects a label that only another DaemonSet adds.

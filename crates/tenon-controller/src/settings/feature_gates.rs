@@ -9,6 +9,7 @@ pub struct FeatureGates {
     pub node_overlay: bool,
     pub static_capacity: bool,
     pub capacity_buffer: bool,
+    pub provisioning_request: bool,
 }
 
 impl FeatureGates {
@@ -37,7 +38,8 @@ impl FromStr for FeatureGates {
                 ("NodeOverlay", on) => gates.node_overlay = on,
                 ("StaticCapacity", on) => gates.static_capacity = on,
                 ("CapacityBuffer", on) => gates.capacity_buffer = on,
-                // Azure sells no reserved capacity type, so Karpenter's gate has nothing to switch.
+                ("ProvisioningRequest", on) => gates.provisioning_request = on,
+                // Nodes in a capacity reservation are on-demand ones, so Karpenter's gate has nothing to switch.
                 ("ReservedCapacity", _) => {}
                 (name, _) => return Err(format!("{name:?} is not a feature gate")),
             }

@@ -124,7 +124,7 @@ pub struct Settings {
     /// How often each CapacityBuffer's template or workload is read again
     #[arg(long, env, default_value = "30s", value_parser = interval)]
     pub buffer_refresh: Duration,
-    /// Name=true|false pairs: NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer
+    /// Name=true|false pairs: NodeRepair, SpotToSpotConsolidation, NodeOverlay, StaticCapacity, CapacityBuffer, ProvisioningRequest
     #[arg(long, env, default_value = "")]
     pub feature_gates: FeatureGates,
 }

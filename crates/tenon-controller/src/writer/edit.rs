@@ -154,8 +154,12 @@ impl Editor {
 
     /// Puts a reply in the index, unless the watch has seen the object go meanwhile.
     pub fn cache_reply<K: Editable>(&self, name: &str, latest: &RawObject) {
+        self.cache::<K::Object>(latest, &|index| K::cached(index, name).is_some());
+    }
+
+    pub fn cache<K: Indexed>(&self, latest: &RawObject, still_exists: &dyn Fn(&Index) -> bool) {
         let Reader { store, events, .. } = &*self.reader;
-        Kind::of::<K::Object>().store(store, events, latest, &|index| K::cached(index, name).is_some());
+        Kind::of::<K>().store(store, events, latest, still_exists);
     }
 }
 

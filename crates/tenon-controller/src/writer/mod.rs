@@ -12,12 +12,12 @@ use kube::api::{ApiResource, Patch};
 use serde::Serialize;
 use serde_json::json;
 use tenon_api::{
-    Condition, Conditions, Labels, NodeClaim, NodeClaimStatus, NodePool, NodePoolStatus, PlanRecord, Record,
-    Taint,
+    Condition, Conditions, Labels, NodeClaim, NodeClaimStatus, NodePool, NodePoolStatus, PlanRecord,
+    ProvisioningRequest, ProvisioningRequestStatus, Record, Taint,
     names::{self, annotation, condition, label},
 };
 use tenon_runtime::{Client, Result, Write, WriteGate, WriteIntent};
-use tenon_state::{Indexed, NodeInfo};
+use tenon_state::{Indexed, NodeInfo, key_of};
 
 pub use self::pods::PodWriter;
 use self::{
@@ -134,9 +134,33 @@ impl Writer {
 
     /// Changes the status of an object of another kind than those above. Returns whether that was written.
     pub async fn write_status<K: Indexed, S: Serialize>(&self, object: &K, old: &S, new: &S) -> Result<bool> {
+        Ok(self.patch_status(object, old, new).await?.is_some())
+    }
+
+    /// As [`Self::write_status`], and the reply enters the index: an earlier status would have nodes bought again.
+    pub async fn write_request_status(
+        &self,
+        request: &ProvisioningRequest,
+        old: &ProvisioningRequestStatus,
+        new: &ProvisioningRequestStatus,
+    ) -> Result<bool> {
+        let reply = self.patch_status(request, old, new).await?;
+        let id = key_of(&request.metadata);
+        reply.iter().for_each(|latest| {
+            self.editor.cache::<ProvisioningRequest>(latest, &|index| index.requests().get(&id).is_some())
+        });
+        Ok(reply.is_some())
+    }
+
+    async fn patch_status<K: Indexed, S: Serialize>(
+        &self,
+        object: &K,
+        old: &S,
+        new: &S,
+    ) -> Result<Option<RawObject>> {
         let (old, new, metadata) = (json!(old), json!(new), object.meta());
         if old == new {
-            return Ok(false);
+            return Ok(None);
         }
         let version = json!({"resourceVersion": metadata.resource_version});
         let patch = Patch::Merge(json!({"metadata": version, "status": merge_patch(&old, &new)}));
@@ -144,8 +168,7 @@ impl Writer {
             self.client.dynamic::<RawObject>(&ApiResource::erase::<K>(&()), metadata.namespace.as_deref());
         let intent = WriteIntent::repeated(Write::Upkeep, &metadata.uid);
         // After a conflict, the watch is about to bring the newer object.
-        Ok(unless_gone(api.patch_status(intent, metadata.name.as_deref().unwrap_or_default(), &patch).await)?
-            .is_some())
+        unless_gone(api.patch_status(intent, metadata.name.as_deref().unwrap_or_default(), &patch).await)
     }
 
     /// Deletes a claim. The termination controller then drains its node and deletes its VM.

@@ -7,7 +7,7 @@ use kube::api::{ApiResource, Patch};
 use serde_json::json;
 use tenon_api::names::{annotation, taint};
 use tenon_planner::Pod;
-use tenon_runtime::{Api, Client, Result, Write, WriteIntent};
+use tenon_runtime::{Api, Client, Error, Result, Write, WriteIntent};
 use tokio::sync::Semaphore;
 
 use super::deletion::{by_uid, unless_gone};
@@ -74,6 +74,12 @@ impl PodWriter {
         }});
         let intent = WriteIntent::repeated(Write::Removal, ("surge", &pod.uid));
         self.api(pod).patch(intent, &pod.name, &Patch::Merge(patch)).await.map(drop)
+    }
+
+    /// Whether trying [`Self::tolerate_reservation`] again will not help after this error.
+    pub fn is_refusal(error: &Error) -> bool {
+        !matches!(error, Error::Blocked(_) | Error::Unreachable(_))
+            && !matches!(error.code(), Some(409 | 429))
     }
 
     /// Lets a pod onto the node that is reserved for the claim with this UID.

@@ -16,6 +16,8 @@ pub struct Commitments {
     pub reduced: Vec<(Arc<Cover>, Timestamp)>,
     /// The name of one that cannot be read, so that the bill is not known.
     pub unreadable: Option<String>,
+    /// A line for each capacity reservation, with no VM on it yet.
+    pub(crate) reserved: Vec<Line>,
     /// VMs that use them, and are not among the snapshot's nodes.
     pub(super) other_vms: Vec<Line>,
 }
@@ -56,6 +58,11 @@ enum Scope {
 }
 
 impl Commitments {
+    /// Whether any VM can add less than its list price to the bill.
+    pub fn has_any(&self) -> bool {
+        !self.in_force.is_empty() || !self.reserved.is_empty()
+    }
+
     /// The pools' catalogs say which group a size is in.
     pub fn new<'a>(objects: impl Iterator<Item = &'a Commitment>, pools: &[Pool], now: Timestamp) -> Self {
         let sizes = || pools.iter().flat_map(|pool| pool.catalog.instance_types()).map(Arc::as_ref);
@@ -72,6 +79,17 @@ impl Commitments {
             let cover = Arc::new(cover);
             all.reduced.extend(object.reduced_at(now).map(|time| (Arc::clone(&cover), time)));
             all.in_force.extend(object.spec.expires.is_none_or(|end| now < end).then_some(cover));
+        }
+        for (catalog, reservation) in
+            pools.iter().flat_map(|pool| pool.catalog.reservations.iter().map(|it| (&pool.catalog, it)))
+        {
+            let is_new = all.reserved.iter().all(|line| line.reservation.as_ref() != Some(&reservation.id));
+            let Some(size) = catalog.get(&reservation.size).filter(|_| is_new) else { continue };
+            let offering = size.offerings.iter().find(|it| it.reservation.as_ref() == Some(&reservation.id));
+            all.reserved.extend(offering.map(|it| Line {
+                units: reservation.units.try_into().unwrap_or(i32::MAX),
+                ..Line::new(Meter::of(size, it))
+            }));
         }
         all.in_force.sort_by(|a, b| a.scope.partial_cmp(&b.scope).unwrap_or(std::cmp::Ordering::Equal));
         all

@@ -27,13 +27,20 @@ pub struct Meter<'a> {
     /// The list price, with the disk.
     pub price: f64,
     is_spot: bool,
+    reservation: Option<&'a str>,
 }
 
 impl<'a> Meter<'a> {
     /// An offering without a price counts as free.
-    pub fn of(size: &'a InstanceType, offering: &Offering) -> Self {
+    pub fn of(size: &'a InstanceType, offering: &'a Offering) -> Self {
         let (price, is_spot) = (offering.price.unwrap_or(0.0), offering.capacity_type() == SPOT);
-        Self { size: &size.name, billing: &size.billing, price, is_spot }
+        Self {
+            size: &size.name,
+            billing: &size.billing,
+            price,
+            is_spot,
+            reservation: offering.reservation.as_deref(),
+        }
     }
 
     /// `None` if the node's price is not known. A node that no claim made is priced by its labels.
@@ -48,13 +55,14 @@ impl<'a> Meter<'a> {
                 .iter()
                 .filter(|it| it.labels.iter().all(agrees))
                 .min_by_key(|it| it.capacity_type() == SPOT)?;
-            return offering.price.map(|_| Self::of(size, offering));
+            return offering.price.map(|_| Self { reservation: None, ..Self::of(size, offering) });
         };
         Some(Self {
             size: node.label(label::INSTANCE_TYPE).unwrap_or_default(),
             billing: node.size.as_ref().map_or(&NO_BILLING, |size| &size.billing),
             price,
             is_spot: node.label(label::CAPACITY_TYPE) == Some(SPOT),
+            reservation: crate::reserved::of_node(node),
         })
     }
 
@@ -64,21 +72,50 @@ impl<'a> Meter<'a> {
     }
 }
 
-/// The VMs of one size, price and capacity type.
+/// The VMs of one size, price and capacity type, or of one capacity reservation.
 #[derive(Clone, Debug, PartialEq)]
-struct Line {
+pub(crate) struct Line {
     size: Arc<(String, Billing)>,
     price: f64,
     is_spot: bool,
     count: i32,
+    reservation: Option<Arc<str>>,
+    /// The reservation's. An unused one is billed as a VM without a disk, and commitments cover it as one.
+    units: i32,
 }
 
 impl Line {
+    fn new(meter: Meter) -> Self {
+        let size = Arc::new((meter.size.to_owned(), meter.billing.clone()));
+        Self {
+            size,
+            price: meter.price,
+            is_spot: meter.is_spot,
+            count: 0,
+            reservation: meter.reservation.map(Arc::from),
+            units: 0,
+        }
+    }
+
+    /// The VMs' worth of compute that is billed.
+    fn billed(&self) -> f64 {
+        self.count.max(self.units).into()
+    }
+
     fn meter(&self) -> Meter<'_> {
-        Meter { size: &self.size.0, billing: &self.size.1, price: self.price, is_spot: self.is_spot }
+        Meter {
+            size: &self.size.0,
+            billing: &self.size.1,
+            price: self.price,
+            is_spot: self.is_spot,
+            reservation: self.reservation.as_deref(),
+        }
     }
 
     fn is_for(&self, meter: Meter) -> bool {
+        if self.reservation.is_some() || meter.reservation.is_some() {
+            return self.reservation.as_deref() == meter.reservation;
+        }
         (self.price, self.is_spot) == (meter.price, meter.is_spot)
             && (&*self.size.0, &self.size.1) == (meter.size, meter.billing)
     }
@@ -99,9 +136,9 @@ pub struct Settlement<'b> {
     lines: Vec<(f64, f64)>,
 }
 
-/// The commitments that are not used up, each with what is left of its quantity.
+/// The commitments that are not used up, each with what is left of its quantity, and the reservations that have a free unit.
 #[derive(Clone, Debug, Default)]
-pub struct Idle(Vec<(Arc<Cover>, f64)>);
+pub struct Idle(Vec<(Arc<Cover>, f64)>, Vec<Arc<str>>);
 
 impl Snapshot {
     /// Takes out the nodes that stay, so that no pod is planned onto them. They still use the commitments.
@@ -115,7 +152,10 @@ impl Snapshot {
 
 impl Bill {
     pub fn new(commitments: Arc<Commitments>) -> Self {
-        Self { lines: commitments.other_vms.clone(), commitments }
+        // The lines of the other VMs began with those of the reservations.
+        let lines =
+            if commitments.other_vms.is_empty() { &commitments.reserved } else { &commitments.other_vms };
+        Self { lines: lines.clone(), commitments }
     }
 
     /// For the nodes that stay, whoever made them.
@@ -128,17 +168,14 @@ impl Bill {
 
     /// `None` if no commitment is in force, so that each VM costs its list price.
     pub(crate) fn if_committed(snapshot: &Snapshot) -> Option<Self> {
-        (!snapshot.commitments.in_force.is_empty()).then(|| Self::of(snapshot))
+        snapshot.commitments.has_any().then(|| Self::of(snapshot))
     }
 
     /// Enters so many VMs, or removes them if the number is negative.
     pub fn add(&mut self, meter: Meter, count: i32) {
         match self.lines.iter_mut().find(|line| line.is_for(meter)) {
             Some(line) => line.count += count,
-            None => {
-                let size = Arc::new((meter.size.to_owned(), meter.billing.clone()));
-                self.lines.push(Line { size, price: meter.price, is_spot: meter.is_spot, count });
-            }
+            None => self.lines.push(Line { count, ..Line::new(meter) }),
         }
     }
 
@@ -158,7 +195,7 @@ impl Bill {
     }
 
     pub fn settle(&self) -> Settlement<'_> {
-        let uncovered = |line: &Line| (f64::from(line.count.max(0)), 0.0);
+        let uncovered = |line: &Line| (line.billed(), 0.0);
         let mut lines: Vec<_> = self.lines.iter().map(uncovered).collect();
         let used = self.commitments.in_force.iter().map(|cover| self.apply(cover, &mut lines)).collect();
         Settlement { bill: self, used, lines }
@@ -199,9 +236,12 @@ impl Settlement<'_> {
         self.bill.commitments.in_force.iter().zip(self.used.iter().copied())
     }
 
-    /// What is paid for the parts of the commitments that no VM uses.
+    /// What is paid for the parts of the commitments, and for the reserved units, that no VM uses.
     pub fn unused_amount(&self) -> f64 {
-        self.usage().fold(0.0, |sum, (cover, used)| sum + cover.hourly_amount.unwrap_or(0.0) * (1.0 - used))
+        let unused =
+            |(at, line): (usize, &Line)| self.compute_of(at) * (line.billed() - f64::from(line.count.max(0)));
+        let units = self.bill.lines.iter().enumerate().map(unused).fold(0.0, |sum, amount| sum + amount);
+        self.usage().fold(units, |sum, (cover, used)| sum + cover.hourly_amount.unwrap_or(0.0) * (1.0 - used))
     }
 
     /// One VM's part of the total. The VM must be in the bill.
@@ -211,25 +251,40 @@ impl Settlement<'_> {
     }
 
     fn of_line(&self, at: usize) -> f64 {
+        let line = &self.bill.lines[at];
+        f64::from(line.count.max(0))
+            * (line.price - line.meter().compute_price().unwrap_or(0.0) + self.compute_of(at))
+    }
+
+    /// What the compute of each of a line's VMs and unused units comes to.
+    fn compute_of(&self, at: usize) -> f64 {
         let (line, (uncovered, paid)) = (&self.bill.lines[at], self.lines[at]);
-        let count = f64::from(line.count.max(0));
-        count * line.price - (count - uncovered) * line.meter().compute_price().unwrap_or(0.0) + paid
+        (uncovered * line.meter().compute_price().unwrap_or(0.0) + paid) / line.billed().max(1.0)
     }
 
     pub fn idle(&self) -> Idle {
         let left = self.usage().map(|(cover, used)| (Arc::clone(cover), cover.quantity * (1.0 - used)));
-        Idle(left.filter(|(_, left)| *left > EPSILON).collect())
+        let free = self
+            .bill
+            .lines
+            .iter()
+            .filter(|line| line.count < line.units)
+            .filter_map(|line| line.reservation.clone());
+        Idle(left.filter(|(_, left)| *left > EPSILON).collect(), free.collect())
     }
 }
 
 impl Idle {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_empty() && self.1.is_empty()
     }
 
     /// How much less than its list price one more VM adds to the bill. It leaves out that the VM may take a savings
     /// plan's cover from VMs with a smaller discount, so a search must judge its result by [`Bill::total`].
     pub fn discount(&self, meter: Meter) -> f64 {
+        if meter.reservation.is_some_and(|id| self.1.iter().any(|free| **free == *id)) {
+            return meter.compute_price().unwrap_or(0.0);
+        }
         let covered: f64 =
             self.0.iter().filter_map(|(cover, left)| Some(left / cover.taken_by(meter)?)).sum();
         meter.compute_price().unwrap_or(0.0) * covered.min(1.0)

@@ -13,6 +13,7 @@ use super::{Violation, limits::Limits, violation};
 use crate::{
     DaemonSet, DiskType, InstanceType, MinValuesPolicy, NewNode, Node, NodeFeatures, Offering, Options, Plan,
     Pod, PodShape, Pool, Snapshot, Stage, VolumeSlots,
+    devices::{Inventory, Usage},
 };
 
 pub(super) struct Host<'a> {
@@ -72,6 +73,15 @@ impl<'a> PossibleNode<'a> {
     pub fn attaches(&self, disk: &DiskType) -> bool {
         let of_size = |key: &str| self.existing?.size.as_ref()?.labels.get(key).map(String::as_str);
         disk.needs.iter().all(|(need, _)| need.allows(self.label(&need.key).or_else(|| of_size(&need.key))))
+    }
+
+    pub fn inventory(&self) -> Option<&'a Inventory> {
+        self.offer.map(|(size, _)| &size.devices)
+    }
+
+    pub fn device_usage(&self, snapshot: &Snapshot) -> Usage {
+        let unused = || Usage::new(&self.inventory().cloned().unwrap_or_default());
+        self.existing.map_or_else(unused, |node| Usage::of_node(&snapshot.devices, node))
     }
 
     fn runs(&self, set: &DaemonSet) -> bool {

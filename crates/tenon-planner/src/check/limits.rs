@@ -74,6 +74,16 @@ impl<'a> Limits<'a> {
                     ));
                 }
             }
+            if let Some(units) = node
+                .offering
+                .reservation
+                .as_deref()
+                .and_then(|id| quota.get_mut(id))
+                .filter(|units| **units > 0)
+            {
+                *units -= 1;
+                continue;
+            }
             for name in node.offering.quotas.iter() {
                 let Some(left) = quota.get_mut(name) else { continue };
                 *left = left.saturating_sub(node.instance_type.quota_units);

@@ -1,6 +1,7 @@
 //! Checks plans independently. It shares no placement code with the planner, and works from the scheduler's
 //! rules and from what a claim's requirements would let the cloud launch.
 
+mod devices;
 mod host;
 mod limits;
 mod lookup;
@@ -57,6 +58,7 @@ pub fn check(snapshot: &Snapshot, options: &Options, plan: &Plan) -> Result<(), 
         }
         has_room(snapshot, host)?;
     }
+    devices::check(snapshot, &hosts)?;
     neighbours::check(snapshot, options, &hosts)
 }
 

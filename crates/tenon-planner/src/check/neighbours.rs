@@ -262,7 +262,10 @@ impl<'a> PodLocations<'a> {
         owners: &[&ShapeGroup<'a>],
         map: &HostDomains<'a>,
     ) -> Outcome {
-        let matches = |shape: &PodShape| terms.iter().all(|term| self.selects(term, shape));
+        let counts_spare_pods = owners.iter().any(|owner| owner.shape.is_spare());
+        let matches = |shape: &PodShape| {
+            (counts_spare_pods || !shape.is_spare()) && terms.iter().all(|term| self.selects(term, shape))
+        };
         let settled = |group: &ShapeGroup<'a>| -> Vec<_> {
             group.pods.iter().filter_map(|pod| map.of(*pod).ok()?).collect()
         };

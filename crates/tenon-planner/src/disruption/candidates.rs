@@ -60,6 +60,7 @@ impl<'a> Candidates<'a> {
                 match node.stage {
                     Stage::Planned | Stage::Booting => return Err(KeepReason::NotInitialized),
                     Stage::Leaving => return Err(KeepReason::Leaving),
+                    Stage::Running if node.is_booked() => return Err(KeepReason::Booked),
                     Stage::Running if node.nominated => return Err(KeepReason::Nominated),
                     Stage::Running => {}
                 }
@@ -124,6 +125,7 @@ impl<'a> Candidates<'a> {
             spare,
             daemon_sets,
             storage,
+            devices,
             disk_types,
             namespaces,
             quota,
@@ -147,6 +149,7 @@ impl<'a> Candidates<'a> {
                 capacity,
                 allocatable,
                 volume_slots,
+                devices: _,
                 features,
                 size: _,
                 price,
@@ -184,8 +187,9 @@ impl<'a> Candidates<'a> {
         }
         daemon_sets.iter().for_each(|set| set.shape.hash(h));
         cloud.spot_evictions.iter().for_each(|evictions| evictions.is_on_probation(self.now).hash(h));
-        (quota, spend_left.map(f64::to_bits), namespaces, storage.revision, disk_types).hash(h);
-        format!("{:?}", commitments.in_force).hash(h);
+        (quota, spend_left.map(f64::to_bits), namespaces, storage.revision, devices.revision, disk_types)
+            .hash(h);
+        format!("{:?}", (&commitments.in_force, &commitments.reserved)).hash(h);
         policies.iter().for_each(|policy| (&policy.metadata.uid, policy.metadata.generation).hash(h));
         for candidate in &self.candidates {
             (
@@ -324,7 +328,29 @@ impl<'a> Guards<'a> {
             return Err(KeepReason::PodProtected { pod: pod.id(), until: pod.protected_until() });
         }
         node.pods.iter().try_for_each(|pod| self.check_budgets(pod))?;
-        self.check_tolerant_pods(node)
+        self.check_tolerant_pods(node)?;
+        self.check_shared_claims(node)
+    }
+
+    /// A claim's devices stay on the node until all of its pods have left, so no successor can start before that.
+    fn check_shared_claims(&self, node: &Node) -> Result<(), KeepReason> {
+        let mut sharing = BTreeMap::<_, Vec<_>>::new();
+        for pod in node.movable_pods() {
+            pod.shape
+                .shared_claims()
+                .for_each(|name| sharing.entry((&pod.shape.namespace, name)).or_default().push(pod.clone()));
+        }
+        for ((namespace, name), pods) in sharing {
+            let mut budgets =
+                pods.iter().filter_map(|pod| self.by_shape.get(&Arc::as_ptr(&pod.shape))?.first());
+            if let Some(budget) = budgets.find(|budget| eviction::refuses_together(budget, &pods)) {
+                return Err(KeepReason::SharedClaim {
+                    claim: format!("{namespace}/{name}"),
+                    budget: format!("{namespace}/{}", budget.name),
+                });
+            }
+        }
+        Ok(())
     }
 
     /// Evicted one by one, pods that tolerate the disruption taint could each come back to the node.

@@ -222,7 +222,7 @@ impl<'a> Search<'a> {
     /// Rules out, without planning, a node whose pods cannot run for less.
     fn could_save(&self, candidate: &Candidate, rooms: &[(usize, Resources)]) -> Result<(), KeepReason> {
         // The bound is on list prices, and an idle commitment can make a replacement free.
-        if !self.projection.snapshot.commitments.in_force.is_empty() {
+        if self.projection.snapshot.commitments.has_any() {
             return Ok(());
         }
         let others = || rooms.iter().filter(|(index, _)| *index != candidate.index);

@@ -14,6 +14,8 @@ pub enum KeepReason {
     Leaving,
     #[error("pods are on their way to it")]
     Nominated,
+    #[error("its room is booked for a ProvisioningRequest")]
+    Booked,
     #[error("the node has the annotation karpenter.sh/do-not-disrupt")]
     NodeProtected,
     #[error("pod {pod} has the annotation karpenter.sh/do-not-disrupt{}", until.map(|at| format!(" until {at}")).unwrap_or_default())]
@@ -28,6 +30,10 @@ pub enum KeepReason {
         "{pods} of its pods tolerate the disruption taint and must be evicted together, which PodDisruptionBudget {budget} does not allow"
     )]
     TolerantPods { pods: usize, budget: String },
+    #[error(
+        "the pods that share ResourceClaim {claim} must be evicted together, which PodDisruptionBudget {budget} does not allow"
+    )]
+    SharedClaim { claim: String, budget: String },
     #[error("{limit}, so no node is disrupted as {reason}")]
     Limited { reason: DisruptionReason, limit: CapReason },
 
@@ -134,10 +140,12 @@ impl KeepReason {
             Self::NotInitialized => "NotInitialized",
             Self::Leaving => "Leaving",
             Self::Nominated => "Nominated",
+            Self::Booked => "Booked",
             Self::NodeProtected | Self::PodProtected { .. } => "DoNotDisrupt",
-            Self::PodBudget { .. } | Self::SeveralPodBudgets { .. } | Self::TolerantPods { .. } => {
-                "PodDisruptionBudget"
-            }
+            Self::PodBudget { .. }
+            | Self::SeveralPodBudgets { .. }
+            | Self::TolerantPods { .. }
+            | Self::SharedClaim { .. } => "PodDisruptionBudget",
             Self::LocalVolume(_) => "LocalVolume",
             Self::Limited { limit: CapReason::Halted { .. }, .. } => "RolloutHalted",
             Self::Limited { .. } => "Limited",
@@ -190,6 +198,7 @@ impl KeepReason {
                 Self::NotInitialized
                     | Self::Leaving
                     | Self::Nominated
+                    | Self::Booked
                     | Self::ImageCanary
                     | Self::Settling(_)
                     | Self::NotTried
@@ -207,6 +216,7 @@ impl KeepReason {
                 | Self::PodBudget { .. }
                 | Self::SeveralPodBudgets { .. }
                 | Self::TolerantPods { .. }
+                | Self::SharedClaim { .. }
                 | Self::LocalVolume(_)
                 | Self::Limited { .. }
         )

@@ -196,12 +196,19 @@ fn next(
         match guards.check(node, reason).err() {
             // A PodDisruptionBudget is used up for a while whenever pods move, so it is waited for and does
             // not abort the command.
-            Some(KeepReason::PodBudget { budget, .. } | KeepReason::TolerantPods { budget, .. })
-                if place < going.len() =>
-            {
+            Some(
+                KeepReason::PodBudget { budget, .. }
+                | KeepReason::TolerantPods { budget, .. }
+                | KeepReason::SharedClaim { budget, .. },
+            ) if place < going.len() => {
                 awaited.get_or_insert(format!("PodDisruptionBudget {budget} to allow an eviction"));
             }
-            None | Some(KeepReason::PodBudget { .. } | KeepReason::TolerantPods { .. }) => {}
+            None
+            | Some(
+                KeepReason::PodBudget { .. }
+                | KeepReason::TolerantPods { .. }
+                | KeepReason::SharedClaim { .. },
+            ) => {}
             Some(kept) => return Err(kept.into()),
         }
     }

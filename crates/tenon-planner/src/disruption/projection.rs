@@ -127,7 +127,7 @@ impl<'a> Projection<'a> {
 
     /// Whether a move may count on a node's room.
     pub fn receives(&self, node: &Node, reason: DisruptionReason, foreign_allowed: bool) -> bool {
-        let is_usable = node.stage == Stage::Running && node.ready;
+        let is_usable = node.stage == Stage::Running && node.ready && !node.is_booked();
         // Pods that go to a drifted node would move twice, and prove nothing about its replacement.
         if reason == DisruptionReason::Drifted {
             return is_usable && drifted_since(node).is_none();

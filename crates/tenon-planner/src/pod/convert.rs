@@ -14,8 +14,8 @@ use tenon_api::{
 };
 
 use super::{
-    Admission, AffinityTerm, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection, Selector, Spread,
-    Surge, Unsupported, size,
+    Admission, AffinityTerm, ClaimSource, HostPort, NodeTerm, Owner, Phase, Pod, PodShape, Protection,
+    Selector, Spread, Surge, Unsupported, size,
 };
 use crate::{DaemonSet, NodeFeatures};
 
@@ -50,6 +50,18 @@ impl Shapes {
             uid: metadata.uid.clone().unwrap_or_default(),
             shape: self.intern(shape(metadata, spec, status)?),
             volume_claims: volume_claims.collect(),
+            generated_claims: spec
+                .resource_claims
+                .iter()
+                .flatten()
+                .map(|claim| {
+                    let mut generated =
+                        status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+                    generated.find(|it| it.name == claim.name)?.resource_claim_name.clone()
+                })
+                .collect(),
+            extended_resource_claim: status
+                .and_then(|it| Some(it.extended_resource_claim_status.as_ref()?.resource_claim_name.clone())),
             node: spec.node_name.clone().filter(|node| !node.is_empty()),
             phase: match status.and_then(|status| status.phase.as_deref()) {
                 None | Some("Pending") => Phase::Pending,
@@ -158,7 +170,16 @@ fn shape(
         tolerations: tolerations.map(Toleration::from).collect(),
         host_ports: host_ports(spec),
         node_features: NodeFeatures::used_by(spec),
-        unsupported: spec.resource_claims.iter().flatten().next().map(|_| Unsupported::ResourceClaims),
+        resource_claims: spec
+            .resource_claims
+            .iter()
+            .flatten()
+            .map(|claim| match &claim.resource_claim_template_name {
+                Some(template) => ClaimSource::Template(template.clone()),
+                None => ClaimSource::Named(claim.resource_claim_name.clone().unwrap_or_default()),
+            })
+            .collect(),
+        request: annotation::CONSUMES_REQUEST.into_iter().find_map(annotated).map(str::to_owned),
         priority: spec.priority.unwrap_or_default(),
         critical: matches!(
             spec.priority_class_name.as_deref(),

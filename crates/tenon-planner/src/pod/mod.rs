@@ -28,6 +28,10 @@ pub struct Pod {
     pub shape: Arc<PodShape>,
     /// The names of its PersistentVolumeClaims.
     pub volume_claims: Vec<String>,
+    /// For each of its shape's `resource_claims`, the ResourceClaim that was made from the template. It may be shorter.
+    pub generated_claims: Vec<Option<String>>,
+    /// The ResourceClaim that the scheduler made for its extended resources.
+    pub extended_resource_claim: Option<String>,
     /// The node that it is bound to.
     pub node: Option<String>,
     pub phase: Phase,
@@ -82,6 +86,9 @@ pub struct PodShape {
     pub anti_affinities: Vec<AffinityTerm>,
     pub spreads: Vec<Spread>,
     pub host_ports: Vec<HostPort>,
+    pub resource_claims: Vec<ClaimSource>,
+    /// The name of the ProvisioningRequest that it is part of.
+    pub request: Option<String>,
     /// What its node must declare.
     pub node_features: NodeFeatures,
     /// Something in the pod that Tenon cannot plan for.
@@ -106,11 +113,25 @@ pub struct Owner {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Unsupported {
-    #[error("it has resource claims (dynamic resource allocation), which Tenon cannot plan for")]
-    ResourceClaims,
     /// Only a pod that is yet to be made from a template can have this.
     #[error("the API server would refuse it: {0}")]
     Refused(String),
+}
+
+/// Where a pod's ResourceClaim comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum ClaimSource {
+    Named(String),
+    Template(String),
+}
+
+impl std::fmt::Display for ClaimSource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Named(name) => write!(f, "ResourceClaim {name}"),
+            Self::Template(name) => write!(f, "ResourceClaimTemplate {name}"),
+        }
+    }
 }
 
 /// The `karpenter.sh/do-not-disrupt` annotation.
@@ -202,6 +223,10 @@ impl PodShape {
         self.owner.as_ref().is_some_and(|owner| owner.kind == kind)
     }
 
+    pub fn is_spare(&self) -> bool {
+        self.is_owned_by(SPARE_OWNER)
+    }
+
     /// The `namespace/name` of the DaemonSet that owns the pod.
     pub fn daemon_set(&self) -> Option<String> {
         let owner = self.owner.as_ref().filter(|owner| owner.kind == "DaemonSet")?;
@@ -240,6 +265,13 @@ impl PodShape {
 
     pub fn required_affinities(&self) -> impl Iterator<Item = &AffinityTerm> {
         self.affinities.iter().filter(|term| term.weight.is_none())
+    }
+
+    /// The ResourceClaims that it names. Their devices stay on one node for as long as any pod there uses them.
+    pub fn shared_claims(&self) -> impl Iterator<Item = &String> {
+        self.resource_claims
+            .iter()
+            .filter_map(|source| if let ClaimSource::Named(name) = source { Some(name) } else { None })
     }
 
     /// Whether the pod can run only on a node that has a certain other pod.
@@ -324,7 +356,7 @@ impl Pod {
     }
 
     pub fn is_spare(&self) -> bool {
-        self.shape.is_owned_by(SPARE_OWNER)
+        self.shape.is_spare()
     }
 
     pub fn is_finished(&self) -> bool {

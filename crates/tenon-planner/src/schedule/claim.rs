@@ -21,12 +21,14 @@ pub(super) fn new_nodes(placer: &Placer) -> Vec<NewNode> {
     let drafts = placer.drafts.iter().filter(|draft| !draft.pods.is_empty());
     drafts
         .map(|draft| {
-            let fallbacks = Fallbacks::new(
-                context,
-                &placer.in_planned_domains(&draft.suitable),
-                draft.chosen,
-                &draft.used,
-            );
+            let mut suitable = placer.in_planned_domains(&draft.suitable);
+            if context.demand.axes.has_devices {
+                // The node will wait for the same drivers whichever size it gets.
+                let drivers = |at: usize| context.market.inventories.drivers(&draft.devices, at);
+                let wanted = drivers(draft.chosen);
+                suitable = suitable.iter().filter(|at| drivers(*at) == wanted).collect();
+            }
+            let fallbacks = Fallbacks::new(context, &suitable, draft.chosen, &draft.used);
             let zone = |at: &usize| context.zones.of[*at];
             let equals = equal_offers(context, draft.chosen).filter(|at| fallbacks.zones.contains(&zone(at)));
             let chosen = equals.min_by_key(|at| nodes_in_zone[zone(at)]).unwrap_or(draft.chosen);
@@ -44,6 +46,7 @@ fn equal_offers(context: &Context, chosen: usize) -> impl Iterator<Item = usize>
     market.listing(market.offers[chosen].listing).iter().copied().filter(move |at| {
         let other = market.offers[*at].offering;
         (other.price, &other.quotas, kinds[*at]) == (planned.price, &planned.quotas, kinds[chosen])
+            && other.reservation == planned.reservation
             && other.available
             && other.zone() != names::NO_ZONE
     })
@@ -76,7 +79,21 @@ fn new_node(context: &Context, draft: &Draft, chosen: usize, fallbacks: &Fallbac
         daemon_overhead: overhead(chosen),
         pods: draft.pods.iter().copied().cloned().collect(),
         min_values_relaxed,
+        drivers: claimed_drivers(context, draft, chosen),
     }
+}
+
+/// For an extended resource alone no driver is awaited, since a device plugin may be what serves it.
+fn claimed_drivers(context: &Context, draft: &Draft, chosen: usize) -> Vec<String> {
+    let has_claims = draft.pods.iter().any(|pod| !pod.shape.resource_claims.is_empty());
+    context
+        .market
+        .inventories
+        .drivers(&draft.devices, chosen)
+        .into_iter()
+        .filter(|_| has_claims)
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The pool's requirements, narrowed to the fallbacks and the chosen labels, and whether a `minValues` had to

@@ -2,16 +2,19 @@
 
 use std::{collections::VecDeque, rc::Rc, sync::Arc};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_api::names::label;
 
 use super::{
     constraints::ActiveConstraints,
     context::Context,
-    demand::{Amounts, fits, plus},
+    demand::{Amounts, Group, fits, plus},
     topology::{Domain, Topology},
 };
-use crate::{DaemonSet, Node, Pod};
+use crate::{
+    DaemonSet, Node, Pod,
+    devices::{DeviceNeeds, Usage},
+};
 
 #[derive(Clone)]
 pub(super) struct Cluster<'a> {
@@ -21,6 +24,10 @@ pub(super) struct Cluster<'a> {
     node_rooms: Vec<Option<Rc<NodeRoom>>>,
     /// By node, an upper bound on its free CPU, memory and pod slots. It is enough to pass over a full node.
     most_room: Vec<[i64; 3]>,
+    /// By node, for those that a pod with a claim has looked at.
+    devices: FxHashMap<usize, Usage>,
+    /// The host of each claim that pods share, once the first of them has a place.
+    claim_hosts: FxHashMap<Arc<str>, usize>,
 }
 
 #[derive(Clone)]
@@ -43,7 +50,26 @@ impl<'a> Cluster<'a> {
         let nodes = &context.snapshot.nodes;
         let most_room =
             nodes.iter().map(|node| first_axes(context.demand.axes.of(&node.allocatable))).collect();
-        Self { context, topology, node_rooms: vec![None; nodes.len()], most_room }
+        let mut claim_hosts = FxHashMap::default();
+        for (at, node) in nodes
+            .iter()
+            .enumerate()
+            .filter(|(_, node)| context.demand.axes.has_devices && node.stage != crate::Stage::Leaving)
+        {
+            for shape in node.pods.iter().map(|pod| &pod.shape) {
+                claim_hosts.extend(
+                    shape.shared_claims().map(|name| (format!("{}/{name}", shape.namespace).into(), at)),
+                );
+            }
+        }
+        Self {
+            context,
+            topology,
+            node_rooms: vec![None; nodes.len()],
+            most_room,
+            devices: FxHashMap::default(),
+            claim_hosts,
+        }
     }
 
     /// How many pods the multi-node rules allow in these domains. If there is any such rule it is at most
@@ -57,7 +83,14 @@ impl<'a> Cluster<'a> {
         rooms.min().unwrap_or(u32::MAX)
     }
 
+    pub fn is_tied_to_another_host(&self, group: &Group, host: usize) -> bool {
+        shared_claims(group).any(|id| self.claim_hosts.get(id).is_some_and(|own| *own != host))
+    }
+
     pub fn host_room(&self, constraints: &ActiveConstraints, host: usize) -> u32 {
+        if self.is_tied_to_another_host(constraints.group, host) {
+            return 0;
+        }
         constraints
             .host_roles
             .iter()
@@ -105,6 +138,9 @@ impl<'a> Cluster<'a> {
             .zip(domains)
             .for_each(|(role, domain)| self.topology.record(role, *domain, pods));
         constraints.host_roles.iter().for_each(|role| self.topology.record(role, host, pods));
+        if let Some(host) = host.filter(|_| pods > 0) {
+            self.claim_hosts.extend(shared_claims(constraints.group).map(|id| (id.clone(), host)));
+        }
     }
 
     /// The next node that may take a pod of the group.
@@ -168,11 +204,11 @@ impl<'a> Cluster<'a> {
             && need.iter().zip(&self.room_of(node).room).all(|(need, room)| *need <= 0 || need <= room)
     }
 
-    /// Whether the node itself and its DaemonSets suit the group.
+    /// Whether the node itself, its DaemonSets and its free devices suit the group.
     pub fn suits(&mut self, constraints: &ActiveConstraints, node: usize) -> bool {
         let (context, selection) = (self.context, &constraints.selection);
         let (snapshot, awaited) = (context.snapshot, &self.room_of(node).awaited);
-        let node = &snapshot.nodes[node];
+        let (at, node) = (node, &snapshot.nodes[node]);
         let is_coming = |daemon: &usize| {
             awaited.binary_search(daemon).is_ok()
                 && snapshot.daemon_sets[*daemon].shape.may_run_on(&node.labels, &node.taints)
@@ -191,6 +227,23 @@ impl<'a> Cluster<'a> {
                 .iter()
                 .any(|id| context.demand.census.has_lone_pod(*id, &context.demand.rules[*id], node))
             && constraints.suits(node)
+            && constraints
+                .group
+                .traits
+                .devices
+                .as_ref()
+                .is_none_or(|needs| self.devices_of(at).with(needs, 1).is_some())
+    }
+
+    fn devices_of(&mut self, node: usize) -> &mut Usage {
+        let snapshot = self.context.snapshot;
+        self.devices.entry(node).or_insert_with(|| Usage::of_node(&snapshot.devices, &snapshot.nodes[node]))
+    }
+
+    /// Gives up to `most` pods devices of the node, and returns how many got them.
+    fn allocate(&mut self, needs: &DeviceNeeds, node: usize, most: u32) -> u32 {
+        let usage = self.devices_of(node);
+        (0..most).take_while(|_| usage.with(needs, 1).map(|after| *usage = after).is_some()).count() as u32
     }
 
     /// Whether the node suits the group, and its rules allow a pod there now.
@@ -214,6 +267,8 @@ impl<'a> Cluster<'a> {
         let domains = self.domains(constraints, node);
         let allowed = self.multi_node_room(constraints, &domains).min(self.host_room(constraints, node));
         let pods = most.min(allowed).min(self.space(constraints, node));
+        let pods =
+            constraints.group.traits.devices.as_ref().map_or(pods, |needs| self.allocate(needs, node, pods));
         self.record(constraints, &domains, Some(node), pods);
         if let Some(node_room) = self.node_rooms[node].as_mut().map(Rc::make_mut) {
             node_room.room = plus(&node_room.room, &constraints.group.size, -i64::from(pods));
@@ -232,6 +287,15 @@ impl<'a> Cluster<'a> {
 
     /// How many of the group's pods the node has resources for.
     fn space(&mut self, constraints: &ActiveConstraints, node: usize) -> u32 {
+        if constraints
+            .group
+            .traits
+            .devices
+            .as_ref()
+            .is_some_and(|needs| self.devices_of(node).with(needs, 1).is_none())
+        {
+            return 0;
+        }
         let node_room = self.room_of(node);
         let asked = || constraints.group.size.iter().zip(&node_room.room).filter(|(need, _)| **need > 0);
         if asked().any(|(need, room)| need > room) {
@@ -239,6 +303,10 @@ impl<'a> Cluster<'a> {
         }
         asked().map(|(need, room)| u32::try_from(room / need).unwrap_or(u32::MAX)).min().unwrap_or(u32::MAX)
     }
+}
+
+fn shared_claims<'a>(group: &'a Group) -> impl Iterator<Item = &'a Arc<str>> {
+    group.traits.devices.iter().flat_map(|needs| needs.shared_claims())
 }
 
 /// CPU, memory and pods. A pod that asks for none of one fits a node that is overcommitted on it.
@@ -276,5 +344,6 @@ fn node_room(context: &Context, node: &Node) -> NodeRoom {
             axes.slots(&node.volume_slots).zip(&axes.drivers).map(|(slots, driver)| slots - taken(driver)),
         );
     }
+    room.extend(axes.has_devices.then_some(node.devices.len() as i64));
     NodeRoom { room, awaited }
 }

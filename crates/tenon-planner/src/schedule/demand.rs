@@ -1,6 +1,6 @@
 //! Pending pods, gathered into groups that placement cannot tell apart.
 
-use std::{collections::BTreeMap, ptr, sync::Arc};
+use std::{collections::BTreeMap, ptr, rc::Rc, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use tenon_api::{Resources, names::resource};
@@ -10,16 +10,19 @@ use super::{
     unmet::{self, Census},
 };
 use crate::{
-    DiskType, Options, Pod, PodShape, PreferencePolicy, Snapshot, Stage, VolumeSlots, pod::NodeTerm,
+    DiskType, Options, Pod, PodShape, PreferencePolicy, Snapshot, Stage, VolumeSlots, devices::DeviceNeeds,
+    pod::NodeTerm,
 };
 
 /// One number for each of the [`Axes`].
 pub(super) type Amounts = Vec<i64>;
 
-/// What is measured on a node: the resources that anything asks for, then volumes by driver.
+/// What is measured on a node: the resources that anything asks for, then volumes by driver, and last devices.
 pub(super) struct Axes<'a> {
     pub resources: Vec<&'a str>,
     pub drivers: Vec<String>,
+    /// All devices are one axis, which only guides the packer. The placer allocates them one by one.
+    pub has_devices: bool,
 }
 
 pub(super) struct Group<'a> {
@@ -34,6 +37,7 @@ pub(super) struct Group<'a> {
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Traits<'a> {
     pub volumes: Volumes<'a>,
+    pub devices: Option<Rc<DeviceNeeds>>,
     pub required: Vec<RuleId>,
     /// In the order in which they are given up.
     pub preferences: Vec<Preference<'a>>,
@@ -154,6 +158,9 @@ impl<'a> Demand<'a> {
             let volumes =
                 axes.drivers.iter().map(|d| group.traits.volumes.by_driver.get(d).map_or(0, |n| *n));
             group.size = axes.of(&group.shape.requests).map(|amount| amount.max(0)).chain(volumes).collect();
+            group.size.extend(
+                axes.has_devices.then(|| group.traits.devices.as_ref().map_or(0, |it| it.least_devices())),
+            );
         }
         groups.sort_by(|a, b| b.size.cmp(&a.size));
         Self { axes, groups, refused, rules: rules.all, owned_rules, repelling, daemons, census }
@@ -168,13 +175,14 @@ fn by_shape(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<(&Arc<Pod>, String)>) {
             Some(unsupported) => Err(unsupported.to_string()),
             None => snapshot.storage.resolve(pod).map_err(|problem| problem.to_string()),
         };
-        let mut resolved = match resolved {
-            Ok(resolved) => resolved,
-            Err(reason) => {
-                refused.push((pod, reason));
-                continue;
-            }
-        };
+        let (mut resolved, needs) =
+            match resolved.and_then(|volumes| Ok((volumes, snapshot.device_needs(pod)?))) {
+                Ok(resolved) => resolved,
+                Err(reason) => {
+                    refused.push((pod, reason));
+                    continue;
+                }
+            };
         resolved.attachments.sort();
         resolved.attachments.dedup();
         let disk_types = snapshot.disk_types_of(&resolved);
@@ -183,11 +191,15 @@ fn by_shape(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<(&Arc<Pod>, String)>) {
             .attachments
             .into_iter()
             .for_each(|(driver, _)| *volumes.by_driver.entry(driver).or_default() += 1);
-        let at = *known.entry((ptr::from_ref(&*pod.shape), volumes)).or_insert_with_key(|(_, volumes)| {
-            let traits = Traits { volumes: volumes.clone(), ..Traits::default() };
-            groups.push(Group { pods: Vec::new(), shape: &pod.shape, size: Vec::new(), traits });
-            groups.len() - 1
-        });
+        let devices = (!needs.is_empty()).then(|| Rc::new(needs));
+        let at = *known.entry((ptr::from_ref(&*pod.shape), volumes, devices)).or_insert_with_key(
+            |(_, volumes, devices)| {
+                let traits =
+                    Traits { volumes: volumes.clone(), devices: devices.clone(), ..Traits::default() };
+                groups.push(Group { pods: Vec::new(), shape: &pod.shape, size: Vec::new(), traits });
+                groups.len() - 1
+            },
+        );
         groups[at].pods.push(pod);
     }
     (groups, refused)
@@ -233,7 +245,12 @@ impl<'a> Group<'a> {
         let (shape, Traits { required, preferences, .. }) = (self.shape, &mut self.traits);
         let respects = options.preference_policy == PreferencePolicy::Respect;
         let near: Vec<_> = shape.required_affinities().collect();
-        required.extend(near.iter().map(|term| rules.intern(Rule::affinity(Kind::Affinity, term, &near))));
+        required.extend(near.iter().map(|term| {
+            rules.intern(Rule {
+                counts_spare_pods: shape.is_spare(),
+                ..Rule::affinity(Kind::Affinity, term, &near)
+            })
+        }));
         required.extend(rules.repelling(shape));
         required.extend(shape.host_ports.iter().map(|port| rules.intern(Rule::port(port))));
         if respects {
@@ -270,11 +287,15 @@ impl<'a> Axes<'a> {
         let mut drivers: Vec<_> = groups.iter().flat_map(|g| g.traits.volumes.by_driver.keys()).collect();
         drivers.sort();
         drivers.dedup();
-        Self { resources, drivers: drivers.into_iter().cloned().collect() }
+        Self {
+            resources,
+            drivers: drivers.into_iter().cloned().collect(),
+            has_devices: groups.iter().any(|group| group.traits.devices.is_some()),
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.resources.len() + self.drivers.len()
+        self.resources.len() + self.drivers.len() + usize::from(self.has_devices)
     }
 
     /// The amounts on the resource axes.

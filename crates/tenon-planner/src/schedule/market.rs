@@ -11,6 +11,7 @@ use tenon_api::{
 
 use super::{
     demand::{Demand, fits},
+    devices::Inventories,
     offer_set::OfferSet,
     template::{Template, untolerated},
 };
@@ -63,6 +64,7 @@ pub(super) struct Market<'a> {
     pub of_template: Vec<Range<usize>>,
     /// Where each of the snapshot's DaemonSets runs.
     pub daemons: Vec<OfferSet>,
+    pub inventories: Inventories,
     /// The labels that can differ between the offers of one template.
     catalog_keys: FxHashSet<&'a str>,
     listings: Vec<Range<usize>>,
@@ -100,6 +102,11 @@ impl<'a> Market<'a> {
         let catalogs = templates.iter().map(|it| &it.pool.catalog).filter(|it| seen.insert(Arc::as_ptr(it)));
         let mut market = Self {
             templates,
+            inventories: if demand.axes.has_devices {
+                Inventories::new(&listed)
+            } else {
+                Inventories::default()
+            },
             offers: listed,
             available: FixedBitSet::new(),
             of_template,
@@ -134,8 +141,12 @@ impl<'a> Market<'a> {
                     .iter()
                     .for_each(|id| observed_on.entry(id).or_default().extend(siblings));
             }
-            let room: Vec<_> =
-                demand.axes.of(&allocatable).chain(demand.axes.slots(&size.volume_slots)).collect();
+            let room: Vec<_> = demand
+                .axes
+                .of(&allocatable)
+                .chain(demand.axes.slots(&size.volume_slots))
+                .chain(demand.axes.has_devices.then_some(size.devices.len() as i64))
+                .collect();
             siblings.iter().for_each(|at| rooms[at * self.axes..][..self.axes].copy_from_slice(&room));
         }
         for set in &snapshot.daemon_sets {

@@ -8,6 +8,7 @@
 //! | `rule` | Spread, affinity, anti-affinity and host ports, all as *rules* that count pods in topology domains |
 //! | `template` | Each pool, once for each choice of the labels that it leaves open |
 //! | `market` | Every *offer*: a template, size, zone and capacity type. `offer_set` has sets of them |
+//! | `devices` | The devices that each offer has for ResourceClaims |
 //! | `hosts` | The existing nodes that take pods, by label |
 //! | `selection` | The offers and nodes that a group's demands on its own node leave |
 //! | `context` | All of the above |
@@ -36,6 +37,7 @@ mod committed;
 mod constraints;
 mod context;
 mod demand;
+mod devices;
 mod fallback;
 mod hosts;
 mod market;

@@ -10,6 +10,7 @@ use super::{
     constraints::ActiveConstraints,
     context::Context,
     demand::{Amounts, plus},
+    devices::DraftDevices,
     fallback::Fallbacks,
     offer_set::OfferSet,
     topology::Topology,
@@ -23,6 +24,7 @@ pub(super) struct Draft<'a> {
     pub chosen: usize,
     pub used: Amounts,
     pub pods: Vec<&'a Arc<Pod>>,
+    pub devices: DraftDevices,
     /// The most that it could grow to on each axis, when it last refused a pod.
     ceiling: Option<Amounts>,
 }
@@ -178,6 +180,7 @@ impl<'a> Placer<'a> {
             chosen: offer,
             used: vec![0; self.context.demand.axes.len()],
             pods: Vec::new(),
+            devices: DraftDevices::default(),
             ceiling: None,
         });
         self.drafts.len() - 1
@@ -196,13 +199,20 @@ impl<'a> Placer<'a> {
         if draft.suitable.is_disjoint(&subset.offers) || pods > allowed.min(queue.len()) {
             return false;
         }
-        let (suitable, used) =
+        let (mut suitable, used) =
             (&draft.suitable & &*subset.offers, plus(&draft.used, &constraints.group.size, pods.into()));
+        let mut devices = None;
+        if let Some(needs) = &constraints.group.traits.devices {
+            let (serving, taken) =
+                self.context.market.inventories.narrow(&suitable, &draft.devices, needs, pods);
+            (suitable, devices) = (serving, Some(taken));
+        }
         let Some(chosen) = self.offer_for(at, &suitable, &used) else { return false };
         self.cluster.record(constraints, &subset.domains, Some(host), pods);
         self.switch(at, chosen);
         let draft = &mut self.drafts[at];
         (draft.suitable, draft.used) = (suitable, used);
+        devices.into_iter().for_each(|taken| draft.devices = taken);
         draft.pods.extend(queue.take(pods));
         true
     }
@@ -224,7 +234,7 @@ impl<'a> Placer<'a> {
     /// Gives each draft from `first` on the best offer that has room for its pods, and refunds the empty
     /// ones.
     pub fn shrink(&mut self, first: usize) {
-        let has_commitments = !self.context.snapshot.commitments.in_force.is_empty();
+        let has_commitments = self.context.snapshot.commitments.has_any();
         for at in first..self.drafts.len() {
             let Draft { suitable, chosen, used, pods, .. } = &self.drafts[at];
             if pods.is_empty() {

@@ -10,6 +10,7 @@ use tenon_api::{
 use super::{
     constraints::ActiveConstraints,
     demand::Group,
+    devices::DraftDevices,
     fallback::Fallbacks,
     offer_set::OfferSet,
     placer::Placer,
@@ -167,6 +168,7 @@ impl Sieve {
 fn sift(placer: &Placer, constraints: &ActiveConstraints, mut sieve: Sieve) -> Result<(), Why> {
     let (context, market, group) = (placer.context, placer.context.market, constraints.group);
     sift_labels(placer, constraints, &mut sieve)?;
+    sift_devices(placer, group, &mut sieve)?;
     for daemon in &constraints.selection.clashes {
         let id = &context.snapshot.daemon_sets[*daemon].id;
         let why = |_: &_| format!("a host port or anti-affinity keeps it off the nodes of DaemonSet {id}");
@@ -223,6 +225,29 @@ fn sift_labels(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sie
         }
     }
     Ok(())
+}
+
+fn sift_devices(placer: &Placer, group: &Group, sieve: &mut Sieve) -> Result<(), String> {
+    let (market, Some(needs)) = (placer.context.market, &group.traits.devices) else { return Ok(()) };
+    for (claim, reach) in &needs.allocated {
+        sieve.keep(market.narrow_to_any(sieve.0.clone(), reach), |_| {
+            format!("its {claim} is allocated on {}", spell(reach))
+        })?;
+    }
+    sieve.keep(market.inventories.narrow(&sieve.0, &DraftDevices::default(), needs, 1).0, |offers| {
+        match placer.context.snapshot.devices.network_drivers(needs).first() {
+            Some(driver) => format!(
+                "it claims devices of {driver} that belong to no one node, which Tenon does not model"
+            ),
+            None => market.inventories.why_not(offers, needs),
+        }
+    })?;
+    let has_host = placer.cluster.is_tied_to_another_host(group, placer.host(placer.drafts.len()));
+    if has_host {
+        Err("it shares a ResourceClaim with pods on a node that has no room for it".to_owned())
+    } else {
+        Ok(())
+    }
 }
 
 fn sift_topology(placer: &Placer, constraints: &ActiveConstraints, sieve: &mut Sieve) -> Result<(), String> {

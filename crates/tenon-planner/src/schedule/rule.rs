@@ -20,6 +20,8 @@ pub(super) struct Rule<'a> {
     pub key: &'a str,
     pub required: bool,
     pub subject: Subject<'a>,
+    /// The scheduler knows nothing of a CapacityBuffer's spare pods, so they meet no real pod's affinity.
+    pub counts_spare_pods: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -70,11 +72,23 @@ impl<'a> Rule<'a> {
             namespace_selector: Some(&term.namespace_selector),
         });
         let subject = Subject::Pods(sets.collect());
-        Self { kind, key: &term.topology_key, required: term.weight.is_none(), subject }
+        Self {
+            kind,
+            key: &term.topology_key,
+            required: term.weight.is_none(),
+            subject,
+            counts_spare_pods: true,
+        }
     }
 
     pub fn port(port: &'a HostPort) -> Self {
-        Self { kind: Kind::AntiAffinity, key: label::HOSTNAME, required: true, subject: Subject::Port(port) }
+        Self {
+            kind: Kind::AntiAffinity,
+            key: label::HOSTNAME,
+            required: true,
+            subject: Subject::Port(port),
+            counts_spare_pods: true,
+        }
     }
 
     /// `spread` is one of `all`, the pod's spreads. `workload` is set if they are the scheduler's defaults,
@@ -108,7 +122,7 @@ impl<'a> Rule<'a> {
             min_domains: spread.min_domains.and_then(|least| least.try_into().ok()).unwrap_or(1),
             scope,
         };
-        Self { kind, key: &spread.topology_key, required: spread.required, subject }
+        Self { kind, key: &spread.topology_key, required: spread.required, subject, counts_spare_pods: true }
     }
 
     pub fn is_per_host(&self) -> bool {
@@ -124,6 +138,7 @@ impl<'a> Rule<'a> {
 
     pub fn counts(&self, shape: &PodShape, namespaces: &BTreeMap<String, Labels>) -> bool {
         match &self.subject {
+            _ if !self.counts_spare_pods && shape.is_spare() => false,
             Subject::Pods(sets) => sets.iter().all(|set| {
                 let chosen = |selector: &Selector| {
                     selector.matches(namespaces.get(&shape.namespace).unwrap_or(&Labels::new()))

@@ -9,12 +9,13 @@ use tenon_api::{Operator, Requirement, Toleration};
 use super::{
     context::Context,
     demand::{Group, Volumes},
+    devices::DraftDevices,
     offer_set::OfferSet,
     rule::RuleId,
     template::{admits, untolerated},
     topology::Domain,
 };
-use crate::{Node, NodeFeatures, pod::NodeTerm};
+use crate::{Node, NodeFeatures, devices::DeviceNeeds, pod::NodeTerm};
 
 /// What a group asks of a node, beyond what its shape and its volumes always ask.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -47,7 +48,15 @@ pub(super) struct Selected {
     pub hosts: Rc<[usize]>,
 }
 
-type Key<'a> = (&'a NodeTerm, &'a [NodeTerm], &'a [Toleration], NodeFeatures, &'a Volumes<'a>, Selection<'a>);
+type Key<'a> = (
+    &'a NodeTerm,
+    &'a [NodeTerm],
+    &'a [Toleration],
+    NodeFeatures,
+    &'a Volumes<'a>,
+    Option<&'a DeviceNeeds>,
+    Selection<'a>,
+);
 
 #[derive(Default)]
 pub(super) struct Selections<'a> {
@@ -64,6 +73,7 @@ impl<'a> Selection<'a> {
             &shape.tolerations,
             shape.node_features,
             volumes,
+            group.traits.devices.as_deref(),
             self.clone(),
         );
         let select = || {
@@ -91,6 +101,11 @@ impl<'a> Selection<'a> {
             offers = market.narrow(&offers, requirement);
         }
         offers = volumes.topologies.iter().fold(offers, |left, terms| market.narrow_to_any(left, terms));
+        if let Some(needs) = &group.traits.devices {
+            offers =
+                needs.allocated.iter().fold(offers, |left, (_, reach)| market.narrow_to_any(left, reach));
+            offers = market.inventories.narrow(&offers, &DraftDevices::default(), needs, 1).0;
+        }
         if !self.beside.is_empty() {
             offers = OfferSet::union(
                 &self.beside.iter().map(|daemon| &offers & &market.daemons[*daemon]).collect::<Vec<_>>(),
@@ -132,6 +147,12 @@ impl<'a> Selection<'a> {
             && shape.node_features.missing_from(node.features).is_none()
             && self.preferred.is_none_or(matches)
             && volumes.topologies.iter().all(|terms| terms.iter().any(matches))
+            && group
+                .traits
+                .devices
+                .iter()
+                .flat_map(|it| &it.allocated)
+                .all(|(_, reach)| reach.is_empty() || reach.iter().any(matches))
             && volumes.disk_types.iter().all(|disk| node.attaches(disk))
             && self.topology_keys.iter().all(|key| node.label(key).is_some())
     }

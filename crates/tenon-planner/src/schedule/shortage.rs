@@ -42,6 +42,11 @@ pub(super) fn over_budget(placer: &Placer, offers: &OfferSet) -> Why {
         Some((_, Shortage::Quota { name, .. })) if name.starts_with(spot::SHARE) => {
             (WaitReason::Limit, format!("any size that fits would exceed {name}"))
         }
+        Some((at, Shortage::Quota { name, .. }))
+            if placer.context.market.offers[at].offering.reservation.as_deref() == Some(name) =>
+        {
+            return unavailable(placer, offers);
+        }
         Some((at, Shortage::Quota { name, left })) => {
             let (size, quota) = (
                 placer.context.market.offers[at].size,

@@ -85,7 +85,10 @@ impl KindVisitor for Kinds {
         if K::kind(&()) != "CapacityBuffer" {
             let store = Role::Indexed(|index, object, unknown| apply::<K>(index, parse(object, unknown)?));
             self.0.push(Kind {
-                may_be_forbidden: requirement == Requirement::IfPermitted,
+                may_be_forbidden: matches!(
+                    requirement,
+                    Requirement::IfPermitted | Requirement::IfServingRequests
+                ),
                 ..Kind::of::<K>(store)
             });
         }

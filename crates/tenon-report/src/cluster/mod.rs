@@ -242,6 +242,7 @@ impl<C: OfflineCloud> Cluster<C> {
         demand
             .extend(not_yet_tried.filter(|pod| pod.is_reschedulable() && pod.deleted_at.is_none()).cloned());
         demand.extend(self.pods_of_absent_nodes());
+        demand.retain(|pod| self.index.requests().holding(pod).is_none());
         self.add_namespaces(&demand)?;
 
         let mut snapshot = self.snapshot(source, now)?;

@@ -4,6 +4,7 @@ mod gone;
 mod node;
 mod pod;
 mod pool;
+mod request;
 
 use std::collections::BTreeSet;
 
@@ -32,6 +33,7 @@ pub enum Subject<'a> {
     Node(&'a str),
     NodeClaim(&'a str),
     NodePool(&'a str),
+    ProvisioningRequest { namespace: &'a str, name: &'a str },
 }
 
 /// The state that explanations are drawn from.
@@ -122,6 +124,9 @@ impl Explanation {
         // The events of a cluster-scoped object are in the namespace `default`.
         let (mut explanation, namespace) = match subject {
             Subject::Pod { namespace, name } => (explainer.pod(&format!("{namespace}/{name}"))?, namespace),
+            Subject::ProvisioningRequest { namespace, name } => {
+                (explainer.request(&format!("{namespace}/{name}"))?, namespace)
+            }
             Subject::Node(name) => (explainer.node("Node", name)?, "default"),
             Subject::NodeClaim(name) => (explainer.node("NodeClaim", name)?, "default"),
             Subject::NodePool(name) => (explainer.pool(name)?, "default"),

@@ -86,6 +86,13 @@ impl Explainer<'_> {
                 .map_or(String::new(), |(_, node)| format!(" The scheduler cannot fit it on {node}."));
             return Ok(format!("It belongs to one node, so no other is bought for it.{place}"));
         }
+        if let Some(request) = self.index.requests().holding(pod) {
+            let name = request.metadata.name.as_deref().unwrap_or_default();
+            return Ok(format!(
+                "It is part of ProvisioningRequest {name}, so no node is bought for it alone. {}",
+                request.why_pods_wait()
+            ));
+        }
         if !pod.unschedulable {
             return Ok("The scheduler has not marked it Unschedulable, so no node is bought for it: it has \
                        scheduling gates, has not been tried yet, or waits for pods that it preempted."

@@ -14,7 +14,7 @@ use tenon_api::{ResourceList, Resources, text};
 use tenon_planner::{
     CheckedPlan, NewNode, Options, Pod, Snapshot,
     bill::{Bill, Meter},
-    checked_plan, mismatch,
+    mismatch,
 };
 
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
     bill::CommitmentUse,
     cluster::{CatalogSource, Cluster, LeftOut, Scale},
     output::{self, BAD, BOLD, DIM, PLAIN, Page, Report, WARNING},
+    requests,
 };
 
 pub(crate) const FAILED_CHECK: &str = "the plan failed its own check, which is a bug in Tenon";
@@ -51,7 +52,10 @@ fn plan_at<C: OfflineCloud>(
     now: Timestamp,
 ) -> anyhow::Result<(Snapshot, CheckedPlan)> {
     let snapshot = cluster.snapshot_with_all_demand(source, scale, now)?;
-    let plan = checked_plan(&snapshot, options).context(FAILED_CHECK)?;
+    if cluster.index.requests().in_order().iter().any(|(_, request)| requests::is_open(request)) {
+        cluster.note("ProvisioningRequests count here; the controller needs the ProvisioningRequest feature gate for them.");
+    }
+    let plan = requests::plan_all(&cluster.index, &snapshot, options).context(FAILED_CHECK)?;
     Ok((snapshot, plan))
 }
 

@@ -18,6 +18,9 @@ impl Action {
             Self::ReadVnet => "Microsoft.Network/virtualNetworks/read",
             Self::JoinSubnet => "Microsoft.Network/virtualNetworks/subnets/join/action",
             Self::AssignIdentity => "Microsoft.ManagedIdentity/userAssignedIdentities/assign/action",
+            Self::ReadReservationGroup => "Microsoft.Compute/capacityReservationGroups/read",
+            Self::ReadReservations => "Microsoft.Compute/capacityReservationGroups/capacityReservations/read",
+            Self::DeployToReservation => "Microsoft.Compute/capacityReservationGroups/deploy/action",
         }
     }
 
@@ -29,6 +32,13 @@ impl Action {
             }
             (Self::AssignIdentity, "PUT", "virtualmachines") => {
                 request.body["identity"]["userAssignedIdentities"].is_object()
+            }
+            (Self::ReadReservationGroup, "GET", "capacityreservationgroups") => true,
+            (Self::ReadReservations, "GET", _) => {
+                request.uri.path().to_lowercase().contains("/capacityreservations")
+            }
+            (Self::DeployToReservation, "PUT", "virtualmachines") => {
+                request.body["properties"]["capacityReservation"].is_object()
             }
             _ => false,
         }

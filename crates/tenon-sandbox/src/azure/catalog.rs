@@ -74,7 +74,7 @@ impl Size {
             .collect()
     }
 
-    pub(crate) fn nvidia_gpus(&self) -> u32 {
+    pub fn nvidia_gpus(&self) -> u32 {
         let amd = ["MI300X", "V710", "V620"].iter().any(|model| self.name.contains(model))
             || (self.name.starts_with("Standard_NV") && self.name.ends_with("as_v4"));
         if amd { 0 } else { self.gpus }

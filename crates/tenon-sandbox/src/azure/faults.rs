@@ -28,6 +28,9 @@ pub(super) struct Faults {
     pub catalog: CatalogMode,
     pub prices_down: bool,
     pub quotas: BTreeMap<String, u32>,
+    pub reservations: BTreeMap<super::reservations::Placement, u32>,
+    /// The most VMs of each size.
+    pub capacities: BTreeMap<String, u32>,
     allocation: Vec<(String, Option<String>, AllocationError)>,
     scripts_to_fail: u32,
     broken_images: BTreeSet<String>,
@@ -148,7 +151,20 @@ impl Cloud {
                 let size = if size == EVERY_SIZE { size } else { self.size_name(&size)? };
                 self.faults.allocation.push((size, zone, error));
             }
-            Fault::ResetAllocation => self.faults.allocation.clear(),
+            Fault::LimitCapacity { size, count } => {
+                _ = self.faults.capacities.insert(self.size_name(&size)?, count)
+            }
+            Fault::ResetAllocation => {
+                self.faults.allocation.clear();
+                self.faults.capacities.clear();
+            }
+            Fault::ReserveCapacity { size, zone, count } => {
+                ensure!(
+                    self.faults.reservations.keys().all(|(_, other)| other.is_some() == zone.is_some()),
+                    "a group is for VMs with a zone, or for VMs without"
+                );
+                self.faults.reservations.insert((self.size_name(&size)?, zone), count.into());
+            }
             Fault::FailCse { count } => self.faults.scripts_to_fail = count,
             Fault::BreakImage { version } => _ = self.faults.broken_images.insert(version),
             Fault::RepairImage { version } => {

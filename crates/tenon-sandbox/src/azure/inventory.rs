@@ -191,6 +191,7 @@ impl Cloud {
             custom_data: None,
             nic: name.to_lowercase(),
             delete_nic: true,
+            is_reserved: false,
             os_disk: OsDisk { name: name.to_owned(), size_gib: 128, ephemeral: false, delete: true },
         };
         Ok((spec, body))

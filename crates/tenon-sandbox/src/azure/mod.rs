@@ -18,6 +18,7 @@ mod operations;
 mod protocol;
 mod quota;
 mod reprovision;
+mod reservations;
 mod routes;
 mod scheduled_events;
 mod script_output;
@@ -42,6 +43,7 @@ use self::cloud::Cloud;
 pub use self::guest::Machine;
 pub use self::inventory::{DiskInfo, NicInfo, Resources, VmDetails, VmInfo};
 
+pub use self::reservations::reservation_group_id;
 use crate::support::{spawn_until, write_private};
 use crate::tripwire::Tripwire;
 use crate::{Fault, LoggedRequest};

@@ -18,7 +18,7 @@ fn quotas(size: &Size, spot: bool) -> Vec<&str> {
 }
 
 impl Cloud {
-    /// The vCPUs in use under each quota. Deallocated and failed VMs count.
+    /// The vCPUs in use under each quota. Deallocated and failed VMs count, and so does reserved capacity.
     pub fn cores_in_use(&self) -> BTreeMap<&str, u32> {
         let families = self.options.sizes.iter().map(|size| size.family.as_str());
         let mut used: BTreeMap<&str, u32> = families.chain([REGIONAL, SPOT]).map(|name| (name, 0)).collect();
@@ -26,6 +26,11 @@ impl Cloud {
             for name in quotas(&vm.spec.size, vm.spec.eviction.is_some()) {
                 *used.entry(name).or_default() += vm.spec.size.vcpus;
             }
+        }
+        for (size, units) in self.unused_units().filter_map(|(name, units)| Some((self.size(name)?, units))) {
+            quotas(size, false)
+                .into_iter()
+                .for_each(|name| *used.entry(name).or_default() += size.vcpus * units);
         }
         used
     }

@@ -84,6 +84,9 @@ impl Cloud {
             ("GET", ["disks", disk]) => Ok(Reply::ok(self.disk(disk)?.document())),
             ("PATCH", ["disks", disk]) => self.update_disk(request, disk),
             ("DELETE", ["disks", disk]) => self.delete_disk(disk),
+            ("GET", ["capacityreservationgroups", group, rest @ ..]) => {
+                self.reservation_group(request, group, rest)
+            }
             ("GET", ["diskencryptionsets", name]) => vm_spec::disk_encryption_set(request, name),
             ("GET", ["galleries", gallery, "images", image, rest @ ..]) => {
                 self.image(false, gallery, image, rest)

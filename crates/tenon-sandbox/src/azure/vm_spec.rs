@@ -24,6 +24,8 @@ pub(super) struct VmSpec {
     pub zone: Option<String>,
     /// Set for spot VMs only.
     pub eviction: Option<Eviction>,
+    /// Whether it is associated with the capacity reservation group.
+    pub is_reserved: bool,
     pub image_version: String,
     pub computer_name: String,
     pub custom_data: Option<String>,
@@ -78,6 +80,7 @@ impl Cloud {
             nic: self.attachable_nic(request, name, size)?,
             delete_nic: text(properties, "/networkProfile/networkInterfaces/0/properties/deleteOption")
                 == Some("Delete"),
+            is_reserved: self.check_association(properties, &(size.name.clone(), zone.clone()))?,
             size: size.clone(),
             zone,
             eviction,

@@ -208,8 +208,12 @@ impl Cloud {
             ));
         }
         self.faults.check_offered(&spec)?;
-        self.check_quota(&spec.size, spec.eviction.is_some())?;
-        let allocation = self.faults.allocate(&spec);
+        let allocation = if self.has_unit_for(&spec) {
+            Ok(())
+        } else {
+            self.check_quota(&spec.size, spec.eviction.is_some())?;
+            self.check_capacity(&spec)
+        };
         let vm = self.add_vm(name, spec, request.body.clone(), tags);
         let (reply, key, uid) = (Reply::new(201, Some(vm.document())), name.to_lowercase(), vm.uid.clone());
         Ok(self.operate(reply, move |cloud| {

@@ -20,6 +20,9 @@ parallelism: 2
 percentageOfNodesToScore: 5
 ";
 
+/// It is on by default from Kubernetes 1.36.
+const FEATURE_GATES: &str = "--feature-gates=DRAExtendedResource=true";
+
 const CONTROLLERS: &[&str] = &[
     "bootstrapsigner",
     "clusterrole-aggregation",
@@ -41,6 +44,7 @@ const CONTROLLERS: &[&str] = &[
     "pvc-protection",
     "replicaset",
     "replicationcontroller",
+    "resourceclaim-controller",
     "serviceaccount",
     "statefulset",
     "taint-eviction-controller",
@@ -100,6 +104,7 @@ impl Layout {
             "--enable-admission-plugins=NodeRestriction",
             "--enable-bootstrap-token-auth",
             "--allow-privileged",
+            FEATURE_GATES,
             "--enable-priority-and-fairness=false",
             "--max-requests-inflight=0",
             "--max-mutating-requests-inflight=0",
@@ -115,7 +120,7 @@ impl Layout {
     pub fn scheduler(&self) -> Result<Process> {
         write_private(&self.dir.join("kube-scheduler.yaml"), SCHEDULER_CONFIG)?;
         let mut command = Command::new(&self.binaries.scheduler);
-        command.args(["--config=kube-scheduler.yaml", "--secure-port=0"]);
+        command.args(["--config=kube-scheduler.yaml", FEATURE_GATES, "--secure-port=0"]);
         self.spawn("kube-scheduler", command)
     }
 
@@ -133,6 +138,7 @@ impl Layout {
             "--pvclaimbinder-sync-period=2s",
             "--kubeconfig=kube-controller-manager.kubeconfig",
             "--leader-elect=false",
+            FEATURE_GATES,
             "--secure-port=0",
             "--profiling=false",
             "--kube-api-qps=1000",

@@ -1,5 +1,6 @@
 //! Simulated kubelets. They share one watch on pods, one on nodes, and one pool of connections.
 
+mod gpus;
 mod heartbeat;
 mod join;
 mod payload;

@@ -78,6 +78,9 @@ struct Claim {
 pub struct Status {
     pub phase: String,
     conditions: Vec<Condition>,
+    /// Set if the scheduler has met its extended resources with a ResourceClaim.
+    #[serde(rename = "extendedResourceClaimStatus")]
+    extended_claim: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -129,6 +132,11 @@ impl BoundPod {
         total.extend(of(&self.spec.resources));
         add(&mut total, &amounts(&self.spec.overhead));
         total.insert("pods".to_owned(), 1000);
+        for served in
+            self.status.extended_claim.iter().flat_map(|it| it["requestMappings"].as_array()).flatten()
+        {
+            total.remove(served["resourceName"].as_str().unwrap_or_default());
+        }
         total
     }
 

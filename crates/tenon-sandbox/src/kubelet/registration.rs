@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceSlice};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::Fleet;
+use super::gpus::{GPU_DRIVER, gpu_slice};
 use super::heartbeat::{conditions, owner};
 use super::join::PATIENCE;
 use super::payload::Payload;
@@ -150,8 +152,13 @@ impl Fleet {
         retry(PATIENCE, || self.initialize(&name, machine)).await?;
         retry(PATIENCE, || self.set_health(&name, NodeHealth::Ready)).await?;
 
-        if machine.size.nvidia_gpus() > 0 && gpus == Switch::On {
+        if let Some(slice) = gpu_slice(node, machine).filter(|_| gpus == Switch::On) {
             tokio::time::sleep(GPU_DELAY).await;
+            // Where the DRA driver's class is installed, the driver runs in place of the device plugin.
+            let classes = Api::<DeviceClass>::all(self.client.clone());
+            if retry(PATIENCE, || classes.get_opt(GPU_DRIVER)).await?.is_some() {
+                return retry(PATIENCE, || self.create::<ResourceSlice>(None, &slice)).await;
+            }
             let amount = json!({"nvidia.com/gpu": machine.size.nvidia_gpus().to_string()});
             let (path, patch) =
                 (format!("{name}/status"), json!({"status": {"capacity": amount, "allocatable": amount}}));

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 
+pub use super::gpus::{GPU_DRIVER, gpu_slice};
 pub use super::heartbeat::conditions as node_conditions;
 pub use super::pod_model::BoundPod;
 pub use super::pods::status as pod_status;

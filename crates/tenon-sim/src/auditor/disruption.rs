@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use tenon_runtime::now;
 
-use super::{Auditor, DISRUPTED, DISRUPTION, POOL, Write, duration, since};
+use super::{Auditor, DISRUPTED, DISRUPTION, POOL, Write, duration, gangs::booking, since};
 use crate::{
     kube::{Kind, Object},
     scenario::{Action, Pause, Target},
@@ -137,6 +137,7 @@ impl Auditor {
         self.disruption.voluntary.insert(node.name.clone());
         self.note_allowance(node);
         self.check_preemptor(node);
+        self.check_not_booked(node);
         let (Some(pool), watch) = (node.label(POOL), &self.disruption) else { return };
         let counts = |name: &&String| {
             let Some(claim) = self.claim_of(name).filter(|claim| claim.label(POOL) == Some(pool)) else {
@@ -246,16 +247,18 @@ impl Auditor {
         let node = self
             .node_of(claim)
             .filter(|node| node.deleted_at.is_none() && !self.destroyed.contains(&node.name))?;
+        if duration(&claim.spec()["expireAfter"]).is_some_and(|life| since(claim.created_at()) >= life) {
+            return None;
+        }
         if self.noticed.contains(&node.name) {
             return self
                 .local_volume_on(node)
                 .map(|it| (6, format!("its node would come back with the volume {}", it.name)));
         }
         let pool = self.pool_of(claim);
-        let has_expired =
-            duration(&claim.spec()["expireAfter"]).is_some_and(|life| since(claim.created_at()) >= life);
+
         let was_unhealthy = node.true_since("Ready").is_none_or(|time| since(time) < IN_FLIGHT);
-        if has_expired || claim.true_since("Initialized").is_none() {
+        if claim.true_since("Initialized").is_none() || booking(claim)["isBought"] == true {
             return None;
         }
         if !self.disruption.voluntary.contains(&node.name) {

@@ -2,6 +2,7 @@
 //! controller's writes and the scenario's steps, and uses none of the controller's code.
 
 mod disruption;
+mod gangs;
 mod losses;
 mod purchases;
 mod quiet;
@@ -83,6 +84,10 @@ pub struct Auditor {
     retired: BTreeSet<String>,
     /// Since when each node has run only small Jobs.
     idle: BTreeMap<String, Timestamp>,
+    /// Since when each claim has been kept for a request that has no room.
+    not_given_back: BTreeMap<String, Timestamp>,
+    /// Whether a user has ever overwritten a claim's plan, and so perhaps a booking.
+    has_damaged_plan: bool,
     disruption: disruption::Watch,
     waiting: waiting::Watch,
     reasons: reasons::Watch,
@@ -132,6 +137,8 @@ impl Auditor {
             booted: BTreeSet::new(),
             retired: BTreeSet::new(),
             idle: BTreeMap::new(),
+            not_given_back: BTreeMap::new(),
+            has_damaged_plan: false,
             disruption: disruption::Watch::default(),
             waiting: waiting::Watch::default(),
             reasons: reasons::Watch::default(),
@@ -165,6 +172,7 @@ impl Auditor {
             self.check_disruption(old.as_deref(), new.as_deref());
             self.check_node_removal(old.as_deref(), new.as_deref());
             self.follow_wiped(old.as_deref(), new.as_deref());
+            self.check_provisioned(old.as_deref(), new.as_deref());
         }
     }
 
@@ -193,6 +201,8 @@ impl Auditor {
         self.excuse_losses(action);
         self.follow_holds(action);
         self.excuse_waiting(action);
+        self.has_damaged_plan |=
+            matches!(action, Action::Patch(Kind::NodeClaim, ..) | Action::Replace(Kind::NodeClaim, _));
     }
 
     pub(crate) fn saw_faults(&mut self, faults: Vec<Fault>) {
@@ -229,6 +239,7 @@ impl Auditor {
             self.check_waiting();
             self.check_launch_deadline();
             self.check_idle_nodes();
+            self.check_given_back();
             self.check_reasons();
         }
         self.first_breach.clone().map_or(Ok(()), Err)

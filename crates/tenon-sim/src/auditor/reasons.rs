@@ -7,7 +7,7 @@ use serde_json::Value;
 use tenon_api::Held;
 use tenon_runtime::now;
 
-use super::{Auditor, DISRUPTION, POOL, disruption::DO_NOT_DISRUPT, since};
+use super::{Auditor, DISRUPTION, POOL, disruption::DO_NOT_DISRUPT, gangs::booking, since};
 use crate::{
     kube::{Kind, Object},
     model::{budgets::covers, placement::hosts},
@@ -90,7 +90,7 @@ impl Auditor {
         }
     }
 
-    fn has_failing_watch(&self) -> bool {
+    pub(super) fn has_failing_watch(&self) -> bool {
         self.faults.iter().any(|fault| matches!(fault, Fault::WatchFails(_)))
     }
 
@@ -187,6 +187,7 @@ impl Auditor {
                 };
                 self.ours(Kind::NodeClaim).any(|claim| is_kept(claim))
             }
+            "ProvisioningRequest" => self.request_holding(pod).is_some(),
             "OutOfScope" => self.flag("--pod-selector").or(self.flag("--pod-namespace-selector")).is_some(),
             _ => false,
         }
@@ -243,6 +244,7 @@ impl Auditor {
             "NotInitialized" => claim.true_since("Initialized").is_none(),
             "Nominated" => is_busy() || self.ours(Kind::Pod).any(|pod| pod.pod().node().is_none()),
             "NoPool" => pool.is_none(),
+            "Booked" => !booking(claim).is_null(),
             _ => false,
         }
     }

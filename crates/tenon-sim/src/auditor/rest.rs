@@ -9,7 +9,7 @@ use std::{
 use tenon_runtime::now;
 use tenon_sandbox::Resources;
 
-use super::{Auditor, Breach, DISRUPTED, DISRUPTION, POOL, RESERVED, duration, since};
+use super::{Auditor, Breach, DISRUPTED, DISRUPTION, POOL, RESERVED, duration, gangs::booking, since};
 use crate::{
     kube::{Kind, Object},
     model::budgets::covers,
@@ -33,6 +33,13 @@ impl Auditor {
         }
         if let Some((pod, _)) = self.runnable_pods().first() {
             return Err(Breach::new(4, format!("{} could run, and does not", pod.name), &[&pod.name]));
+        }
+        if let Some(request) = self.neglected_request() {
+            return Err(Breach::new(
+                4,
+                format!("{} could have room, and has none", request.name),
+                &[&request.name],
+            ));
         }
         for claim in self.ours(Kind::NodeClaim) {
             if let Some(work) = self.unfinished_work(claim) {
@@ -132,6 +139,7 @@ impl Auditor {
         let found = [
             (!claim.is_ready || !node.is_ready, "is not Ready"),
             (claim.annotation(DISRUPTION).is_some(), "is still chosen for disruption"),
+            (!booking(claim).is_null(), "is still booked"),
             (node.has_taint(DISRUPTED) || node.has_taint(RESERVED), "has a tainted Node"),
             (
                 is_empty
@@ -165,7 +173,12 @@ impl Auditor {
             && self.objects.all(Kind::Commitment).len() == 0;
         let idle = self.ours(Kind::Node).filter(|node| is_calm && !busy.contains(&Some(&node.name)));
         let idle = idle.filter(|node| {
-            self.claim_of(&node.name).is_some_and(|claim| claim.is_ready && self.may_go(claim, node))
+            self.claim_of(&node.name).is_some_and(|claim| {
+                // A node in a capacity reservation is paid for either way.
+                let is_spare =
+                    booking(claim).is_null() && claim.annotation("tenon.dev/capacity-reservation").is_none();
+                is_spare && claim.is_ready && self.may_go(claim, node)
+            })
         });
         self.idle = idle
             .map(|node| (node.name.clone(), self.idle.get(&node.name).copied().unwrap_or_else(now)))

@@ -85,6 +85,14 @@ impl Watch {
 }
 
 impl Auditor {
+    /// Whether the controller can see and write the cluster, and has not been paused.
+    pub(super) fn may_remove(&self) -> bool {
+        self.disruption.is_paused() == Pause::Off
+            && self.waiting.blinded_until < now()
+            && !self.has_failing_watch()
+            && !self.faults.iter().any(|it| matches!(it, Fault::WatchLags(..) | Fault::WatchSilent(_)))
+    }
+
     pub(crate) fn saw_restart(&mut self) {
         self.reasons.saw_restart();
         self.waiting.blinded_until = self.waiting.blinded_until.max(now() + RESTART);
@@ -184,9 +192,12 @@ impl Auditor {
         let runnable = waiting.into_iter().filter_map(|pod| {
             let mut filter = Filter::new(pod, &hosts, &self.objects);
             filter.expect_daemons_on(NEW_HOST, &self.objects);
-            let takes = |host: &&Host| host.has_room(pod, &[]) && filter.admits(&host.node, RESERVED);
+            let ignored =
+                |host: &Host| if self.is_booked_for_others(&host.node.name, pod) { "" } else { RESERVED };
+            let takes = |host: &&Host| host.has_room(pod, &[]) && filter.admits(&host.node, ignored(host));
             match hosts.values().filter(is_open).find(takes) {
                 Some(host) => Some((pod.clone(), Some((host.node.name.clone(), host.pods.len())))),
+                None if self.request_holding(pod).is_some() => None,
                 None => on_sale.iter().any(|host| takes(&host)).then(|| (pod.clone(), None)),
             }
         });
@@ -194,7 +205,7 @@ impl Auditor {
     }
 
     /// The largest node that each pool may buy in each zone, with less room than any real one would have.
-    fn on_sale(&self) -> Vec<Host> {
+    pub(super) fn on_sale(&self) -> Vec<Host> {
         let is_avoided = |name: &str| self.waiting.avoided.get(name).is_some_and(|until| now() < *until);
         let mut hosts = Vec::new();
         for pool in self
@@ -222,10 +233,8 @@ impl Auditor {
             let status = json!({"allocatable": room, "declaredFeatures": declared_features(&self.setup.kubernetes_version)});
             for zone in (1..=3).map(|number| format!("eastus-{number}")).filter(|zone| !is_avoided(zone)) {
                 let labels = json!({POOL: pool.name, ZONE: zone, DISK_ZONE_LABEL: zone, HOSTNAME: NEW_HOST, "kubernetes.io/os": "linux"});
-                hosts.push(Host::new(Object::new(
-                    Kind::Node,
-                    json!({"metadata": {"labels": labels}, "status": status}),
-                )));
+                let node = Object::new(Kind::Node, json!({"metadata": {"labels": labels}, "status": status}));
+                hosts.push(Host { gpus: size.nvidia_gpus() as usize, ..Host::new(node) });
             }
         }
         hosts

@@ -125,8 +125,14 @@ impl Object {
 }
 
 /// A cluster's objects by kind and name. No scenario uses one name in two namespaces.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Objects([BTreeMap<String, Arc<Object>>; Kind::ALL.len()]);
+
+impl Default for Objects {
+    fn default() -> Self {
+        Self(Kind::ALL.map(|_| BTreeMap::new()))
+    }
+}
 
 impl Objects {
     pub fn get(&self, kind: Kind, name: &str) -> Option<&Arc<Object>> {

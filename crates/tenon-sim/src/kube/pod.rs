@@ -17,7 +17,9 @@ pub(crate) struct Pod {
     pub requests: [i128; 3],
     /// Huge pages, and extended resources such as GPUs, in thousandths.
     pub extended: BTreeMap<String, i128>,
-    /// Whether it has a scheduling gate, or names another scheduler.
+    /// The GPUs that it claims. Scenarios name each ResourceClaimTemplate `gpus-<count>`.
+    pub gpus: usize,
+    /// Whether it has a scheduling gate, names another scheduler, or waits for its ResourceClaim to be made.
     is_withheld: bool,
     pub priority: i64,
     /// The kind and name of its controller.
@@ -140,6 +142,7 @@ impl Pod {
         };
         let kubelet = BoundPod::deserialize(json).expect("the simulated world makes only valid pods");
         let (requests, owner) = (kubelet.requests(), &json["metadata"]["ownerReferences"][0]);
+        let template = spec["resourceClaims"][0]["resourceClaimTemplateName"].as_str();
         Self {
             kubelet,
             requests: ["cpu", "memory", "pods"].map(|name| requests.get(name).copied().unwrap_or(0)),
@@ -147,7 +150,9 @@ impl Pod {
                 .into_iter()
                 .filter(|(name, _)| name.contains('/') || name.starts_with("hugepages-"))
                 .collect(),
+            gpus: template.and_then(|name| name.strip_prefix("gpus-")?.parse().ok()).unwrap_or(0),
             is_withheld: spec["schedulingGates"].is_array()
+                || (template.is_some() && json["status"]["resourceClaimStatuses"].is_null())
                 || spec["schedulerName"].as_str().is_some_and(|name| name != "default-scheduler"),
             priority: parse(&spec["priority"]),
             owner: owner.is_object().then(|| (parse(&owner["kind"]), parse(&owner["name"]))),

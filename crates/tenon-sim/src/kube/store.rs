@@ -1,6 +1,11 @@
 //! What etcd and the API server's registries do: versions, generations, finalizers and graceful deletion.
 
-use std::{collections::VecDeque, ops::Deref, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -36,7 +41,7 @@ pub(crate) struct Log {
 pub(crate) struct Store {
     objects: Objects,
     pub version: u64,
-    logs: [Log; Kind::ALL.len()],
+    logs: BTreeMap<Kind, Log>,
     /// The changes that the auditor has not seen.
     pub unseen: Vec<Change>,
 }
@@ -55,7 +60,7 @@ fn has_finalizers(json: &Value) -> bool {
 
 impl Store {
     pub fn log(&mut self, kind: Kind) -> &mut Log {
-        &mut self.logs[kind as usize]
+        self.logs.entry(kind).or_default()
     }
 
     fn commit(&mut self, kind: Kind, mut json: Value, verb: &'static str) -> Arc<Object> {
@@ -64,7 +69,7 @@ impl Store {
         let object = Object::new(kind, json);
         self.objects.set(kind, &object.name, (verb != "DELETED").then(|| object.clone()));
         let change = Change { version: self.version, at: now(), object: object.clone(), verb };
-        let log = &mut self.logs[kind as usize];
+        let log = self.logs.entry(kind).or_default();
         while log.changes.len() == WATCH_CACHE
             || log.changes.front().is_some_and(|it| it.at + OLDEST_CHANGE < now())
         {

@@ -5,7 +5,14 @@ use serde_json::Value;
 use crate::{kube::Kind, world::World};
 
 pub(super) fn step(world: &mut World) {
-    for kind in [Kind::NodeClaim, Kind::Node, Kind::CSINode] {
+    for kind in [
+        Kind::NodeClaim,
+        Kind::Node,
+        Kind::CSINode,
+        Kind::ResourceSlice,
+        Kind::PodTemplate,
+        Kind::ProvisioningRequest,
+    ] {
         for object in world.store.copies(kind).iter().filter(|object| object.deleted_at.is_none()) {
             let exists = |owner: &Value| {
                 let found =

@@ -31,7 +31,7 @@ const FAKE_NODE: &str = "kwok.x-k8s.io/node";
 const SHORT_LIFE: Duration = Duration::from_secs(45);
 
 pub(crate) struct Kubelet {
-    machine: Machine,
+    pub(super) machine: Machine,
     ready_at: Timestamp,
     fails_at: Option<Timestamp>,
     /// When it stopped reporting.

@@ -3,10 +3,12 @@
 mod admission;
 pub(crate) mod agent;
 pub(crate) mod budgets;
+mod devices;
 mod garbage;
 pub(crate) mod kubelet;
 mod node_lifecycle;
 pub(crate) mod placement;
+mod queue;
 mod scheduler;
 pub(crate) mod volumes;
 mod workloads;
@@ -19,7 +21,7 @@ use tenon_runtime::now;
 use tokio::task::JoinSet;
 
 use crate::{
-    kube::Kind,
+    kube::{Kind, Object},
     world::{Shared, World, sleep_until},
 };
 
@@ -43,7 +45,7 @@ pub(crate) fn start(world: &Shared) -> JoinSet<()> {
     use Kind::*;
     let mut models = JoinSet::new();
     let mut scheduler = scheduler::Scheduler::default();
-    models.spawn(run(world, &[Pod, Node], move |world, alarm| scheduler.step(world, alarm)));
+    models.spawn(run(world, &[Pod, Node, ResourceSlice], move |world, alarm| scheduler.step(world, alarm)));
     models.spawn(run(world, &[Pod, Node, Deployment, StatefulSet, DaemonSet, Job], |world, _| {
         workloads::step(world)
     }));
@@ -56,7 +58,10 @@ pub(crate) fn start(world: &Shared) -> JoinSet<()> {
     let mut lifecycle = node_lifecycle::NodeLifecycle::default();
     models.spawn(run(world, &[Pod, Node], move |world, alarm| lifecycle.step(world, alarm)));
     models.spawn(run(world, &[Pod, Node], volumes::attach));
-    models.spawn(run(world, &[NodePool, NodeClaim, Node], |world, _| garbage::step(world)));
+    models.spawn(run(world, &[NodePool, NodeClaim, Node, Job], |world, _| garbage::step(world)));
+    models.spawn(run(world, &[Pod, ResourceClaimTemplate], |world, _| devices::make_claims(world)));
+    models.spawn(run(world, &[Node, DeviceClass], devices::publish_slices));
+    models.spawn(run(world, &[Job, ProvisioningRequest], |world, _| queue::step(world)));
     models
 }
 
@@ -99,4 +104,9 @@ fn replace_taints(node: &mut Value, is_dropped: impl Fn(&str) -> bool, more: Vec
     taints.retain(|taint| !is_dropped(taint["key"].as_str().unwrap_or_default()));
     taints.extend(more);
     node["spec"]["taints"] = taints.into();
+}
+
+/// The `ownerReferences` of what `owner` controls.
+fn owned_by(owner: &Object) -> Value {
+    json!([{"apiVersion": owner.kind.api_version(), "kind": owner.kind.name(), "name": owner.name, "uid": owner.uid(), "controller": true}])
 }

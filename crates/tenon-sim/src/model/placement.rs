@@ -13,6 +13,8 @@ use crate::kube::{Kind, Labels, NodeTerm, Object, Objects, PodTerm};
 pub(crate) struct Host {
     pub node: Arc<Object>,
     pub allocatable: [i128; 3],
+    /// Those that its driver has published.
+    pub gpus: usize,
     /// Terminating ones included.
     pub pods: Vec<Arc<Object>>,
     /// The pods that are preempting others here.
@@ -22,6 +24,11 @@ pub(crate) struct Host {
 pub(crate) fn hosts(objects: &Objects) -> BTreeMap<String, Host> {
     let mut hosts: BTreeMap<_, _> =
         objects.all(Kind::Node).map(|node| (node.name.clone(), Host::new(node.clone()))).collect();
+    for slice in objects.all(Kind::ResourceSlice) {
+        if let Some(host) = slice.node_name().and_then(|name| hosts.get_mut(name)) {
+            host.gpus = slice.list("/spec/devices").len();
+        }
+    }
     for object in objects.all(Kind::Pod).filter(|it| !it.pod().is_finished()) {
         let pod = object.pod();
         if let Some(host) = pod.node().or(pod.nominated_node.as_deref()).and_then(|name| hosts.get_mut(name))
@@ -35,7 +42,7 @@ pub(crate) fn hosts(objects: &Objects) -> BTreeMap<String, Host> {
 
 impl Host {
     pub fn new(node: Arc<Object>) -> Self {
-        Self { allocatable: node.allocatable(), node, pods: Vec::new(), nominated: Vec::new() }
+        Self { allocatable: node.allocatable(), node, gpus: 0, pods: Vec::new(), nominated: Vec::new() }
     }
 
     /// What would be left with `pod` here, and without `victims`.
@@ -52,7 +59,12 @@ impl Host {
             let used: i128 = self.pods.iter().filter_map(|it| it.pod().extended.get(name)).sum();
             self.node.json["status"]["allocatable"][name].as_str().and_then(millis) >= Some(used + wanted)
         };
-        self.left(pod, victims).iter().all(|left| *left >= 0) && pod.pod().extended.iter().all(has_enough)
+        // Nothing is preempted for a device.
+        let has_gpus =
+            || self.pods.iter().map(|it| it.pod().gpus).sum::<usize>() + pod.pod().gpus <= self.gpus;
+        (pod.pod().gpus == 0 || has_gpus())
+            && self.left(pod, victims).iter().all(|left| *left >= 0)
+            && pod.pod().extended.iter().all(has_enough)
     }
 }
 

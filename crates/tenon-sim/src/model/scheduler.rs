@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tenon_runtime::now;
 
 use super::{
-    Alarm,
+    Alarm, devices,
     placement::{Filter, Host, hosts},
     set_condition, volumes,
 };
@@ -40,10 +40,10 @@ struct Failure {
     inputs: u64,
 }
 
-/// A hash of what can make room for a pod: the nodes, the volumes, and the pods that are bound or nominated.
+/// A hash of what can make room for a pod: the nodes, their devices, the volumes, and the pods that are bound or nominated.
 fn placement_inputs(world: &mut World) -> u64 {
     let mut hasher = FxHasher::default();
-    for kind in [Kind::Node, Kind::PersistentVolume, Kind::PersistentVolumeClaim] {
+    for kind in [Kind::Node, Kind::PersistentVolume, Kind::PersistentVolumeClaim, Kind::ResourceSlice] {
         world.store.log(kind).latest.borrow().hash(&mut hasher);
     }
     for object in world.store.all(Kind::Pod) {
@@ -116,6 +116,7 @@ fn schedule(world: &mut World, hosts: &mut BTreeMap<String, Host>, pod: &Arc<Obj
     let best = feasible.max_by_key(|host| (is_nominated(host), filter.score(host), fastrand::u32(..)));
     if let Some(node) = best.map(|host| host.node.clone()) {
         volumes::provision(world, pod, &node);
+        devices::allocate(world, pod, &node);
         let bound = world.store.edit(Kind::Pod, &pod.name, |json| {
             json_patch::merge(
                 json,

@@ -45,6 +45,7 @@ pub(super) fn step(world: &mut World) {
         match workload.kind {
             Kind::Deployment => deployment(world, workload, pods),
             Kind::StatefulSet => stateful_set(world, workload, &pods),
+            Kind::Job if workload.spec()["suspend"] == true => {}
             Kind::Job => job(world, workload, &pods),
             _ => daemon_set(world, workload, &pods),
         }
@@ -66,11 +67,8 @@ fn create(world: &mut World, pod: Value) {
 fn new_pod(workload: &Object, name: Option<String>) -> Value {
     let mut pod = workload.spec()["template"].clone();
     let name = name.unwrap_or_else(|| format!("{}-{:06x}", workload.name, fastrand::u32(..1 << 24)));
-    let owner = json!({
-        "apiVersion": workload.kind.api_version(), "kind": workload.kind.name(), "name": workload.name,
-        "uid": workload.uid(), "controller": true,
-    });
-    let metadata = json!({"name": name, "namespace": "default", "ownerReferences": [owner]});
+    let metadata =
+        json!({"name": name, "namespace": "default", "ownerReferences": super::owned_by(workload)});
     json_patch::merge(&mut pod, &json!({"metadata": metadata, "status": {"phase": "Pending"}}));
     pod
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tenon_sandbox::EventKind;
 
 use super::{
-    Action, Fault, Pause, Scenario, Setup, Step, constraints,
+    Action, Fault, Pause, Scenario, Setup, Step, batch, constraints,
     demand::Demand,
     faults::{self, TROUBLES},
     manifests::{commitment, deployment, policy, restarting_together},
@@ -141,6 +141,11 @@ fn add_rarities(dice: &mut Dice, setup: &mut Setup, steps: &mut Vec<Step>, first
     if dice.percent(5) {
         steps.insert(0, Step::Break(Fault::OldCrds, Duration::from_hours(24)));
     }
+    let (first, later) = batch::draw(dice, setup);
+    for action in later {
+        steps.insert(dice.0.usize(first_change..=steps.len()), Step::Do(action));
+    }
+    steps.splice(..0, first.into_iter().map(Step::Do));
 }
 
 fn setup(dice: &mut Dice, seed: u64, has_gates: bool) -> Setup {

@@ -1,5 +1,6 @@
 //! What a run consists of: a cluster's settings, and what its users and its faults then do.
 
+pub mod batch;
 pub mod constraints;
 mod demand;
 mod faults;

@@ -43,6 +43,8 @@ fn the_first_seeds_keep_every_promise() {
         "a pod was preempted",
         "a write met a conflict",
         "a local volume was bound",
+        "a GPU was allocated",
+        "a queued Job was admitted",
     ];
     assert_eq!(wanted.into_iter().find(|state| !reached.contains(*state)), None);
 }

@@ -23,9 +23,9 @@ pub struct Args {
     /// The kind, or KIND/NAME as kubectl prints it
     #[arg(value_parser = KindParser, ignore_case = true)]
     kind: (Kind, Option<String>),
-    /// The name; a pod's may be NAMESPACE/NAME
+    /// The name; a pod's or a request's may be NAMESPACE/NAME
     name: Option<String>,
-    /// The pod's namespace [default: the context's]
+    /// The namespace of the pod or the request [default: the context's]
     #[arg(short, long)]
     namespace: Option<String>,
     /// Reason as a controller with the feature gate SpotToSpotConsolidation does
@@ -46,6 +46,8 @@ enum Kind {
     NodeClaim,
     #[value(aliases = ["nodepools", "nodepool.karpenter.sh"])]
     NodePool,
+    #[value(aliases = ["provisioningrequests", "provreq", "provisioningrequest.autoscaling.x-k8s.io"])]
+    ProvisioningRequest,
 }
 
 /// Reads `KIND` or `KIND/NAME`. It is a type rather than a function, so that help and completions list the kinds.
@@ -88,11 +90,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         };
         let namespace = args.namespace.as_deref().or(client.as_ref().map(Client::default_namespace));
         let subject = match kind {
-            Kind::Pod => {
+            Kind::Pod | Kind::ProvisioningRequest => {
                 // Tenon's own output names pods as `namespace/name`, so that form can be pasted here.
                 let (namespace, name) =
                     name.split_once('/').unwrap_or((namespace.unwrap_or("default"), &name));
-                Subject::Pod { namespace, name }
+                if matches!(kind, Kind::Pod) {
+                    Subject::Pod { namespace, name }
+                } else {
+                    Subject::ProvisioningRequest { namespace, name }
+                }
             }
             Kind::Node => Subject::Node(&name),
             Kind::NodeClaim => Subject::NodeClaim(&name),

@@ -89,8 +89,8 @@ pub(super) fn promote(
                 }
             }
             () if is_rejected(at) => Rejected,
+            () if has_failed(at) && !is_good(at) => Failed,
             () if at < chosen => is_good(at).then_some(Previous)?,
-            () if has_failed(at) => Failed,
             () if candidate == Some(at) => Candidate,
             () => (!is_ripe(at)).then_some(TooNew)?,
         };
@@ -98,7 +98,14 @@ pub(super) fn promote(
         Some(ImageVersion { id: listed[at].id.clone(), state, message, published_at: Some(published(at)) })
     };
     let newer = (chosen..listed.len()).filter_map(shown).take(MOST_NEWER);
-    let mut versions: Vec<_> = (0..chosen).rev().filter_map(shown).take(MOST_OLDER).collect();
+    // A failed version is remembered as far back as a roll-back can go, which must not land on it.
+    let mut kept = 0;
+    let is_in_reach = |version: &ImageVersion| {
+        kept += usize::from(version.state != Failed);
+        kept <= MOST_OLDER
+    };
+    let mut versions: Vec<_> =
+        (0..chosen).rev().filter_map(shown).take(MOST_NEWER).take_while(is_in_reach).collect();
     versions.reverse();
     versions.extend(newer);
     Some((listed[chosen].id.clone(), versions))
@@ -162,6 +169,8 @@ mod tests {
             (".G.G", json!({}), true, ".P.G"),
             (".G.F", json!({}), true, ".G.F"),
             (".GF.", json!({}), true, ".GFC"),
+            (".PFG", json!({}), true, ".PFG"),
+            (".PFG", json!({"reject": ["4.0.0"]}), true, ".GFR"),
             (".G..", json!({"minAge": "36h"}), true, ".GCN"),
             ("....", json!({"minAge": "36h"}), false, "..UN"),
             ("....", json!({"minAge": "900h"}), false, "UNNN"),

@@ -161,7 +161,8 @@ impl Starter<'_> {
         let mut replacements = Vec::new();
         for new in command.purchases() {
             let Some(pool) = snapshot.pool(&new.pool) else { return Ok(()) };
-            let purpose = Purpose { why, disruption: Some((command.reason, &claims)), is_image_canary };
+            let purpose =
+                Purpose { why, disruption: Some((command.reason, &claims)), is_image_canary, booking: None };
             let claim = planning.create_claim(&pool.object, new, purpose).await?;
             self.announcer.events.normal(&claim, "DisruptionLaunching", format!("Launching for {why}"));
             replacements.push(claim.name().to_owned());

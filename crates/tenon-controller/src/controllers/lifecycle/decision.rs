@@ -142,7 +142,7 @@ pub fn bootstrap_failure(error: &CloudError) -> Option<(&'static str, String)> {
 fn await_initialization(view: &View, now: Timestamp) -> Decision {
     let (reason, message) = match view.index.node_of(view.claim) {
         None => ("NodeNotFound", "the Node no longer exists".to_owned()),
-        Some(node) => match initialization::obstacle(view.claim, node) {
+        Some(node) => match initialization::obstacle(view.claim, node, view.index.devices()) {
             Some(obstacle) => obstacle,
             None => return Step::Initialize(node.clone()).into(),
         },

@@ -1,10 +1,11 @@
 //! What a registered node lacks before it can run the pods that it was bought for.
 
-use tenon_api::{NodeClaim, Resources};
+use tenon_api::{NodeClaim, Resources, names::annotation};
+use tenon_planner::devices::Devices;
 use tenon_state::NodeInfo;
 
 /// The reason and message of what the node still lacks.
-pub fn obstacle(claim: &NodeClaim, node: &NodeInfo) -> Option<(&'static str, String)> {
+pub fn obstacle(claim: &NodeClaim, node: &NodeInfo, devices: &Devices) -> Option<(&'static str, String)> {
     if !node.is_ready() {
         return Some(("NodeNotReady", "the Node is not Ready".to_owned()));
     }
@@ -17,8 +18,17 @@ pub fn obstacle(claim: &NodeClaim, node: &NodeInfo) -> Option<(&'static str, Str
     if let Some(taint) = node.taints.iter().find(|taint| taint.is_ephemeral()) {
         return Some(("KnownEphemeralTaintsExist", format!("the taint {taint} is still there")));
     }
+    let (inventory, mut allocatable) = (devices.on_node(&node.name), node.allocatable.clone());
+    let mut drivers = claim.annotation(annotation::DRA_DRIVERS).into_iter().flat_map(|list| list.split(','));
+    if let Some(driver) = drivers.find(|driver| !inventory.drivers().contains(driver)) {
+        return Some((
+            "DRADriverPoolsNotPublished",
+            format!("the DRA driver {driver} has not published the node's devices"),
+        ));
+    }
+    devices.add_extended_resources(&inventory, &mut allocatable);
     let requests = Resources::from(&claim.spec.resources.as_ref()?.requests);
-    let (missing, _) = requests.iter().find(|(name, _)| node.allocatable.get(name) == 0)?;
+    let (missing, _) = requests.iter().find(|(name, _)| allocatable.get(name) == 0)?;
     Some(("ResourceNotRegistered", format!("the Node does not advertise {missing}")))
 }
 
@@ -46,7 +56,7 @@ mod tests {
             claim.spec.resources =
                 Some(ResourceRequests { requests: Resources::default().with(resource, 1).to_list() });
             let node = NodeInfo { taints: vec![taint(key)], ..node("a", is_ready).try_into().unwrap() };
-            assert_eq!(obstacle(&claim, &node).map(|(reason, _)| reason), expected);
+            assert_eq!(obstacle(&claim, &node, &Devices::default()).map(|(reason, _)| reason), expected);
         }
     }
 }

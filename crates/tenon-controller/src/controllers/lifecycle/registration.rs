@@ -24,7 +24,7 @@ pub fn sync_node(claim: &NodeClaim, node: &mut NodeInfo) {
     let spec = &claim.spec.node;
     let syncs_taints = node.label(label::DO_NOT_SYNC_TAINTS) != Some("true");
     let declared = spec.taints().iter().chain(spec.startup_taints()).filter(|_| syncs_taints).cloned();
-    for taint in declared.chain(claim.plan().reserved.then(|| Taint::reserved(claim.uid()))) {
+    for taint in declared.chain(claim.plan().wants_taint().then(|| Taint::reserved(claim.uid()))) {
         if !node.taints.iter().any(|known| known.same_slot(&taint)) {
             node.taints.push(taint);
         }

@@ -25,9 +25,11 @@ impl Work {
         let assigned = Assignments::of(index, now).pods;
         Self {
             drains: drains.map(|claim| claim.name().to_owned()).collect(),
-            has_unassigned_pods: index
-                .unbound_pods()
-                .any(|pod| pod.is_provisionable() && !assigned.contains(&pod.uid)),
+            has_unassigned_pods: index.unbound_pods().any(|pod| {
+                pod.is_provisionable()
+                    && !assigned.contains(&pod.uid)
+                    && index.requests().holding(pod).is_none()
+            }),
         }
     }
 

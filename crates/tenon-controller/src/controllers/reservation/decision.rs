@@ -54,7 +54,8 @@ pub fn next(view: &View, rounds: &mut EvictionRounds, now: Timestamp) -> Decisio
     let mut steps = Vec::new();
 
     for node in index.nodes().filter(|node| node.has_taint(taint::RESERVED)) {
-        if let Some(claim) = index.claim_of(node).filter(is_ours).filter(|claim| !claim.plan().reserved) {
+        if let Some(claim) = index.claim_of(node).filter(is_ours).filter(|claim| !claim.plan().wants_taint())
+        {
             steps.push((
                 claim,
                 Step::RemoveTaint { node: node.name.clone(), taint: Taint::reserved(claim.uid()) },

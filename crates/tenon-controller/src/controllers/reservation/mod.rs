@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tenon_api::PlanRecord;
 use tenon_planner::Pod;
-use tenon_runtime::{Error, ReconcileErrors, Result, now, reconcile_span};
+use tenon_runtime::{ReconcileErrors, Result, now, reconcile_span};
 use tokio::{
     sync::Notify,
     task::{Id, JoinSet},
@@ -109,8 +109,7 @@ impl Controller {
         for pod in pods {
             match self.pods.tolerate_reservation(pod, claim.uid()).await {
                 Ok(()) => {}
-                Err(error @ (Error::Blocked(_) | Error::Unreachable(_))) => return Err(error),
-                Err(error) if matches!(error.code(), Some(409 | 429)) => return Err(error),
+                Err(error) if !PodWriter::is_refusal(&error) => return Err(error),
                 // The pods stay assigned, and the node opens to all.
                 Err(error) => {
                     let message = format!(

@@ -48,6 +48,9 @@ pub fn waiting_pods(cluster: &Cluster, gate: &WriteGate, now: Timestamp) -> Vec<
         if pod.shape.shuns_pools() || !cluster.is_in_scope(pod, namespace) {
             return (WaitReason::OutOfScope, "it is outside Tenon's pod scope, or rules out every NodePool");
         }
+        if let Some(request) = index.requests().holding(pod).filter(|_| blocked.is_none()) {
+            return (WaitReason::ProvisioningRequest, request.why_pods_wait());
+        }
         let known = blocked
             .as_ref()
             .or(assigned.get(&pod.uid).copied())

@@ -104,7 +104,7 @@ impl Controller {
         }
         if is_new(&asked.retry_images, &done.retry_images) {
             for images in cluster.classes.images() {
-                for failed in images.in_state(ImageState::Failed) {
+                for failed in ImageVersion::set_aside(&images.versions) {
                     cluster
                         .classes
                         .judge_image(&images.class, ImageVersion::new(&failed.id, ImageState::Candidate));
@@ -128,7 +128,7 @@ impl Controller {
         });
         let images = cluster.classes.images();
         let failed_images = images.iter().flat_map(|images| {
-            images.in_state(ImageState::Failed).last().map(|version| FailedImage {
+            ImageVersion::set_aside(&images.versions).last().map(|version| FailedImage {
                 node_class: images.class.name.clone(),
                 id: version.id.clone(),
                 message: version.message.clone(),

@@ -135,6 +135,7 @@ impl Cluster {
             daemon_overhead: Resources::default(),
             pods,
             min_values_relaxed: false,
+            drivers: Default::default(),
         }
     }
 

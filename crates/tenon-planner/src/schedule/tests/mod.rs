@@ -46,6 +46,7 @@ fn size(family: &str, cpu: i64, gib_per_cpu: i64, arch: &str, price_per_cpu: f64
         allocatable: Resources::new(cpu * 1000 - 100, cpu * gib_per_cpu * GIB - GIB / 2, 110),
         volume_slots: [(DISKS.to_owned(), cpu as u32)].into(),
         quota_units: cpu,
+        devices: Default::default(),
         billing: Billing {
             flexibility: Some(Flexibility { group: family.to_owned(), ratio: cpu as f64 }),
             ..Billing::default()

@@ -134,12 +134,16 @@ fn thousands_of_pods_that_fit_nowhere_do_not_hold_back_the_rest() {
 
 #[test]
 fn pods_that_cannot_be_planned_for_say_why() {
-    let mut scenario =
-        default_scenario().pending("dra", 1, 100, json!({"resourceClaims": [{"name": "gpu"}]}));
+    let mut scenario = default_scenario().pending(
+        "dra",
+        1,
+        100,
+        json!({"resourceClaims": [{"name": "gpu", "resourceClaimName": "gone"}]}),
+    );
     let volume = json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "gone"}}]});
     scenario = scenario.pending("db", 1, 100, volume);
     let reasons: Vec<_> = scenario.plan().unplaced.into_iter().map(|unplaced| unplaced.reason).collect();
-    assert!(reasons[0].contains("dynamic resource allocation"));
+    assert_eq!(reasons[0], "ResourceClaim gone does not exist");
     assert_eq!(reasons[1], "PersistentVolumeClaim default/gone does not exist");
 }
 

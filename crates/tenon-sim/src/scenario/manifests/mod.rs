@@ -1,7 +1,11 @@
 //! Manifests for scenarios and tests to start from. Change them by indexing, or with [`With::with`].
 
+mod batch;
+
 use serde_json::{Value, json};
 use tenon_sandbox::azure::{RESOURCE_GROUP, SUBSCRIPTION};
+
+pub use self::batch::*;
 
 pub const SMALL: &str = "Standard_D2as_v5";
 pub const LARGE: &str = "Standard_D4as_v5";
