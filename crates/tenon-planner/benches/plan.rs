@@ -1,16 +1,20 @@
 //! Plans a mix of spread, affinity and anti-affinity on 400 sizes, and then ten times as many pods.
+//! Also plans pods with device claims.
 
 use std::sync::Arc;
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use fastrand::Rng;
+use serde_json::json;
 use tenon_api::{
     NodeClassRef, NodePool, NodeSpec, Requirement, Resources,
     names::{self, label},
 };
 use tenon_planner::{
-    Catalog, InstanceType, Offering, Options, Pod, PodShape, Pool, Snapshot, check, plan,
-    pod::{AffinityTerm, Selector, Shapes, Spread},
+    Catalog, InstanceType, Offering, Options, Pod, PodShape, Pool, Snapshot, check,
+    devices::{Attribute, Device},
+    plan,
+    pod::{AffinityTerm, ClaimSource, Selector, Shapes, Spread},
 };
 
 const MIB: i64 = 1 << 20;
@@ -98,5 +102,65 @@ fn mixed_constraints(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, mixed_constraints);
+/// 50 workloads, each with a claim of its own kind. A size in five has 1 to 8 GPUs of one of four models.
+fn snapshot_with_claims(pods: usize) -> Snapshot {
+    let (mut snapshot, mut rng) = (snapshot(0), Rng::with_seed(1));
+    let catalog = snapshot.pools[0].catalog.map(|size| {
+        let cpus = size.capacity.cpu / 1000;
+        let gpu = |number: i64| {
+            Arc::new(Device::new(
+                "gpu",
+                [("model", Attribute::Int(cpus % 4)), ("link", Attribute::Int(number / 4))],
+                [],
+            ))
+        };
+        let devices = (0..=cpus / 13).filter(|_| cpus % 5 == 0).map(gpu).collect();
+        Arc::new(InstanceType { devices, ..InstanceType::clone(size) })
+    });
+    snapshot.pools[0].catalog = Arc::new(catalog);
+    let devices = Arc::make_mut(&mut snapshot.devices);
+    let selectors = |expression: String| json!([{"cel": {"expression": expression}}]);
+    let class = json!({"spec": {"selectors": selectors("device.driver == 'gpu'".to_owned())}});
+    devices.set_class("gpu", serde_json::from_value(class).ok().as_ref());
+    for workload in 0..50 {
+        let mut gpus = |name: &str| {
+            let selectors = selectors(format!("device.attributes['gpu'].model >= {}", rng.u8(..4)));
+            json!({"name": name, "deviceClassName": "gpu", "count": rng.u8(1..=4), "selectors": selectors})
+        };
+        let request = match workload % 3 {
+            0 => json!({"name": "gpus", "firstAvailable": [gpus("first"), gpus("second")]}),
+            _ => json!({"name": "gpus", "exactly": gpus("")}),
+        };
+        let constraints = Vec::from_iter((workload % 2 == 0).then(|| json!({"matchAttribute": "gpu/link"})));
+        let template =
+            json!({"spec": {"spec": {"devices": {"requests": [request], "constraints": constraints}}}});
+        devices.set_template(
+            &format!("default/claim-{workload}"),
+            serde_json::from_value(template).ok().as_ref(),
+        );
+        let resource_claims = vec![ClaimSource::Template(format!("claim-{workload}"))];
+        let shape = Arc::new(PodShape { resource_claims, ..shape(0, &mut rng) });
+        let pod =
+            |n| Arc::new(Pod { name: format!("pod-{workload}-{n}"), shape: shape.clone(), ..Pod::default() });
+        snapshot.pending.extend((0..pods / 50).map(pod));
+    }
+    snapshot
+}
+
+/// With the check, which the controller also runs on every plan.
+fn device_claims(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("claims");
+    group.sample_size(10).sampling_mode(SamplingMode::Flat);
+    group.bench_function("1000", |bencher| {
+        // A new snapshot each time, so that no selector's verdicts are remembered.
+        bencher.iter(|| {
+            let (snapshot, options) = (snapshot_with_claims(1000), Options::default());
+            let made = plan(&snapshot, &options);
+            assert_eq!(made.unplaced.first().map(|unplaced| &unplaced.reason), None);
+            assert_eq!(check(&snapshot, &options, &made), Ok(()));
+        });
+    });
+}
+
+criterion_group!(benches, mixed_constraints, device_claims);
 criterion_main!(benches);

@@ -113,7 +113,7 @@ impl SavingsReport {
     ) -> anyhow::Result<Self> {
         let snapshot = cluster.snapshot(source, now)?;
         let unmanaged = snapshot.nodes.iter().filter(|node| node.claim.is_none()).count();
-        if unmanaged > 0 && snapshot.commitments.in_force.is_empty() {
+        if unmanaged > 0 && !snapshot.commitments.has_any() {
             cluster.note(format!(
                 "The costs leave out {} that no NodePool made.",
                 text::count(unmanaged, "node")

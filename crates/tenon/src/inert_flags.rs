@@ -19,7 +19,7 @@ pub struct InertFlags {
     /// A standby always keeps its index warm
     #[arg(long, env, action = Set, value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "true", default_missing_value = "true")]
     disable_controller_warmup: bool,
-    /// Pods with resource claims never get a node. False logs a warning
+    /// Resource claims are always planned for
     #[arg(long, env, action = Set, value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "true", default_missing_value = "true")]
     ignore_dra_requests: bool,
     /// Tenon serves no profiles. True logs a warning
@@ -30,11 +30,6 @@ pub struct InertFlags {
 impl InertFlags {
     /// Warns of each flag that asks for a feature that Tenon lacks.
     pub fn warn(&self) {
-        if !self.ignore_dra_requests {
-            tracing::warn!(
-                "--ignore-dra-requests=false has no effect: pods with resource claims get no node"
-            );
-        }
         if self.enable_profiling {
             tracing::warn!("--enable-profiling has no effect: Tenon serves no profiles");
         }

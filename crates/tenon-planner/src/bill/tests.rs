@@ -101,3 +101,24 @@ fn a_commitment_says_what_it_cannot_cover() {
     assert_eq!(gaps, [Gap::UnknownSize("absent".into()), Gap::UnknownRatio("odd".into()), Gap::UnknownRates]);
     assert_eq!(bill(&[json!({})], &[]).commitments.unreadable.as_deref(), Some("c0"));
 }
+
+#[test]
+fn a_reserved_unit_is_billed_used_or_not_and_a_commitment_covers_it_once() {
+    let mut sizes = sizes();
+    sizes[1].offerings[0].reservation = Some("units".into());
+    let mut pools = Cluster::selling(sizes).snapshot.pools;
+    let reservation = crate::reserved::Reservation { id: "units".into(), size: "d8".into(), units: 2 };
+    Arc::make_mut(&mut pools[0].catalog).reservations = vec![reservation].into();
+    let (d2, d8) = (pools[0].catalog.get("d2").unwrap(), pools[0].catalog.get("d8").unwrap());
+    // A VM in a unit adds only its disk. The reserved instance is used up by the units, so `d2` is at list price.
+    for (specs, unused) in [(vec![], 1.6), (vec![reserved("d8", 1, true)], 0.8)] {
+        let mut bill = Bill::new(commitments(&specs, &pools));
+        let mut total = bill.total();
+        assert!((total - unused).abs() < 1e-9, "{total}");
+        for (size, expected) in [d8, d8, d8, d2].into_iter().zip([0.01, 0.01, 0.81, 0.21]) {
+            bill.add(Meter::of(size, &size.offerings[0]), 1);
+            total += expected;
+            assert!((bill.total() - total).abs() < 1e-9, "{}: {}", size.name, bill.total());
+        }
+    }
+}

@@ -101,7 +101,7 @@ impl DiffReport {
         preview: &Preview,
         mut notes: Vec<String>,
     ) -> Self {
-        if !snapshot.commitments.in_force.is_empty() {
+        if snapshot.commitments.has_any() {
             notes.push("The costs are list prices. Nodes that leave the sizes of a commitment can raise the bill while these fall.".to_owned());
         }
         let describe = |(node, drift): &(&Node, Drift)| DriftedNode {

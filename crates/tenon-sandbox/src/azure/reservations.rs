@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::LOCATION;
 use super::cloud::Cloud;
+use super::faults::Faults;
 use super::protocol::{Outcome, Reply, Request, bad, conflict, id, not_found};
 use super::vm_spec::VmSpec;
 use super::vms::{Provisioning, VIRTUAL_MACHINES, Vm};
@@ -67,30 +68,6 @@ impl Cloud {
         self.faults.allocate(spec)
     }
 
-    /// Whether a VM PUT names the group. It fails if the VM cannot be associated with it.
-    pub fn check_association(&self, properties: &Value, member: &Placement) -> Outcome<bool> {
-        let Some(group) = properties["capacityReservation"]["capacityReservationGroup"]["id"].as_str() else {
-            return Ok(false);
-        };
-        let refuse = |why: &str| {
-            Err(conflict(
-                "OperationNotAllowed",
-                format!("The VM cannot use the capacity reservation group: {why}."),
-            ))
-        };
-        if !group.eq_ignore_ascii_case(&reservation_group_id()) {
-            Err(not_found(GROUPS, group))
-        } else if properties["priority"] == "Spot" {
-            refuse("it is a spot VM")
-        } else if properties["additionalCapabilities"]["ultraSSDEnabled"] == true {
-            refuse("it has Ultra Disks enabled")
-        } else if !self.faults.reservations.contains_key(member) {
-            refuse("no reservation there has its size and zone")
-        } else {
-            Ok(true)
-        }
-    }
-
     pub fn reservation_group(&self, request: &Request, group: &str, rest: &[&str]) -> Outcome {
         let members = || self.faults.reservations.iter();
         match rest {
@@ -119,6 +96,32 @@ impl Cloud {
     }
 }
 
+impl Faults {
+    /// Whether a VM PUT names the group. It fails if the VM cannot be associated with it.
+    pub fn check_association(&self, properties: &Value, member: &Placement) -> Outcome<bool> {
+        let Some(group) = properties["capacityReservation"]["capacityReservationGroup"]["id"].as_str() else {
+            return Ok(false);
+        };
+        let refuse = |why: &str| {
+            Err(conflict(
+                "OperationNotAllowed",
+                format!("The VM cannot use the capacity reservation group: {why}."),
+            ))
+        };
+        if !group.eq_ignore_ascii_case(&reservation_group_id()) {
+            Err(not_found(GROUPS, group))
+        } else if properties["priority"] == "Spot" {
+            refuse("it is a spot VM")
+        } else if properties["additionalCapabilities"]["ultraSSDEnabled"] == true {
+            refuse("it has Ultra Disks enabled")
+        } else if !self.reservations.contains_key(member) {
+            refuse("no reservation there has its size and zone")
+        } else {
+            Ok(true)
+        }
+    }
+}
+
 fn document(member: &Placement, units: u32) -> Value {
     json!({
         "id": format!("{}/capacityReservations/{}", reservation_group_id(), member_name(member)),
@@ -128,4 +131,31 @@ fn document(member: &Placement, units: u32) -> Value {
         "zones": member.1.as_ref().map(|zone| [zone]),
         "properties": {"provisioningState": "Succeeded"},
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_is_refused_unless_a_member_has_its_size_and_zone_and_it_is_eligible() {
+        let member = |size: &str, zone: Option<&str>| (size.to_owned(), zone.map(str::to_owned));
+        let (mut faults, held) = (Faults::default(), member("small", Some("1")));
+        faults.reservations.insert(held.clone(), 0);
+        let is_accepted = |group: &str, mut properties: Value, member: &Placement| {
+            properties["capacityReservation"] = json!({"capacityReservationGroup": {"id": group}});
+            faults.check_association(&properties, member).is_ok()
+        };
+        let group = &reservation_group_id();
+        assert!(is_accepted(&group.to_uppercase(), json!({}), &held));
+        assert!(!is_accepted("/another", json!({}), &held));
+        for other in [member("large", Some("1")), member("small", Some("2")), member("small", None)] {
+            assert!(!is_accepted(group, json!({}), &other), "{other:?}");
+        }
+        for properties in
+            [json!({"priority": "Spot"}), json!({"additionalCapabilities": {"ultraSSDEnabled": true}})]
+        {
+            assert!(!is_accepted(group, properties, &held));
+        }
+    }
 }

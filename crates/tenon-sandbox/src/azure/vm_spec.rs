@@ -80,7 +80,7 @@ impl Cloud {
             nic: self.attachable_nic(request, name, size)?,
             delete_nic: text(properties, "/networkProfile/networkInterfaces/0/properties/deleteOption")
                 == Some("Delete"),
-            is_reserved: self.check_association(properties, &(size.name.clone(), zone.clone()))?,
+            is_reserved: self.faults.check_association(properties, &(size.name.clone(), zone.clone()))?,
             size: size.clone(),
             zone,
             eviction,

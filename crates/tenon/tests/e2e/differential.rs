@@ -229,7 +229,7 @@ fn workload(seed: u64, number: usize, rng: &mut Rng) -> Value {
     if number == 0 { workload } else { with_trait(workload, seed as usize * WORKLOADS + number) }
 }
 
-fn is_refused(pod: &Pod) -> bool {
+pub fn is_refused(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|it| it.reason.as_deref() == Some("Unschedulable"))
 }

@@ -1,12 +1,12 @@
 //! The steps of docs/troubleshooting.md, for each section that an alert links to.
 
 use serde_json::{Value, json};
-use tenon_sandbox::{CatalogMode, Fault};
+use tenon_sandbox::{CatalogMode, Fault, Role};
 
 use crate::{
     cli::assert_has,
     cli_live::ask,
-    harness::{Cluster, node_name, objects::*, tools::read, wait_for, wait_until},
+    harness::{Cluster, TENON, node_name, objects::*, tools::read, wait_for, wait_until},
 };
 
 /// Waits until `tenon status` has a problem with all of these words, and returns it.
@@ -87,6 +87,18 @@ async fn a_pod_that_waits_for_a_class_a_limit_quota_capacity_or_a_bootstrap_is_f
 }
 
 #[tokio::test]
+async fn a_pod_that_waits_for_the_spend_cap_is_freed_by_the_guide() {
+    let cluster = Cluster::with(&[], &["--max-hourly-spend=0.25"]).await;
+    cluster.create(&[pool("default", &[LARGE]), deployment("web", 2, "3", "1Gi")]);
+    problem(&cluster, &["No node for", "--max-hourly-spend"]).await;
+    assert!(ask(&cluster, "status -o json").await.json(0)["hourlyCost"].as_f64().unwrap() > 0.125);
+    cluster.fault(Fault::StopController).await;
+    cluster.fault(Fault::StartController { flags: Some(vec!["--max-hourly-spend=1".into()]) }).await;
+    cluster.wait_for_pods("web", 2).await;
+    no_problem(&cluster).await;
+}
+
+#[tokio::test]
 async fn an_image_a_rollout_and_a_drain_that_fail_are_mended_by_the_guide() {
     let cluster = Cluster::with(&[], &["--node-class-refresh=2s", "--disruption-backoff=1h"]).await;
     cluster.patch("azurenodeclass/default", &json!({"spec": {"imagePolicy": {"soak": "1s"}}}));
@@ -144,6 +156,10 @@ async fn a_pause_a_lost_leader_and_failing_reads_and_writes_are_found_by_the_gui
     cluster.fault(Fault::Catalog { mode: CatalogMode::Error }).await;
     problem(&cluster, &["sizes cannot be read"]).await;
     cluster.fault(Fault::Catalog { mode: CatalogMode::Ok }).await;
+    cluster.fault(Fault::AzureRole { role: Role::Reader }).await;
+    let report = cluster.command(TENON).arg("doctor").output().unwrap();
+    assert_has(String::from_utf8_lossy(&report.stdout), "Virtual Machine Contributor");
+    cluster.fault(Fault::AzureRole { role: Role::Contributor }).await;
 
     let role: Value = serde_json::from_str(&cluster.run("get clusterrole tenon -o json")).unwrap();
     let without = |resource: &str| {

@@ -2,6 +2,7 @@
 
 mod checker;
 mod commitments;
+mod devices;
 mod disks;
 mod fuzz;
 mod neighbours;

@@ -13,14 +13,20 @@ pub const CONSUMES: &str = "autoscaling.x-k8s.io/consume-provisioning-request";
 /// NVIDIA's DeviceClass, and the templates that [`claiming`] names.
 pub fn gpu_driver() -> Vec<Value> {
     let selector = json!({"cel": {"expression": format!("device.driver == '{GPU_DRIVER}'")}});
-    let class =
-        json!({"kind": "DeviceClass", "metadata": {"name": GPU_DRIVER}, "spec": {"selectors": [selector]}});
+    let class = json!({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": GPU_DRIVER}, "spec": {"selectors": [selector]}});
     let template = |count: usize| {
         let request = json!({"name": "gpus", "exactly": {"deviceClassName": GPU_DRIVER, "count": count}});
-        let metadata = json!({"name": format!("gpus-{count}"), "namespace": "default"});
-        json!({"kind": "ResourceClaimTemplate", "metadata": metadata, "spec": {"spec": {"devices": {"requests": [request]}}}})
+        claim_template(&format!("gpus-{count}"), json!({"requests": [request]}))
     };
     [class].into_iter().chain([1, 2, 8].map(template)).collect()
+}
+
+/// `devices` has the claim's requests and constraints.
+pub fn claim_template(name: &str, devices: Value) -> Value {
+    json!({
+        "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate",
+        "metadata": {"name": name, "namespace": "default"}, "spec": {"spec": {"devices": devices}},
+    })
 }
 
 /// Each of a workload's pods claims 1, 2 or 8 GPUs.
@@ -36,7 +42,7 @@ pub fn provisioning_request(name: &str, sets: &[(&str, usize)]) -> Value {
     let sets: Vec<_> =
         sets.iter().map(|(name, count)| json!({"podTemplateRef": {"name": name}, "count": count})).collect();
     json!({
-        "kind": "ProvisioningRequest", "metadata": {"name": name, "namespace": "default"},
+        "apiVersion": "autoscaling.x-k8s.io/v1", "kind": "ProvisioningRequest", "metadata": {"name": name, "namespace": "default"},
         "spec": {"provisioningClassName": "best-effort-atomic-scale-up.autoscaling.x-k8s.io", "podSets": sets},
     })
 }
