@@ -97,11 +97,15 @@ impl Brake {
 
     /// Whether the pool may have only one starting node of each size.
     pub fn launches_one_at_a_time(&self, now: Timestamp) -> bool {
-        // After losses, this lasts until the first node that was bought after the wait can no longer fail early.
+        self.history.failed_rounds >= ROUNDS_BEFORE_BACKOFF || self.has_lost_nodes(now)
+    }
+
+    /// This lasts until the first node that was bought after the wait can no longer fail early.
+    pub fn has_lost_nodes(&self, now: Timestamp) -> bool {
         let is_recent = |(lost, wait): (Timestamp, Duration)| {
             time::left(lost, wait.saturating_add(EARLY + RETRY_WINDOW), now).is_some()
         };
-        self.history.failed_rounds >= ROUNDS_BEFORE_BACKOFF || self.wait_after_losses().is_some_and(is_recent)
+        self.wait_after_losses().is_some_and(is_recent)
     }
 
     /// Whether the pool may remove only one node with pods for each wait.

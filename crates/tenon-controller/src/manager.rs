@@ -138,8 +138,12 @@ async fn control(handles: &Handles, controllers: &mut JoinSet<()>) -> Stopped {
 async fn catch_up(reader: &Reader, serves_requests: bool) -> tenon_runtime::Result<()> {
     reader.refresh_all::<NodeClaim>().await?;
     reader.refresh_all::<NodePool>().await?;
-    if serves_requests {
-        reader.refresh_all::<ProvisioningRequest>().await?;
+    // Without the right to read requests, other pods must still get nodes. The watch reports the refusal.
+    if serves_requests
+        && let Err(error) = reader.refresh_all::<ProvisioningRequest>().await
+        && error.code() != Some(403)
+    {
+        return Err(error);
     }
     reader.refresh::<Namespace>(pause::NAMESPACE).await.map(drop)
 }

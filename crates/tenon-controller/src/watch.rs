@@ -26,12 +26,11 @@ impl KindVisitor for WatchedKinds {
     fn visit<K: Indexed>(&mut self, requirement: Requirement) {
         let need = match requirement {
             Requirement::Always => Need::Required,
-            Requirement::IfPermitted => Need::IfPermitted,
+
             Requirement::IfFeatureGate if !self.gates.enables_kind(&K::kind(&())) => return,
             Requirement::IfServingRequests if !self.gates.provisioning_request => return,
-            Requirement::IfInstalled | Requirement::IfFeatureGate | Requirement::IfServingRequests => {
-                Need::IfInstalled
-            }
+            Requirement::IfPermitted | Requirement::IfServingRequests => Need::IfPermitted,
+            Requirement::IfInstalled | Requirement::IfFeatureGate => Need::IfInstalled,
         };
         self.kinds.push((Kind::of::<K>(), need));
     }

@@ -16,6 +16,9 @@ use crate::node::NodeInfo;
 #[derive(Clone, Debug)]
 pub(crate) struct Observation {
     size: String,
+    node: String,
+    /// It is remembered with more devices than its node had, from an earlier node.
+    had_fewer_devices: bool,
     /// The observation counts only while the catalog still predicts this allocatable.
     predicted: Resources,
     observed: Observed,
@@ -44,6 +47,8 @@ impl Observation {
         let daemon_sets = unexpected.map(|set| set.id.clone()).collect();
         Some(Self {
             size: claim.label(label::INSTANCE_TYPE)?.to_owned(),
+            node: node.name.clone(),
+            had_fewer_devices: false,
             predicted: (&status.allocatable).into(),
             observed: Observed {
                 allocatable: node.allocatable.clone(),
@@ -72,8 +77,14 @@ impl ObservedNodes {
     pub fn remember(&mut self, pool: String, mut observation: Observation) {
         let key = (pool, observation.size.clone());
         if let Some(earlier) = self.0.get(&key) {
-            observation.observed.devices =
-                earlier.observed.devices.corrected_by(&observation.observed.devices);
+            let (known, seen) = (&earlier.observed.devices, &observation.observed.devices);
+            let corrected = known.corrected_by(seen);
+            // One node may have lost a GPU. It takes a second to show that the size has fewer.
+            let is_same_node = earlier.node == observation.node;
+            let is_confirmed = earlier.had_fewer_devices && !is_same_node;
+            let is_doubted = corrected.len() < known.len() && !is_confirmed;
+            observation.had_fewer_devices = if is_same_node { earlier.had_fewer_devices } else { is_doubted };
+            observation.observed.devices = if is_doubted { known.clone() } else { corrected };
         }
         self.0.insert(key, observation);
     }
@@ -101,7 +112,7 @@ impl ObservedNodes {
         let mut live: Vec<_> = live.collect();
         live.sort_by_key(|it| it.observed.devices.len());
         let mut corrections = BTreeMap::<String, Observed>::new();
-        for Observation { size, predicted, observed } in past.chain(live) {
+        for Observation { size, predicted, observed, .. } in past.chain(live) {
             if catalog.get(&size).is_some_and(|size| size.allocatable == predicted) {
                 let entry = corrections.entry(size).or_default();
                 entry.allocatable = observed.allocatable;

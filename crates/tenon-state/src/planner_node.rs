@@ -68,6 +68,13 @@ pub(crate) fn from_claim(
     node.taints.retain(|taint| *taint != Taint::reserved(claim.uid()));
     if !claim.conditions().is_true(condition::INITIALIZED) {
         predict(&mut node, claim, plan.choice.as_ref(), catalog);
+    } else if let Some(status) = &claim.status {
+        // A Node's capacity lacks the GPUs that a DRA driver serves, and they still count against the pool's limits.
+        for (name, amount) in tenon_api::Resources::from(&status.capacity).extended() {
+            if node.capacity.get(name) == 0 {
+                node.capacity.set(name, amount);
+            }
+        }
     }
     // Also before the Node has the taint, or if it is never to have it.
     node.taints.extend(plan.booking.as_ref().map(|_| Taint::reserved(claim.uid())));

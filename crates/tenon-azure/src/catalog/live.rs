@@ -230,6 +230,10 @@ impl LiveCatalog {
     /// Stops counting the claim's launch, since it has no VM now, and reads the quota again soon.
     pub fn free_quota(&self, claim: &str) {
         self.quota.lock().forget(claim);
+        self.read_quota_soon();
+    }
+
+    pub fn read_quota_soon(&self) {
         self.quota_stale.notify_one();
     }
 

@@ -130,7 +130,11 @@ impl Launcher {
             custom_data,
             reservation_group: offering.reservation.as_ref().and(class.spec.reservation_group()),
         };
-        self.allocate(machine, address, quota.as_ref()).await.map(|()| instance)
+        self.allocate(machine, address, quota.as_ref()).await?;
+        if quota.is_none() {
+            self.catalog.read_quota_soon();
+        }
+        Ok(instance)
     }
 
     /// Creates the machine, and tells the catalog what the outcome shows about the offering.

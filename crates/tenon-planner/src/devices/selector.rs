@@ -88,9 +88,9 @@ fn without_panic<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, Strin
 fn check_cost(source: &str) -> Result<(), String> {
     let count = |words: &[&str]| words.iter().map(|word| source.matches(word).count()).sum::<usize>();
     let operators = count(&["+", "-", "*", "/", "%", "<", ">", "==", "!", "?", "[", "(", ".", "in"]);
-    // A value that has a name can be joined to itself, and a replacement can square its length.
-    let (joins, names) = (count(&["+"]), count(&["bind", "map", "transform"]));
-    let copies = (joins as f64 + 1.0).powi(names.min(joins) as i32);
+    // A value that has a name can be joined to itself or listed twice, and a replacement can square its length.
+    let (joins, names) = (count(&["+", ",", ":"]), count(&["bind", "map", "transform"]) + 1);
+    let copies = (joins as f64 / names as f64 + 1.0).powi(names as i32);
     let largest = (source.len() as f64 * copies).powi(1 + count(&["replace", "join", "format"]) as i32);
     if source.len() > LONGEST_SOURCE || operators > MOST_OPERATORS || largest > LARGEST_VALUE {
         return Err("it may cost too much to evaluate".to_owned());
@@ -264,15 +264,17 @@ mod tests {
     fn an_expression_that_fails_or_costs_too_much_says_so() {
         let loops =
             (0..6).fold("true".to_owned(), |inner, n| format!("[0,1,2,3,4,5,6,7,8,9].all(x{n}, {inner})"));
-        let doubling =
-            (0..30).fold("size(s) > 0".to_owned(), |inner, _| format!("cel.bind(s, s + s, {inner})"));
+        let doubling = |twice| {
+            (0..30).fold("size(s) > 0".to_owned(), |inner, _| format!("cel.bind(s, {twice}, {inner})"))
+        };
         for (source, cause) in [
             ("device.attributes['gpu'].absent == 1".to_owned(), "absent"),
             ("device.driver".to_owned(), "neither true nor false"),
             ("device.driver ==".to_owned(), "Syntax error"),
             ("quantity('lots') == quantity('1')".to_owned(), "lots"),
             (loops, "budget"),
-            (format!("cel.bind(s, 'x', {doubling})"), "cost too much"),
+            (format!("cel.bind(s, 'x', {})", doubling("s + s")), "cost too much"),
+            (format!("cel.bind(s, 'x', {})", doubling("[s, s]")), "cost too much"),
             (format!("{}1 == 1", "1+".repeat(5000)), "cost too much"),
         ] {
             assert!(verdict(&source).unwrap_err().contains(cause), "{:?}", verdict(&source));

@@ -87,3 +87,18 @@ fn a_claim_that_cannot_be_served_buys_nothing_and_harms_only_its_own_pod() {
         });
     }
 }
+
+#[test]
+fn a_pools_limit_counts_the_gpus_that_a_driver_serves() {
+    with_gpus(|sim| {
+        sim.apply([
+            pool("default", &[]).with("spec.limits", json!({"nvidia.com/gpu": "1"})),
+            model("model", 1, 1),
+        ]);
+        sim.wait_for_pods("model", 1);
+        sim.wait(MINUTE);
+        sim.scale("model", 2);
+        sim.wait(10 * MINUTE);
+        assert_eq!(sim.vms_bought(), 1);
+    });
+}

@@ -262,3 +262,43 @@ fn a_crash_at_any_write_leaks_nothing() {
         assert!(writes > 20, "only {writes} writes");
     }
 }
+
+#[test]
+fn a_request_that_is_deleted_with_only_some_nodes_ready_leaves_none() {
+    script(&[GATE], |sim| {
+        sim.apply([lasting_pool(&[SMALL])]);
+        ask(sim, "train", 8, json!({}));
+        let ready = || sim.all(NodeClaim).iter().filter(|it| it.true_since("Initialized").is_some()).count();
+        sim.wait_until("some of the nodes", || (1..8).contains(&ready()));
+        sim.delete(ProvisioningRequest, "train");
+        sim.wait_until_empty();
+    });
+}
+
+#[test]
+fn the_oldest_request_gets_the_room_that_comes_free() {
+    for seconds in [1, 4, 7] {
+        script(&[GATE], move |sim| {
+            sim.apply([lasting_pool(&[SMALL]).with("spec.limits", json!({"cpu": "2"}))]);
+            for name in ["older", "newer"] {
+                ask(sim, name, 2, json!({}));
+                sim.wait_for_condition(ProvisioningRequest, name, NO_ROOM);
+                sim.wait(Duration::from_secs(5));
+            }
+            sim.wait(Duration::from_secs(seconds));
+            sim.patch(NodePool, "default", json!({"spec": {"limits": {"cpu": "4"}}}));
+            sim.wait_for_condition(ProvisioningRequest, "older", PROVISIONED);
+            assert!(sim.get(ProvisioningRequest, "newer").unwrap().true_since("Provisioned").is_none());
+        });
+    }
+}
+
+#[test]
+fn other_pods_get_nodes_while_requests_may_not_be_read() {
+    script(&[], |sim| {
+        sim.begin(Fault::WatchFails(ProvisioningRequest));
+        sim.start_controller(&[GATE]);
+        sim.apply([pool("default", &[SMALL]), deployment("web", 1, "1", "1Gi")]);
+        sim.wait_for_pods("web", 1);
+    });
+}

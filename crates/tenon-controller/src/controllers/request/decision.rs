@@ -1,4 +1,4 @@
-//! What a ProvisioningRequest needs next, and what becomes of each node that is booked for one.
+//! What a ProvisioningRequest needs next.
 
 use std::{sync::Arc, time::Duration};
 
@@ -65,12 +65,10 @@ pub enum Step {
     Admit(Vec<(Arc<Pod>, String)>),
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Fate {
-    Keep,
-    Taint,
-    Release,
-    GiveBack,
+pub fn is_member(request: &ProvisioningRequest, pod: &Pod) -> bool {
+    pod.shape.request == request.metadata.name
+        && request.metadata.namespace.as_ref() == Some(&pod.shape.namespace)
+        && pod.deleted_at.is_none()
 }
 
 pub fn state_of(index: &Index, claim: &NodeClaim, taints_nodes: bool) -> NodeState {
@@ -108,11 +106,13 @@ impl View {
     }
 
     /// Whether it has begun to buy, and the cloud has yet to grant all of its VMs.
-    pub fn is_buying(&self) -> bool {
+    /// One whose pool is braked may lack them for long, and must not hold up the requests of other pools.
+    pub fn is_buying(&self, is_braked: bool) -> bool {
         let Some(gang) = self.gang.as_ref().ok().filter(|gang| gang.size() > 1) else { return false };
         self.has_bought()
             && !self.request.conditions().is_true(PROVISIONED)
-            && (self.lacks_room(gang) || self.booked.iter().any(|it| it.state == NodeState::Launching))
+            && ((self.lacks_room(gang) && !is_braked)
+                || self.booked.iter().any(|it| it.state == NodeState::Launching))
     }
 
     /// Gives up the attempt, if one is under way. A request that has taken nothing can be planned again at no cost.
@@ -227,37 +227,5 @@ fn while_booked(view: &View, since: Timestamp, admitted_at: Option<Timestamp>, n
         )
     } else {
         Step::Wait
-    }
-}
-
-/// `is_abandoned` says that the booking's attempt has been given up, though its request may not show that.
-pub fn fate(
-    index: &Index,
-    claim: &NodeClaim,
-    booking: &Booking,
-    is_abandoned: bool,
-    taints_nodes: bool,
-) -> Fate {
-    let request =
-        index.requests().get(&booking.request).filter(|it| it.metadata.uid.as_ref() == Some(&booking.uid));
-    let is_abandoned = is_abandoned || request.is_some_and(|it| booking.attempt < Progress::of(it).attempt);
-    let (phase, node) = (index.phase(claim), index.node_of(claim));
-    let is_unused =
-        booking.is_bought && !index.has_pods_to_move(claim) && node.is_none_or(|node| !node.do_not_disrupt);
-    if phase.is_deleted() || phase == ClaimPhase::Failed {
-        Fate::Keep
-    } else if is_abandoned || request.is_none_or(|it| it.is_over()) {
-        // A node that has been ready for the request is its pool's to consolidate.
-        if is_unused && (is_abandoned || phase.is_starting()) { Fate::GiveBack } else { Fate::Release }
-    } else if phase.is_leaving() {
-        // Its notice may be called off, and by then another node has taken its place.
-        Fate::Release
-    } else if taints_nodes
-        && phase == ClaimPhase::Running
-        && !(booking.is_tainted && node.is_some_and(|it| it.has_taint(taint::RESERVED)))
-    {
-        Fate::Taint
-    } else {
-        Fate::Keep
     }
 }

@@ -3,6 +3,7 @@
 //! It also runs without its feature gate. It then sees no request, and so releases whatever is still booked.
 
 mod decision;
+mod fate;
 mod handover;
 mod progress;
 mod purchase;
@@ -26,11 +27,13 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use self::{
-    decision::{Booked, Circumstances, Fate, NO_ROOM, Step, View},
+    decision::{Booked, Circumstances, NO_ROOM, Step, View},
+    fate::Fate,
     progress::Progress,
     purchase::Purchaser,
 };
 use crate::{
+    brake::Brake,
     cluster::Cluster,
     events::{Event, Recorder},
     pacing::Passes,
@@ -57,7 +60,8 @@ pub struct Controller {
 /// Of one request. Losing it costs a plan and a wait.
 #[derive(Default)]
 struct Memory {
-    refused_at: Option<Instant>,
+    /// Since the last time that all were planned.
+    is_planned: bool,
     admitted_at: Option<Timestamp>,
     /// The last attempt that was given up, even if the API server did not store that.
     abandoned: u32,
@@ -67,10 +71,20 @@ impl Controller {
     pub async fn run(self) {
         let (mut passes, mut memories) =
             (Passes::new(self.cluster.store.waker(|_| true)), HashMap::<String, Memory>::new());
+        let mut planned_at = Instant::now();
         loop {
             let views = self.views();
+            // All are planned in the same pass, so that room that has come free goes to the oldest.
+            if planned_at.elapsed() >= REPLAN {
+                planned_at = Instant::now();
+                for memory in memories.values_mut() {
+                    memory.is_planned = false;
+                }
+            }
             let mut earlier = std::mem::take(&mut memories);
-            let mut buying = views.iter().find(|(_, view)| view.is_buying()).map(|(id, _)| id.as_str());
+            let is_braked = |view| self.brakes(view).iter().any(|it| it.launches_one_at_a_time(now()));
+            let mut buying =
+                views.iter().find(|(_, view)| view.is_buying(is_braked(view))).map(|(id, _)| id.as_str());
             for (id, view) in &views {
                 let uid = view.request.metadata.uid.clone().unwrap_or_default();
                 let mut memory = earlier.remove(&uid).unwrap_or_default();
@@ -81,12 +95,14 @@ impl Controller {
                 outcome.unwrap_or_else(|error| self.errors.report(NAME, Some(id), &error));
                 memories.insert(uid, memory);
             }
-            let bookings: Vec<_> =
-                self.cluster.index().bookings().map(|(claim, it)| (claim.clone(), it.clone())).collect();
-            for (claim, booking) in bookings.iter().filter(|(claim, _)| self.cluster.manages(claim.class())) {
-                let is_abandoned =
-                    memories.get(&booking.uid).is_some_and(|it| booking.attempt <= it.abandoned);
-                let outcome = self.keep_or_end(claim, booking, is_abandoned).await;
+            let is_abandoned = |booking: &Booking| {
+                memories.get(&booking.uid).is_some_and(|it| booking.attempt <= it.abandoned)
+            };
+            let fates = fate::fates(&self.cluster.index(), is_abandoned, &self.settings, now());
+            for (claim, booking, fate) in
+                fates.iter().filter(|(claim, ..)| self.cluster.manages(claim.class()))
+            {
+                let outcome = self.carry_out(claim, booking, fate).await;
                 outcome.unwrap_or_else(|error| self.errors.report(NAME, Some(claim.name()), &error));
             }
             passes.rest().await;
@@ -114,15 +130,10 @@ impl Controller {
                 claim: claim.clone(),
                 booking: booking.clone(),
             });
-            let is_member = |pod: &&Arc<Pod>| {
-                pod.shape.request == request.metadata.name
-                    && request.metadata.namespace.as_ref() == Some(&pod.shape.namespace)
-                    && pod.deleted_at.is_none()
-            };
             let pods = request
                 .conditions()
                 .is_true(condition::PROVISIONED)
-                .then(|| index.pods().filter(is_member).cloned().collect());
+                .then(|| index.pods().filter(|pod| decision::is_member(request, pod)).cloned().collect());
             views.push((
                 id.clone(),
                 View {
@@ -137,6 +148,13 @@ impl Controller {
         views
     }
 
+    fn brakes(&self, view: &View) -> Vec<Brake> {
+        view.booked
+            .iter()
+            .filter_map(|it| Some(self.cluster.brake(&*self.cluster.pool_of(&it.claim)?, now())))
+            .collect()
+    }
+
     /// `buying` is the request whose purchase is not complete, if there is one.
     async fn serve<'a>(
         &self,
@@ -146,11 +164,7 @@ impl Controller {
         buying: &mut Option<&'a str>,
         memory: &mut Memory,
     ) -> Result<()> {
-        let brakes: Vec<_> = view
-            .booked
-            .iter()
-            .filter_map(|it| Some(self.cluster.brake(&*self.cluster.pool_of(&it.claim)?, now())))
-            .collect();
+        let brakes = self.brakes(view);
         let Settings { launch_timeout, registration_timeout, initialization_timeout, .. } = *self.settings;
         let known = Circumstances {
             timeout: launch_timeout
@@ -167,13 +181,9 @@ impl Controller {
             Step::Plan | Step::Confirm if view.progress.attempt <= memory.abandoned => {
                 view.without_room("Its status could not be written", now())
             }
-            Step::Plan
-                if view.progress.rounds == 0 && memory.refused_at.is_some_and(|at| at.elapsed() < REPLAN) =>
-            {
-                Step::Wait
-            }
+            Step::Plan if view.progress.rounds == 0 && memory.is_planned => Step::Wait,
             Step::Plan => {
-                memory.refused_at = Some(Instant::now());
+                memory.is_planned = true;
                 let taken: Vec<_> =
                     all.iter().flat_map(|(_, other)| other.progress.other_nodes.keys()).collect();
                 purchaser
@@ -244,11 +254,13 @@ impl Controller {
         Ok(is_written || old == new)
     }
 
-    async fn keep_or_end(&self, claim: &NodeClaim, booking: &Booking, is_abandoned: bool) -> Result<()> {
-        let fate =
-            decision::fate(&self.cluster.index(), claim, booking, is_abandoned, self.settings.reserve_nodes);
+    async fn carry_out(&self, claim: &NodeClaim, booking: &Booking, fate: &Fate) -> Result<()> {
         match fate {
-            Fate::Keep => Ok(()),
+            Fate::Untaint => self
+                .writer
+                .edit_plan(claim.name(), |plan| plan.booking.iter_mut().for_each(|it| it.is_tainted = false))
+                .await
+                .map(drop),
             // The reservation controller then removes the taint.
             Fate::Release => self.writer.edit_plan(claim.name(), |plan| plan.booking = None).await.map(drop),
             Fate::GiveBack => {

@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use tenon_api::{Booking, Condition, text};
-use tenon_planner::{Options, Pod, Snapshot, gang::GangPlan};
+use tenon_planner::{Options, Pod, Purchase, Snapshot, gang::GangPlan};
 use tenon_runtime::{Result, Write, compute, now};
 
 use super::{
-    decision::{Step, View, not_yet},
+    decision::{Step, View, is_member, not_yet},
     progress::Progress,
 };
 use crate::{
@@ -56,8 +56,15 @@ impl<'id> Purchaser<'_, 'id> {
             return Ok(Step::Report(not_yet("Queued", &message), view.progress.clone()));
         }
         let allowed = planning.within_brakes(&snapshot, new_nodes);
-        if allowed.is_empty() && !new_nodes.is_empty() {
-            let message = "Its pool tries one node at a time, since launches there have failed";
+        // A node that initializes ends a brake on failed launches, but not one on early losses. Under that, a gang
+        // would be bought node by node, while the first ones idle.
+        let has_lost_nodes = |node: &Purchase| {
+            snapshot
+                .pool(&node.pool)
+                .is_some_and(|pool| self.cluster.brake(&pool.object, now()).has_lost_nodes(now()))
+        };
+        if allowed.len() < new_nodes.len() && (allowed.is_empty() || new_nodes.iter().any(has_lost_nodes)) {
+            let message = "Its pool tries one node at a time, since new nodes there have failed";
 
             return Ok(if view.has_bought() {
                 Step::Wait
@@ -135,6 +142,10 @@ impl<'id> Purchaser<'_, 'id> {
         };
         let mut step = self.view.provisioned(gang);
         for node in snapshot.nodes.iter().filter(|node| node.is_booked()) {
+            // A pod of the request that has come early takes the room that was booked for it.
+            if node.pods.iter().any(|pod| is_member(&self.view.request, pod)) {
+                continue;
+            }
             if bookings
                 .iter()
                 .any(|(claim, booking)| claim == node.claim_name() && !gang.fits(&snapshot, node, booking))

@@ -42,6 +42,15 @@ pub fn next(index: &Index, pod: &Pod, action: &Action) -> PodStep {
             awaits_successor(Some(Request::BeginSurge))
         }
         (Action::Evict, _) => {
+            if let Some(budget) = held_with_sharers(index, pod) {
+                return held(
+                    None,
+                    format!(
+                        "PodDisruptionBudget {budget} keeps pod {} and those that share its ResourceClaim from going together",
+                        pod.id()
+                    ),
+                );
+            }
             let by_budget = |request, name: &str| {
                 held(request, format!("PodDisruptionBudget {name} holds pod {}", pod.id()))
             };
@@ -59,6 +68,23 @@ pub fn next(index: &Index, pod: &Pod, action: &Action) -> PodStep {
             }
         }
     }
+}
+
+/// The budget that would let only some of a claim's pods go. The claim stays on the node with the others, so the
+/// successors of those that went could run nowhere.
+fn held_with_sharers(index: &Index, pod: &Pod) -> Option<String> {
+    pod.shape.shared_claims().find_map(|claim| {
+        let shares = |other: &&Arc<Pod>| {
+            other.deleted_at.is_none()
+                && other.shape.namespace == pod.shape.namespace
+                && other.shape.shared_claims().any(|it| it == claim)
+        };
+        let sharers: Vec<_> = index.pods_on(pod.node.as_deref()?).filter(shares).cloned().collect();
+        let budget = index
+            .pod_budgets()
+            .find(|budget| sharers.len() > 1 && eviction::refuses_together(budget, &sharers))?;
+        Some(budget.name.clone())
+    })
 }
 
 #[cfg(test)]
@@ -95,5 +121,20 @@ mod tests {
             let step = next(&world.index, world.index.pod("default/p").unwrap(), &Action::Evict);
             assert_eq!((step.request, step.obstacle.is_some()), (request, is_held), "row {row}");
         }
+    }
+
+    #[test]
+    fn pods_that_share_a_claim_go_together_or_not_at_all() {
+        let sharing = |name| {
+            let mut pod = pod(name, 100, Some("a"));
+            pod.spec.as_mut().unwrap().resource_claims =
+                serde_json::from_value(json!([{"name": "gpu", "resourceClaimName": "shared"}])).unwrap();
+            pod
+        };
+        let request = |allowed| {
+            let world = World::running().with(sharing("p")).with(sharing("q")).with(budget("one", allowed));
+            next(&world.index, world.index.pod("default/p").unwrap(), &Action::Evict).request
+        };
+        assert_eq!([1, 2].map(request), [None, Some(Evict)]);
     }
 }

@@ -146,3 +146,12 @@ fn pods_that_a_spread_counts_do_not_crowd_out_its_owners() {
         web(6, json!({})).pending("probe", 1, 100, spreading(label::HOSTNAME, "web", json!({}))).plan();
     assert!(homes(&plan, "probe")[0].0.pods.len() <= 2);
 }
+
+#[test]
+fn a_buffers_spare_pod_does_not_satisfy_the_affinity_of_a_real_one() {
+    let mut spare = pods("db", 1, 100, json!({}));
+    let owner = crate::pod::Owner { kind: crate::pod::SPARE_OWNER.into(), name: "room".into() };
+    Arc::make_mut(&mut Arc::make_mut(&mut spare[0]).shape).owner = Some(owner);
+    let near = required("podAffinity", json!([term(label::ZONE, "db")]));
+    assert_eq!(unplaced(&web(1, near).node(node("old", "d8", "a", spare)).plan()), 1);
+}
