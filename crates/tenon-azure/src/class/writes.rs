@@ -33,7 +33,11 @@ pub(super) async fn set_status(
 ) -> Result<Option<AzureNodeClass>> {
     let mut change = json!({"status": status});
     // An empty list is not serialized, and a merge patch removes a field only if it is null.
-    change["status"]["tagKeys"] = json!(Some(&status.tag_keys).filter(|keys| !keys.is_empty()));
+    for list in ["tagKeys", "imageVersions", "capacityReservations"] {
+        if change["status"].get(list).is_none() {
+            change["status"][list] = Value::Null;
+        }
+    }
     patch(client, class, change).await
 }
 

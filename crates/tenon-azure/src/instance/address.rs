@@ -63,7 +63,9 @@ pub(crate) fn is_in_scope(scope: &Scope, provider_id: &str) -> bool {
 
 /// The inverse of [`Address::derived`]. For a claim whose name was shortened, it gives the shortened name.
 pub(crate) fn claim_name(scope: &Scope, provider_id: &str) -> Option<String> {
-    let claim = provider_id.rsplit('/').next()?.strip_prefix(PREFIX)?;
+    // Some of Azure's replies have an ID in upper case.
+    let name = provider_id.rsplit('/').next()?.to_lowercase();
+    let claim = name.strip_prefix(PREFIX)?;
     Address::derived(scope, claim).provider_id().eq_ignore_ascii_case(provider_id).then(|| claim.into())
 }
 
@@ -103,6 +105,7 @@ mod tests {
     #[test]
     fn the_usual_id_gives_the_derived_address_in_any_case_of_letters() {
         let usual = id("mc_nodes", "tenon-a");
+        assert_eq!(claim_name(&scope(), &usual.to_uppercase()).as_deref(), Some("a"));
         for recorded in [None, Some(usual.as_str()), Some(usual.to_uppercase().as_str())] {
             assert_eq!(path(recorded), Ok(format!("/subscriptions/s/resourceGroups/MC_Nodes/{VMS}/tenon-a")));
         }

@@ -212,16 +212,20 @@ impl Auditor {
             .ours(Kind::NodePool)
             .filter(|pool| pool.spec()["replicas"].is_null() && self.flag("--max-hourly-spend").is_none())
         {
-            let claims = self.ours(Kind::NodeClaim).filter(|claim| claim.label(POOL) == Some(&pool.name));
-            let cpu_of = |claim: &Arc<Object>| {
-                claim.json["status"]["capacity"]["cpu"].as_str().and_then(millis).unwrap_or(16_000)
+            let left = |resource: &str, unlaunched: i128| {
+                let claims = self.ours(Kind::NodeClaim).filter(|claim| claim.label(POOL) == Some(&pool.name));
+                let used = |claim: &Arc<Object>| {
+                    claim.json["status"]["capacity"][resource].as_str().and_then(millis).unwrap_or(unlaunched)
+                };
+                pool.spec()["limits"][resource].as_str().and_then(millis).unwrap_or(i128::MAX)
+                    - claims.map(used).sum::<i128>()
             };
-            let left = pool.spec()["limits"]["cpu"].as_str().and_then(millis).unwrap_or(i128::MAX)
-                - claims.map(cpu_of).sum::<i128>();
+            let (cpu_left, gpus_left) = (left("cpu", 16_000), left("nvidia.com/gpu", 0));
             let listed = pool.spec()["template"]["spec"]["requirements"][1]["values"].as_array();
             let is_allowed = |size: &&Size| {
                 listed.is_none_or(|names| names.iter().any(|name| *name == *size.name))
-                    && i128::from(size.vcpus) * 1000 <= left
+                    && i128::from(size.vcpus) * 1000 <= cpu_left
+                    && i128::from(size.nvidia_gpus()) * 1000 <= gpus_left
                     && !is_avoided(&size.family)
             };
             let Some(size) =
