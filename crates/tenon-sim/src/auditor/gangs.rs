@@ -16,7 +16,7 @@ const GIVING_BACK: Duration = Duration::from_mins(1);
 
 /// Null for a claim without one.
 pub(super) fn booking(claim: &Object) -> Value {
-    claim.record("tenon.dev/plan")["booking"].take()
+    claim.record("tenon.dev/plan")["booking"].clone()
 }
 
 impl Auditor {
