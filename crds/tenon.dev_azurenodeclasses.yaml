@@ -183,6 +183,81 @@ spec:
                   rule: "!has(self.aks) || self.mode == 'AKS'"
                 - message: custom and mode Custom go together
                   rule: has(self.custom) == (self.mode == 'Custom')
+              capacityReservation:
+                description: A capacity reservation group, whose free units are used first.
+                nullable: true
+                properties:
+                  groupID:
+                    description: The group's resource ID. It must be in the nodes' subscription and region.
+                    pattern: >-
+                      (?i)^/subscriptions/[^/?]+/resourceGroups/[^/?]+/providers/Microsoft\.Compute/capacityReservationGroups/[^/?]+$
+                    type: string
+                required:
+                - groupID
+                type: object
+              devices:
+                description: >-
+                  What DRA drivers publish on new nodes. NVIDIA's whole GPUs need no entry.
+                  Changes replace no node.
+                items:
+                  properties:
+                    attributes:
+                      additionalProperties:
+                        maxProperties: 1
+                        minProperties: 1
+                        properties:
+                          bool:
+                            description: True or false.
+                            nullable: true
+                            type: boolean
+                          int:
+                            description: A whole number.
+                            format: int64
+                            nullable: true
+                            type: integer
+                          string:
+                            description: Text.
+                            nullable: true
+                            type: string
+                          version:
+                            description: A semantic version.
+                            nullable: true
+                            type: string
+                        type: object
+                      description: The attributes of each, as a ResourceSlice writes them.
+                      maxProperties: 32
+                      type: object
+                    capacity:
+                      additionalProperties:
+                        pattern: >-
+                          ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?[0-9]{1,9}))?$
+                        x-kubernetes-int-or-string: true
+                      description: The capacities of each, as quantities.
+                      maxProperties: 32
+                      type: object
+                    count:
+                      description: How many each node has.
+                      format: uint32
+                      maximum: 128.0
+                      minimum: 1.0
+                      type: integer
+                    driver:
+                      description: The driver that publishes them.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    sizes:
+                      description: The VM sizes that have them. Unset, every size has.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                  required:
+                  - count
+                  - driver
+                  type: object
+                maxItems: 32
+                type: array
               diskEncryptionSetID:
                 description: A disk encryption set, to encrypt each OS disk with your own key.
                 nullable: true
@@ -928,8 +1003,34 @@ spec:
           status:
             nullable: true
             properties:
+              capacityReservations:
+                description: The members of the capacity reservation group.
+                items:
+                  description: One member of the group.
+                  properties:
+                    id:
+                      description: Its resource ID, in lower case.
+                      type: string
+                    size:
+                      description: The VM size.
+                      type: string
+                    units:
+                      description: Its quantity, less the VMs in it that are not Tenon's.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    zone:
+                      description: 1, 2 or 3. Unset, it is for VMs without a zone.
+                      nullable: true
+                      type: string
+                  required:
+                  - id
+                  - size
+                  - units
+                  type: object
+                type: array
               conditions:
-                description: Ready, what it depends on, and ImageSetAside.
+                description: Ready, what it depends on, ImageSetAside and CapacityReservationGroupReady.
                 items:
                   properties:
                     lastTransitionTime:
