@@ -53,6 +53,8 @@ pub struct Options {
     /// If false, the controller waits for [`Fault::StartController`].
     pub start_controller: bool,
     pub audit_log: bool,
+    /// Of the Kubernetes programs.
+    pub feature_gates: Option<String>,
     /// Whether the controller reaches the API server through a proxy. It needs `manifests`.
     pub api_proxy: bool,
     /// With these, each VM is a QEMU guest with a real kubelet.
@@ -94,7 +96,13 @@ impl Sandbox {
         let (dir, stop) = (directory.path.clone(), directory.stop.clone());
         let binaries = binaries::locate().await?;
         let audit_log = options.audit_log.then(|| dir.join("audit.log"));
-        let plane = ControlPlane::start(&binaries, &dir.join("control-plane"), audit_log.clone()).await?;
+        let plane = ControlPlane::start(
+            &binaries,
+            &dir.join("control-plane"),
+            audit_log.clone(),
+            options.feature_gates.as_deref(),
+        )
+        .await?;
 
         let administrator = Credential::Certificate(plane.authority.administrator("admin")?);
         let account = match &options.manifests {

@@ -20,9 +20,6 @@ parallelism: 2
 percentageOfNodesToScore: 5
 ";
 
-/// It is on by default from Kubernetes 1.36.
-const FEATURE_GATES: &str = "--feature-gates=DRAExtendedResource=true";
-
 const CONTROLLERS: &[&str] = &[
     "bootstrapsigner",
     "clusterrole-aggregation",
@@ -59,9 +56,14 @@ pub(super) struct Layout {
     pub etcd_port: u16,
     pub peer_port: u16,
     pub audit_log: Option<PathBuf>,
+    pub feature_gates: Option<String>,
 }
 
 impl Layout {
+    fn feature_gates(&self) -> Option<String> {
+        self.feature_gates.as_ref().map(|gates| format!("--feature-gates={gates}"))
+    }
+
     pub fn etcd_data(&self) -> PathBuf {
         self.dir.join("etcd")
     }
@@ -104,12 +106,12 @@ impl Layout {
             "--enable-admission-plugins=NodeRestriction",
             "--enable-bootstrap-token-auth",
             "--allow-privileged",
-            FEATURE_GATES,
             "--enable-priority-and-fairness=false",
             "--max-requests-inflight=0",
             "--max-mutating-requests-inflight=0",
             "--profiling=false",
         ]);
+        command.args(self.feature_gates());
         if let Some(log) = &self.audit_log {
             command.args(["--audit-policy-file=audit-policy.yaml", "--audit-log-maxsize=10000"]);
             command.arg("--audit-log-path").arg(log);
@@ -120,7 +122,7 @@ impl Layout {
     pub fn scheduler(&self) -> Result<Process> {
         write_private(&self.dir.join("kube-scheduler.yaml"), SCHEDULER_CONFIG)?;
         let mut command = Command::new(&self.binaries.scheduler);
-        command.args(["--config=kube-scheduler.yaml", FEATURE_GATES, "--secure-port=0"]);
+        command.args(["--config=kube-scheduler.yaml", "--secure-port=0"]).args(self.feature_gates());
         self.spawn("kube-scheduler", command)
     }
 
@@ -138,12 +140,12 @@ impl Layout {
             "--pvclaimbinder-sync-period=2s",
             "--kubeconfig=kube-controller-manager.kubeconfig",
             "--leader-elect=false",
-            FEATURE_GATES,
             "--secure-port=0",
             "--profiling=false",
             "--kube-api-qps=1000",
             "--kube-api-burst=2000",
         ]);
+        command.args(self.feature_gates());
         self.spawn("kube-controller-manager", command)
     }
 

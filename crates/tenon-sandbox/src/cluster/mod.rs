@@ -45,21 +45,39 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts etcd and the API server, with their files in `dir`.
-    pub async fn start(binaries: &Binaries, dir: &Path, audit_log: Option<PathBuf>) -> Result<Self> {
+    pub async fn start(
+        binaries: &Binaries,
+        dir: &Path,
+        audit_log: Option<PathBuf>,
+        feature_gates: Option<&str>,
+    ) -> Result<Self> {
         let mut attempts_left = 3;
         loop {
             attempts_left -= 1;
-            match Self::start_once(binaries, dir, audit_log.clone()).await {
+            match Self::start_once(binaries, dir, audit_log.clone(), feature_gates).await {
                 Err(error) if attempts_left > 0 && error.to_string().contains("address already in use") => {}
                 outcome => return outcome,
             }
         }
     }
 
-    async fn start_once(binaries: &Binaries, dir: &Path, audit_log: Option<PathBuf>) -> Result<Self> {
+    async fn start_once(
+        binaries: &Binaries,
+        dir: &Path,
+        audit_log: Option<PathBuf>,
+        feature_gates: Option<&str>,
+    ) -> Result<Self> {
         let [api_port, etcd_port, peer_port] = free_ports()?;
         let (binaries, dir) = (binaries.clone(), dir.to_owned());
-        let layout = Layout { binaries, dir, api_port, etcd_port, peer_port, audit_log };
+        let layout = Layout {
+            binaries,
+            dir,
+            api_port,
+            etcd_port,
+            peer_port,
+            audit_log,
+            feature_gates: feature_gates.map(str::to_owned),
+        };
         fs::create_dir_all(&layout.dir)?;
         let _ = fs::remove_dir_all(layout.etcd_data());
         let etcd = layout.etcd()?;

@@ -76,6 +76,7 @@ async fn a_vm_joins_only_with_the_right_payload_and_runs_pods() -> Result<()> {
         start_controller: false,
         api_proxy: false,
         audit_log: true,
+        feature_gates: None,
         guests: None,
     };
     let sandbox = Sandbox::start(options.clone()).await?;

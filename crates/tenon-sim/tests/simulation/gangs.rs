@@ -302,3 +302,14 @@ fn other_pods_get_nodes_while_requests_may_not_be_read() {
         sim.wait_for_pods("web", 1);
     });
 }
+
+#[test]
+fn a_booking_ends_although_its_pods_were_gone_at_once() {
+    script(&[GATE], |sim| {
+        sim.apply([lasting_pool(&[SMALL])]);
+        ask(sim, "train", 3, json!({}));
+        sim.wait_for_condition(ProvisioningRequest, "train", PROVISIONED);
+        sim.apply([consuming(job("train", 3, "1500m", 0), "train")]);
+        sim.wait_for_condition(ProvisioningRequest, "train", ("BookingExpired", "True", "PodsAreBound"));
+    });
+}

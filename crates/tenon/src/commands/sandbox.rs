@@ -66,6 +66,9 @@ struct Up {
     /// Record the writes to the API server, and the controller's reads, in audit.log
     #[arg(long)]
     audit_log: bool,
+    /// Feature gates of the Kubernetes programs, such as DRAExtendedResource=true
+    #[arg(long, value_name = "GATES")]
+    kubernetes_feature_gates: Option<String>,
     /// Put a proxy between the controller and the API server, for the faults that need one
     #[arg(long, conflicts_with = "no_crds")]
     api_proxy: bool,
@@ -124,6 +127,7 @@ pub fn options(dir: PathBuf) -> anyhow::Result<Options> {
         controller_flags: Vec::new(),
         start_controller: true,
         audit_log: false,
+        feature_gates: None,
         api_proxy: false,
         guests: None,
     })
@@ -142,6 +146,7 @@ async fn up(args: Up) -> anyhow::Result<()> {
         controller_flags: args.flags,
         start_controller: !args.no_controller,
         audit_log: args.audit_log,
+        feature_gates: args.kubernetes_feature_gates,
         api_proxy: args.api_proxy,
         guests: args.guest_image.map(|image| GuestOptions {
             image,

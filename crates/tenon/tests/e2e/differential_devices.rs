@@ -84,7 +84,12 @@ fn lasting_pool(name: &str, sizes: &[&str]) -> Value {
 
 #[tokio::test]
 async fn the_scheduler_allocates_every_generated_claim_on_the_nodes_of_one_plan() {
-    let cluster = Cluster::with(&["--boot-delay", "1s"], &["--batch-idle-duration=2s"]).await;
+    // In Kubernetes 1.34 this gate also makes the scheduler overlook any resource that a node lacks, so no other test has it.
+    let cluster = Cluster::with(
+        &["--boot-delay", "1s", "--kubernetes-feature-gates=DRAExtendedResource=true"],
+        &["--batch-idle-duration=2s"],
+    )
+    .await;
     let mut objects = vec![driver()];
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);

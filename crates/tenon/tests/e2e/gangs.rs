@@ -6,18 +6,26 @@ use serde_json::{Value, json};
 use tenon_sandbox::Fault;
 
 use crate::{
-    cli::assert_has,
+    cli::{Run, assert_has},
     cli_live::ask,
-    harness::{Cluster, TENON, node_name, objects::*, tools::outcome, wait_for, wait_until},
+    harness::{Cluster, TENON, node_name, objects::*, wait_for, wait_until},
 };
+
+impl Cluster {
+    pub fn install_request_crd(&self) {
+        let crd =
+            crate::harness::tools::outcome(Command::new(TENON).args(["crds", "--provisioning-request"]))
+                .unwrap();
+        self.create(&[serde_saphyr::from_str(&crd).unwrap()]);
+        self.run("wait crd/provisioningrequests.autoscaling.x-k8s.io --for=condition=Established");
+    }
+}
 
 /// The CRD comes after the controller has started, as it may in a real cluster.
 async fn serving_requests() -> Cluster {
     let cluster =
         Cluster::with(&[], &["--feature-gates=ProvisioningRequest=true", "--quota-refresh=1s"]).await;
-    let crd = outcome(Command::new(TENON).args(["crds", "--provisioning-request"])).unwrap();
-    cluster.create(&[serde_saphyr::from_str(&crd).unwrap()]);
-    cluster.run("wait crd/provisioningrequests.autoscaling.x-k8s.io --for=condition=Established");
+    cluster.install_request_crd();
     cluster.create(&gpu_driver());
     cluster.create(&[pool("default", &[ONE_GPU]).with("spec.disruption.consolidateAfter", json!("Never"))]);
     cluster
@@ -55,7 +63,11 @@ async fn with_quota_or_capacity_for_seven_of_eight_nodes_none_remains() {
         ask(&cluster, "explain provisioningrequest train").await.text(0),
         "No room for 1 of its 8 pods",
     );
-    assert_has(ask(&cluster, "plan").await.stdout, "ProvisioningRequest default/train gets nothing");
+    let kinds = "nodepools,azurenodeclasses,controllerstatuses,provisioningrequests,podtemplates,resourceclaimtemplates,deviceclasses";
+    let dump = cluster.dir().join("dump.json");
+    std::fs::write(&dump, cluster.run(&format!("get {kinds} -o json"))).unwrap();
+    let plan = Run::from(Command::new(TENON).args(["plan", "-f"]).arg(dump).output().unwrap());
+    assert_has(plan.text(3), "ProvisioningRequest default/train gets nothing");
     assert_eq!(cluster.vms_bought().await, 0);
 
     cluster.fault(Fault::LimitCapacity { size: ONE_GPU.into(), count: 7 }).await;

@@ -234,7 +234,9 @@ fn manifests_in(page: &str) -> Vec<String> {
 
 fn examples_and_documented_manifests_are_accepted(cluster: &Cluster) {
     // The files of other programs, which no API server here knows.
-    const FOREIGN: [&str; 3] = ["kustomize.config.k8s.io", "kubeadm.k8s.io", "karpenter.azure.com"];
+    const FOREIGN: [&str; 4] =
+        ["kueue.x-k8s.io", "kustomize.config.k8s.io", "kubeadm.k8s.io", "karpenter.azure.com"];
+    cluster.install_request_crd();
     let copies = cluster.dir().join("documented");
     fs::create_dir(&copies).unwrap();
     for page in files(&root().join("docs")).into_iter().chain([root().join("README.md")]) {
@@ -257,4 +259,5 @@ fn examples_and_documented_manifests_are_accepted(cluster: &Cluster) {
             panic!("{error}");
         }
     }
+    cluster.run("delete crd provisioningrequests.autoscaling.x-k8s.io");
 }

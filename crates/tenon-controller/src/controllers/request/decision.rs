@@ -25,6 +25,9 @@ const MOST_ROUNDS: u32 = 4;
 /// A pod that the scheduler has not bound for this long does not fit the booked room.
 const STUCK_POD: Duration = Duration::from_mins(1);
 
+/// A request can be seen before the templates that were created with it.
+const WATCH_LAG: Duration = Duration::from_secs(10);
+
 pub const NO_ROOM: &str = "CapacityIsNotFound";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +160,8 @@ pub struct Circumstances<'a> {
     pub timeout: Duration,
     /// When this process last let a pod of the request in.
     pub admitted_at: Option<Timestamp>,
+    /// How many it has let in.
+    pub admitted: usize,
     /// Why a launch has failed lately.
     pub failure: Option<&'a str>,
 }
@@ -164,14 +169,15 @@ pub struct Circumstances<'a> {
 pub fn next(view: &View, known: &Circumstances, now: Timestamp) -> Step {
     let View { request, progress, .. } = view;
     if let Some(since) = request.conditions().true_since(PROVISIONED) {
-        return while_booked(view, since, known.admitted_at, now);
+        return while_booked(view, since, known, now);
     }
     let valid = request
         .terms()
         .ok()
         .and_then(|terms| terms.valid_seconds)
         .map_or(LIFETIME, |it| Duration::from_secs(it.into()));
-    if request.metadata.creation_timestamp.as_ref().is_some_and(|at| time::left(at.0, valid, now).is_none()) {
+    let created_at = request.metadata.creation_timestamp.as_ref().map(|at| at.0);
+    if created_at.is_some_and(|at| time::left(at, valid, now).is_none()) {
         let last = request.conditions().get(PROVISIONED).map_or("", |it| &it.message);
         return view
             .fail("Expired", format!("It had no room within {}. {last}", text::duration(valid)).trim_end());
@@ -179,6 +185,7 @@ pub fn next(view: &View, known: &Circumstances, now: Timestamp) -> Step {
     let gang = match &view.gang {
         Err(Unplannable::Invalid(cause)) => return view.fail("InvalidRequest", cause),
         _ if progress.retry_at.is_some_and(|at| now < at) => return Step::Wait,
+        Err(_) if created_at.is_some_and(|at| time::left(at, WATCH_LAG, now).is_some()) => return Step::Wait,
         Err(absent) => return view.without_room(&absent.to_string(), now),
         Ok(gang) => gang,
     };
@@ -200,18 +207,20 @@ pub fn next(view: &View, known: &Circumstances, now: Timestamp) -> Step {
     }
 }
 
-fn while_booked(view: &View, since: Timestamp, admitted_at: Option<Timestamp>, now: Timestamp) -> Step {
+fn while_booked(view: &View, since: Timestamp, known: &Circumstances, now: Timestamp) -> Step {
     let gang = match &view.gang {
         Ok(gang) => gang,
         Err(cause) => return view.end_booking("InvalidRequest", &cause.to_string()),
     };
-    if view.pods.iter().filter(|pod| pod.node.is_some()).count() >= gang.size() {
+    // The pods of a short job can be bound and gone between two passes.
+    let bound = view.pods.iter().filter(|pod| pod.node.is_some()).count();
+    if bound >= gang.size() || (known.admitted >= gang.size() && bound == view.pods.len()) {
         return view.end_booking("PodsAreBound", "All of its pods have a node");
     }
     // A pod that is let in gets its time to be bound, even if that comes late, as after a restart.
     let (admissions, waits_since) = (
         handover::admissions(gang, view.booked.iter().map(|it| (&*it.claim, &it.booking)), &view.pods),
-        admitted_at.unwrap_or(since),
+        known.admitted_at.unwrap_or(since),
     );
     if view.lacks_room(gang) {
         // Not CapacityRevoked, for which Kueue rejects a job for good. After this it asks again.

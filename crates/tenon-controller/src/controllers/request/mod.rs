@@ -9,7 +9,7 @@ mod progress;
 mod purchase;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -63,6 +63,8 @@ struct Memory {
     /// Since the last time that all were planned.
     is_planned: bool,
     admitted_at: Option<Timestamp>,
+    /// The UIDs of the pods that were let in.
+    admitted: HashSet<String>,
     /// The last attempt that was given up, even if the API server did not store that.
     abandoned: u32,
 }
@@ -171,6 +173,7 @@ impl Controller {
                 .saturating_add(registration_timeout)
                 .saturating_add(initialization_timeout),
             admitted_at: memory.admitted_at,
+            admitted: memory.admitted.len(),
             failure: brakes.iter().find_map(|brake| brake.recent_failure(now())),
         };
         let Self { cluster, writer, buyer, options, settings, .. } = self;
@@ -195,6 +198,7 @@ impl Controller {
             Step::Confirm => purchaser.confirm().await?,
             Step::Admit(pods) => {
                 memory.admitted_at = Some(now());
+                memory.admitted.extend(pods.iter().map(|(pod, _)| pod.uid.clone()));
                 self.admit(view, &pods).await?
             }
             other => other,
