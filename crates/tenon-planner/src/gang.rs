@@ -203,5 +203,12 @@ impl Gang {
 fn zones(snapshot: &Snapshot) -> BTreeSet<String> {
     let on_sale = snapshot.pools.iter().flat_map(launch::offerings).map(|choice| choice.zone);
     let of_nodes = snapshot.nodes.iter().filter_map(|node| node.label(label::ZONE)).map(str::to_owned);
-    on_sale.chain(of_nodes).filter(|zone| zone != NO_ZONE).collect()
+    let usable: BTreeSet<_> = on_sale.chain(of_nodes).filter(|zone| zone != NO_ZONE).collect();
+    if !usable.is_empty() {
+        return usable;
+    }
+    // A plan in a zone that is sold out fails with that cause.
+    let offerings =
+        snapshot.pools.iter().flat_map(|pool| pool.catalog.instance_types()).flat_map(|size| &size.offerings);
+    offerings.map(|it| it.zone()).filter(|zone| *zone != NO_ZONE).map(str::to_owned).collect()
 }

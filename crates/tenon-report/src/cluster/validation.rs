@@ -41,7 +41,11 @@ pub(super) fn check_quantities(value: &Value) -> Result<(), FieldError> {
                     if AMOUNTS.contains(&key) && !amounts.contains_key("podFixed") =>
                 {
                     amounts.iter().try_for_each(|(name, amount)| {
-                        check_quantity(amount).map_err(|f| f.under(name.as_str()))
+                        // A device's capacities, and a claim's requests for them, are objects.
+                        let is_nested = key == "capacity" && amount.is_object();
+                        let checked =
+                            if is_nested { check_quantity(&amount["value"]) } else { check_quantity(amount) };
+                        checked.map_err(|f| f.under(name.as_str()))
                     })
                 }
                 _ => check_quantities(field),

@@ -313,3 +313,15 @@ fn a_booking_ends_although_its_pods_were_gone_at_once() {
         sim.wait_for_condition(ProvisioningRequest, "train", ("BookingExpired", "True", "PodsAreBound"));
     });
 }
+
+#[test]
+fn a_request_for_one_zone_names_the_shortage_while_every_zone_is_avoided() {
+    script(&[GATE], |sim| {
+        sim.inject(capacity_for(SMALL, 3));
+        sim.apply([lasting_pool(&[SMALL])]);
+        ask(sim, "train", 4, json!({"singleZone": "true"}));
+        sim.wait(5 * MINUTE);
+        let cause = sim.wait_for_condition(ProvisioningRequest, "train", NO_ROOM);
+        assert!(names(message(&cause), "AllocationFailed"), "{cause}");
+    });
+}

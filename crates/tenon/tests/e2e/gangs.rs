@@ -86,7 +86,9 @@ async fn eight_pods_all_run_while_others_compete_for_their_room() {
     wait_until("the claims", async || cluster.claims().await.len() == 8).await;
     cluster.create(&[workers("rival")]);
     wait_for_reason(&cluster, "train", "CapacityIsProvisioned").await;
-    assert_has(ask(&cluster, "explain provisioningrequest train").await.text(0), "its room is booked");
+    let explained = ask(&cluster, "explain provisioningrequest train").await;
+    assert_has(explained.text(0), "its room is booked");
+    assert_eq!(explained.stderr, "");
 
     cluster.create(&[consuming(workers("train"), "train")]);
     cluster.wait_for_pods("train", 8).await;
