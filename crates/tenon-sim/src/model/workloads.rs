@@ -134,12 +134,20 @@ fn stateful_set(world: &mut World, workload: &Object, pods: &[&Object]) {
 /// It runs `parallelism` pods to their end, and is then deleted, as with `ttlSecondsAfterFinished: 0`.
 fn job(world: &mut World, workload: &Object, pods: &[&Object]) {
     let wanted = workload.spec()["parallelism"].as_u64().unwrap_or(1) as usize;
-    if pods.iter().filter(|pod| pod.pod().is_finished()).count() >= wanted {
+    // A pod that has finished counts for good, although it is deleted with its node.
+    let mut finished = workload.json["status"]["finished"].as_object().cloned().unwrap_or_default();
+    let (known, staying) = (finished.len(), pods.iter().filter(|pod| pod.deleted_at.is_none()));
+    let (done, active): (Vec<&&Object>, Vec<_>) = staying.partition(|pod| pod.pod().is_finished());
+    finished.extend(done.iter().map(|pod| (pod.name.clone(), json!(true))));
+    if finished.len() >= wanted {
         world.trace.reach("a Job finished");
         world.store.delete(Kind::Job, &workload.name, None);
         return;
     }
-    for _ in pods.iter().filter(|pod| pod.deleted_at.is_none()).count()..wanted {
+    if finished.len() > known {
+        world.store.merge(Kind::Job, &workload.name, &json!({"status": {"finished": finished}}));
+    }
+    for _ in finished.len() + active.len()..wanted {
         create(world, new_pod(workload, None));
     }
 }
