@@ -8,9 +8,11 @@ use tenon_runtime::now;
 
 use crate::{
     Breach, Outcome,
+    kube::Kind,
     scenario::{Scenario, Step},
     simulation::{AUDIT_INTERVAL, QUIET, Simulation, simulate},
     trace::Trace,
+    world::World,
 };
 
 /// Under [`Step::HoldStill`], the time that activity has to die away, and the time over which it is then counted.
@@ -37,6 +39,12 @@ pub fn run(Scenario { setup, steps }: Scenario) -> Result<Report> {
     })
 }
 
+fn images_set_aside(world: &World) -> usize {
+    let versions =
+        world.store.all(Kind::AzureNodeClass).flat_map(|class| class.list("/status/imageVersions"));
+    versions.filter(|version| version["state"] == "Failed").count()
+}
+
 fn take(step: &Step, simulation: &Simulation) -> Result<(), Breach> {
     let Simulation { world, user, .. } = simulation;
     match step {
@@ -45,9 +53,17 @@ fn take(step: &Step, simulation: &Simulation) -> Result<(), Breach> {
         Step::Heal => user.end_faults(Timestamp::MAX),
         Step::Wait(time) => simulation.advance(*time)?,
         Step::HoldStill => {
-            simulation.advance(DYING_AWAY.0)?;
-            world.with(|world| world.auditor.begin_counting());
-            simulation.advance(DYING_AWAY.1)?;
+            // Setting an image aside ends every back-off, so the dying away starts anew. Each image is set aside once.
+            let set_aside = || world.with(|world| images_set_aside(world));
+            loop {
+                simulation.advance(DYING_AWAY.0)?;
+                let before = set_aside();
+                world.with(|world| world.auditor.begin_counting());
+                simulation.advance(DYING_AWAY.1)?;
+                if set_aside() <= before {
+                    break;
+                }
+            }
             world.with(|world| world.auditor.check_died_away());
         }
         Step::Settle => simulation.advance_to_rest(QUIET)?,

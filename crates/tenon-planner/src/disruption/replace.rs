@@ -20,6 +20,17 @@ pub fn makes_way_for_canary(node: &Node) -> bool {
 }
 
 pub(super) fn drifted(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
+    let trial = plan(projection, index, pool)?;
+    // Such a command is not started, so it must not take the turn of another node.
+    if trial.command.repeats_a_purchase(&projection.snapshot) {
+        return Err(KeepReason::NoReplacement(
+            "the node that was bought for it earlier is still starting".to_owned(),
+        ));
+    }
+    Ok(trial)
+}
+
+fn plan(projection: &Projection, index: usize, pool: &Pool) -> Result<Trial, KeepReason> {
     if pool.object.is_static() {
         like_for_like(projection, index, pool)
     } else if makes_way_for_canary(&projection.snapshot.nodes[index]) {

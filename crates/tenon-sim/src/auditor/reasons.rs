@@ -166,6 +166,18 @@ impl Auditor {
         self.ours(Kind::NodePool).any(|pool| pool.spec()["limits"].is_object())
     }
 
+    /// A pod that waits for its node has taken its place in the spread, though the scheduler does not count it yet.
+    fn is_spread_against_planned_pods(&self, pod: &Object) -> bool {
+        let is_planned_sibling = |other: &Arc<Object>| {
+            other.uid() != pod.uid()
+                && other.label("app") == pod.label("app")
+                && other.pod().node().is_none()
+                && other.list("/spec/tolerations").iter().any(|it| it["key"] == "tenon.dev/reserved")
+        };
+        pod.pod().spreads.iter().any(|it| it.when_unsatisfiable == "DoNotSchedule")
+            && self.ours(Kind::Pod).any(is_planned_sibling)
+    }
+
     fn has_grounds_to_wait(&self, pod: &Object, reason: &str) -> bool {
         let could_run = self.waiting.could_run(pod);
         match reason {
@@ -179,7 +191,7 @@ impl Auditor {
             "SpendCap" => self.flag("--max-hourly-spend").is_some(),
             "Limit" => self.has_limits(),
             "PoolNotReady" => self.has_unready_pool(),
-            "Constraint" => !could_run || self.reasons.was_short,
+            "Constraint" => !could_run || self.reasons.was_short || self.is_spread_against_planned_pods(pod),
             "HasRoom" => hosts(&self.objects).values().any(|host| host.has_room(pod, &[])),
             "Starting" => {
                 let is_kept = |claim: &Object| {

@@ -325,3 +325,20 @@ fn a_request_for_one_zone_names_the_shortage_while_every_zone_is_avoided() {
         assert!(names(message(&cause), "AllocationFailed"), "{cause}");
     });
 }
+
+#[test]
+fn no_pod_is_sent_to_a_booked_node_that_is_leaving() {
+    script(&[GATE], |sim| {
+        sim.apply([lasting_pool(&[SMALL])]);
+        ask(sim, "train", 3, json!({}));
+        sim.wait_until("the VMs", || sim.vms_bought() == 3);
+        let lost = sim.all(NodeClaim)[0].name.clone();
+        let hold = |finalizers| sim.patch(NodeClaim, &lost, json!({"metadata": {"finalizers": finalizers}}));
+        hold(json!(["karpenter.sh/termination", "example.com/hold"]));
+        sim.delete(NodeClaim, &lost);
+        sim.wait_for_condition(ProvisioningRequest, "train", PROVISIONED);
+        sim.apply([consuming(workers("train", 3), "train")]);
+        sim.wait_for_condition(ProvisioningRequest, "train", ("BookingExpired", "True", "PodsAreBound"));
+        hold(json!([]));
+    });
+}

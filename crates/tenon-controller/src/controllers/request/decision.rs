@@ -218,8 +218,9 @@ fn while_booked(view: &View, since: Timestamp, known: &Circumstances, now: Times
         return view.end_booking("PodsAreBound", "All of its pods have a node");
     }
     // A pod that is let in gets its time to be bound, even if that comes late, as after a restart.
+    let holding = view.booked.iter().filter(|it| it.state != NodeState::Lost);
     let (admissions, waits_since) = (
-        handover::admissions(gang, view.booked.iter().map(|it| (&*it.claim, &it.booking)), &view.pods),
+        handover::admissions(gang, holding.map(|it| (&*it.claim, &it.booking)), &view.pods),
         known.admitted_at.unwrap_or(since),
     );
     if view.lacks_room(gang) {

@@ -40,6 +40,7 @@ fn a_node_gets_no_second_replacement_while_its_first_is_starting() {
     add_replacement(&mut cluster);
     cluster.node("new").stage = Stage::Booting;
     assert!(command.repeats_a_purchase(&cluster.snapshot));
+    assert!(matches!(cluster.kept("n1"), KeepReason::NoReplacement(_)));
     cluster.drift("new", "ImageDrift");
     assert!(!command.repeats_a_purchase(&cluster.snapshot));
 }
