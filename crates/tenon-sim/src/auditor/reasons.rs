@@ -172,7 +172,11 @@ impl Auditor {
             other.uid() != pod.uid()
                 && other.label("app") == pod.label("app")
                 && other.pod().node().is_none()
-                && other.list("/spec/tolerations").iter().any(|it| it["key"] == "tenon.dev/reserved")
+                && self.ours(Kind::NodeClaim).any(|claim| {
+                    claim.record("tenon.dev/plan")["pods"]
+                        .as_array()
+                        .is_some_and(|pods| pods.iter().any(|uid| uid == other.uid()))
+                })
         };
         pod.pod().spreads.iter().any(|it| it.when_unsatisfiable == "DoNotSchedule")
             && self.ours(Kind::Pod).any(is_planned_sibling)
