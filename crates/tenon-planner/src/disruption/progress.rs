@@ -304,11 +304,25 @@ pub fn pod_without_room(
     let mut starting = snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving && !is_up(node));
     let mut found = starting.find_map(|node| node.pods.iter().find(is_moving)).cloned();
     if found.is_none() && snapshot.pending.iter().any(|pod| is_moving(&pod)) {
-        // With no pool, the planner only looks for room.
-        let plan = plan(&Snapshot { pools: Vec::new(), ..snapshot.clone() }, &options.planner);
-        let early =
-            plan.existing.iter().filter(|to| !is_up(&snapshot.nodes[to.node])).flat_map(|to| &to.pods);
-        found = plan.unplaced.iter().flat_map(|group| &group.pods).chain(early).find(is_moving).cloned();
+        let without_room = |held: Vec<Arc<crate::Pod>>| {
+            let pending = snapshot.pending.iter().chain(&held).cloned().collect();
+            // With no pool, the planner only looks for room.
+            let plan = plan(&Snapshot { pools: Vec::new(), pending, ..snapshot.clone() }, &options.planner);
+            let early =
+                plan.existing.iter().filter(|to| !is_up(&snapshot.nodes[to.node])).flat_map(|to| &to.pods);
+            let mut homeless = plan.unplaced.iter().flat_map(|group| &group.pods).chain(early);
+            homeless.find(|pod| is_moving(pod) && held.iter().all(|it| it.uid != pod.uid)).cloned()
+        };
+        found = without_room(Vec::new()).and_then(|pod| {
+            // A protected pod is not pending, though a `terminationGracePeriod` will move it. Others may need it beside them.
+            let staying = snapshot.nodes.iter().filter(|node| node.stage != Stage::Leaving);
+            let planned: FxHashSet<_> =
+                staying.flat_map(|node| &node.pods).chain(&snapshot.pending).map(|pod| &pod.uid).collect();
+            let own = going.iter().flat_map(|node| node.movable_pods());
+            let held: Vec<_> =
+                own.filter(|pod| !planned.contains(&pod.uid)).map(crate::Pod::as_successor).collect();
+            if held.is_empty() { Some(pod) } else { without_room(held) }
+        });
     }
     found.map(|pod| format!("room for pod {}", pod.id()))
 }

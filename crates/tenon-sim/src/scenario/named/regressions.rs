@@ -143,6 +143,18 @@ pub const ALL: &[Named] = &[
         ];
         from_rest([general(), unready, disruption_budget("anchor", 1)], steps)
     }),
+    ("affinity-to-a-protected-pod-on-a-drifted-node", || {
+        // Only the grace period moves the anchor, so nothing is planned for it while the node waits for its replacement.
+        let affinity = json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [pods_of("anchor", ZONE)]}});
+        let anchor =
+            annotated(deployment("anchor", 1, "100m", "128Mi"), "karpenter.sh/do-not-disrupt", "true");
+        let follower = deployment("follower", 1, "100m", "128Mi").with_pod("affinity", affinity);
+        let pool = general().with("spec.template.spec.terminationGracePeriod", json!("2m"));
+        from_rest(
+            [pool, anchor, follower],
+            [Step::Do(Action::Patch(Kind::NodePool, ANY, relabel("new"))), Step::Settle],
+        )
+    }),
     ("unready-pod-under-a-budget-for-none", || {
         let unready = annotated(web(1), "sandbox.tenon.dev/ready-after", "24h");
         let steps = [Step::Do(Action::Delete(Kind::NodeClaim, ANY)), minutes(20)];
