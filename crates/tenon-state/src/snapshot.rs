@@ -3,12 +3,14 @@
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use tenon_api::{
     Labels, NodeClaim, NodePool,
     names::{condition, label},
+    time,
 };
 use tenon_planner::{
     Catalog, DaemonSet, Node, Pod, PodShape, Pool, Snapshot, Stage,
@@ -40,12 +42,18 @@ pub fn snapshot(index: &Index, inputs: &dyn SnapshotInputs, now: Timestamp) -> S
     let pools: Vec<_> = pools.map(|pool| planner_pool(index, pool, &claims_of(pool), inputs, now)).collect();
     let budgets: Vec<_> = index.pod_budgets().cloned().collect();
     let budgets = std::cell::LazyCell::new(|| BudgetIndex::new(&budgets));
+    // Kubernetes takes a minute to delete the pods of a Node that is gone, and only then do their successors come.
+    let is_orphan = |pod: &Arc<Pod>| {
+        pod.is_reschedulable() && pod.node.as_ref().is_some_and(|node| index.node(node).is_none())
+    };
+    let has_orphans = std::cell::LazyCell::new(|| index.pods().any(is_orphan));
     for entry in index.claims.values().filter(|entry| inputs.manages(entry.object.class())) {
         let class = entry.object.class();
         let catalog = catalogs.entry(class).or_insert_with(|| inputs.catalog(class).unwrap_or_default());
         let info = index.node_of(&entry.object);
         claimed.extend(info.map(|info| &info.name));
         let mut node = planner_node::from_claim(index, entry, info, catalog, &mut assignments, now);
+        node.nominated |= is_new_and_empty(&node, now) && *has_orphans;
         if node.stage.is_starting() {
             let pool = pools.iter().find(|pool| Some(pool.name()) == node.pool());
             node.features = node.features | pool.map_or(catalog.node_features, |pool| pool.node_features);
@@ -217,6 +225,13 @@ fn add_preemptors(index: &Index, nodes: &mut [Arc<Node>], assignments: &Assignme
             node.pods.extend((!assignments.pods.contains(&pod.uid)).then(|| pod.clone()));
         }
     }
+}
+
+fn is_new_and_empty(node: &Node, now: Timestamp) -> bool {
+    const NEW: Duration = Duration::from_mins(2);
+    let initialized =
+        node.claim.as_ref().and_then(|claim| claim.conditions().true_since(condition::INITIALIZED));
+    initialized.is_some_and(|at| time::left(at, NEW, now).is_some()) && node.movable_pods().next().is_none()
 }
 
 /// Capacity is not bought for a pod that no drain will move.
