@@ -150,4 +150,14 @@ mod tests {
             assert_eq!(next(&snapshot, &plan).iter().map(name).collect::<Vec<_>>(), expected, "row {row}");
         }
     }
+
+    #[test]
+    fn a_new_empty_node_is_kept_for_the_pods_of_a_node_that_is_gone() {
+        let is_kept = |world: World| world.snapshot().nodes[0].nominated;
+        let orphaned = || World::running().with(pod("orphan", 100, Some("gone")));
+        assert_eq!(
+            [World::running(), orphaned(), orphaned().with(pod("own", 100, Some("a")))].map(is_kept),
+            [false, true, false]
+        );
+    }
 }
