@@ -112,9 +112,11 @@ fn compare(path: &str, old: &Value, new: &Value, problems: &mut Vec<String>) {
                     // `required` is compared like any keyword, so a new field is optional.
                     _ if is_properties => {
                         let is_modelled = path.ends_with(".status.properties.imageVersions");
+                        // It is written only for `spec.capacityReservation`, which the old CRDs do not store.
+                        let is_never_written = path.ends_with(".status.properties.capacityReservations");
                         was.is_null()
                             && is.get("default").is_none()
-                            && (is_modelled || !path.contains(".status."))
+                            && (is_modelled || is_never_written || !path.contains(".status."))
                     }
                     "description" => true,
                     "pattern" => was
